@@ -2,6 +2,7 @@
 
 from tosa_ref.dtypes import Array, DType, Shape
 from tosa_ref.errors import TosaError, UnpredictableError
+from tosa_ref.executor import Executor, evaluate
 from tosa_ref.ir import (
     Graph,
     Node,
@@ -14,15 +15,24 @@ from tosa_ref.ir import (
     placeholder,
     results,
 )
+from tosa_ref.limits import Limits
+from tosa_ref.model import Model, Trace, load
 from tosa_ref.ops import define, make
 from tosa_ref.target import Target, TargetError
 from tosa_ref.text import listing
 from tosa_ref.verifier import objection, requirements, supports, verify
+from tosa_ref.wire.reader import Fault, File, read
+from tosa_ref.wire.writer import write
 
 __all__ = [
     "Array",
     "DType",
+    "Executor",
+    "Fault",
+    "File",
     "Graph",
+    "Limits",
+    "Model",
     "Node",
     "Origin",
     "Shape",
@@ -30,18 +40,23 @@ __all__ = [
     "TargetError",
     "TensorType",
     "TosaError",
+    "Trace",
     "UnpredictableError",
     "Variable",
     "const",
     "define",
+    "evaluate",
     "listing",
+    "load",
     "make",
     "objection",
     "ordered",
     "originating",
     "placeholder",
+    "read",
     "requirements",
     "results",
     "supports",
     "verify",
+    "write",
 ]

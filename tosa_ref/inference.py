@@ -207,6 +207,12 @@ def depthwise_conv(x: Node, w: Node, bias: Node, **attrs: Any) -> TensorType:
     return _filtered(x, w, bias, extent, w.shape[2], w.shape[2] * w.shape[3], attrs)
 
 
+def fully_connected(x: Node, w: Node, bias: Node, **attrs: Any) -> TensorType:
+    _rank("input", x, 2)
+    _rank("weight", w, 2)
+    return _filtered(x, w, bias, (), w.shape[1], w.shape[0], attrs)
+
+
 def transpose_conv(
     x: Node, w: Node, bias: Node, out_pad: Shape, stride: Shape, **attrs: Any
 ) -> TensorType:

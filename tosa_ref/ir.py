@@ -144,13 +144,15 @@ class Graph:
     """A block of operators.
 
     `effects` run even though no output needs them: variable writes, or, in a graph that was read
-    from a file, every operator in the file's order.
+    from a file, every operator in the file's order. `unsigned` names the inputs and outputs that a
+    TOSA 0.80 file declares as UINT8 or UINT16.
     """
 
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     output_names: tuple[str, ...] = ()
     effects: tuple[Node, ...] = ()
+    unsigned: frozenset[str] = frozenset()
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -176,4 +178,5 @@ class Graph:
             tuple(new[node] for node in self.outputs),
             self.output_names,
             tuple(new[node] for node in self.effects),
+            self.unsigned,
         )

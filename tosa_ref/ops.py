@@ -88,6 +88,7 @@ _declare("CONV2D", 3, partial(infer.conv, 4), **_CONV)
 _declare("CONV3D", 3, partial(infer.conv, 5), **_CONV)
 _declare("DEPTHWISE_CONV2D", 3, infer.depthwise_conv, **_CONV)
 _declare("TRANSPOSE_CONV2D", 3, infer.transpose_conv, out_pad=REQUIRED, stride=REQUIRED, **_FILTER)
+_declare("FULLY_CONNECTED", 3, infer.fully_connected, **_FILTER)
 _declare("MATMUL", 2, infer.matmul, a_zp=_FIRST, b_zp=_SECOND, out_type=_matmul_type)
 _declare("FFT2D", 2, infer.fft, inverse=False, local_bound=False)
 _declare("RFFT2D", 1, infer.fft, local_bound=False)
@@ -214,10 +215,10 @@ def _completed(operator: Operator, inputs: Sequence[Node], given: Attrs) -> dict
 
 
 def _narrowed(name: str, dtype: DType, value: Any) -> Array:
-    wide = np.atleast_1d(value)
+    wide: Array = np.atleast_1d(value)
     if wide.dtype == dtype.numpy:
         return wide
-    narrow = wide.astype(dtype.numpy)
+    narrow: Array = wide.astype(dtype.numpy)
     if not np.array_equal(narrow, wide):
         raise TosaError(f"{name} must hold values of {dtype}")
     return narrow

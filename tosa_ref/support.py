@@ -14,7 +14,7 @@ _STORED = f"bool {_INTS}:any {_FLOATS} {_FP8}"
 _ROWS = {
     "ARGMAX MAX_POOL2D": f"int8 int16:int16 {_FLOATS} {_FP8}",
     "AVG_POOL2D": f"int8,int32 int16,int32:int16 fp16,fp16 {_FLOATS},fp32 {_FP8},fp16",
-    "CONV2D CONV3D DEPTHWISE_CONV2D TRANSPOSE_CONV2D": (
+    "CONV2D CONV3D DEPTHWISE_CONV2D FULLY_CONNECTED TRANSPOSE_CONV2D": (
         "int8,int8/int4,int32 int16,int8,int48 fp16,fp16,fp16/fp32 bf16,bf16,fp32 fp32,fp32,fp32 "
         "fp8e4m3,fp8e4m3,fp16 fp8e5m2,fp8e5m2,fp16"
     ),
@@ -79,7 +79,7 @@ def _rows_0_80(op: str) -> dict[Signature, frozenset[str]]:
     absent = {DType.FP8E4M3, DType.FP8E5M2}
     if op == "IDENTITY":
         absent |= {DType.INT4, DType.INT48}
-    rows = [*_CURRENT[op], *([(DType.SHAPE,)] if op in _SHAPE_ARITHMETIC else [])]
+    rows = [*_ALL[op], *([(DType.SHAPE,)] if op in _SHAPE_ARITHMETIC else [])]
     return {
         types: frozenset(["MI"] if any(dtype.is_float for dtype in types) else [])
         for types in rows
@@ -87,11 +87,11 @@ def _rows_0_80(op: str) -> dict[Signature, frozenset[str]]:
     }
 
 
-_CURRENT = {op: _parsed(text) for ops, text in _ROWS.items() for op in ops.split()}
+_ALL = {op: _parsed(text) for ops, text in _ROWS.items() for op in ops.split()}
 
 SUPPORT = {
-    "1.0": _CURRENT,
-    "0.80": {op: _rows_0_80(op) for op in _CURRENT if op not in _NEW_IN_1_0},
+    "1.0": {op: rows for op, rows in _ALL.items() if op != "FULLY_CONNECTED"},
+    "0.80": {op: _rows_0_80(op) for op in _ALL if op not in _NEW_IN_1_0},
 }
 """For each version, operator and signature, the profiles and extensions that a target must have."""
 

@@ -32,10 +32,10 @@ _NO_SCALARS = frozenset(["CONCAT", "PAD", "SLICE", "TILE", "TRANSPOSE"])
 _ROUNDING = {"DOUBLE_ROUND": "doubleround", "INEXACT_ROUND": "inexactround"}
 
 
-def everything(version: str) -> Target:
-    """The target that takes every valid file of a version."""
+def everything(version: str, level: str = "none") -> Target:
+    """The target that takes every valid file of a version and level."""
     extensions = EXTENSIONS if version == "1.0" else ()
-    return Target(version, frozenset(PROFILES[version]), frozenset(extensions), "none")
+    return Target(version, frozenset(PROFILES[version]), frozenset(extensions), level)
 
 
 def supports(target: Target, op: str, dtype: DType) -> bool:

@@ -1,0 +1,1 @@
+"""The file format. Only this package knows how the versions differ on the wire."""

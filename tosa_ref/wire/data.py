@@ -1,0 +1,80 @@
+"""The bytes of constants."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tosa_ref.dtypes import Array, DType
+from tosa_ref.errors import TosaError
+from tosa_ref.ir import TensorType
+
+SMALL = 2048
+"""Constants of up to this many bytes are compared by value; larger ones only by address."""
+
+
+def _stored_type(dtype: DType, version: str) -> DType:
+    return DType.FP32 if dtype is DType.BF16 and version == "0.80" else dtype
+
+
+def decode(data: bytes | memoryview, type_: TensorType, version: str) -> Array:
+    """A view of the data, where NumPy has the same layout. The data may be padded."""
+    dtype, count = _stored_type(type_.dtype, version), math.prod(type_.shape)
+    size = (count + 1) // 2 if dtype is DType.INT4 else count * ((dtype.bits + 7) // 8)
+    if len(data) < size:
+        raise TosaError(f"{type_} needs {size} bytes of data, but has {len(data)}")
+    raw = np.frombuffer(data, np.int8, size)
+    values: Array
+    if dtype is DType.INT4:
+        values = np.stack([(raw << 4) >> 4, raw >> 4], axis=1).ravel()[:count]
+    elif dtype is DType.INT48:
+        values = np.pad(raw.reshape(count, 6), ((0, 0), (2, 0))).view("<i8") >> 16
+    elif dtype is DType.BOOL:
+        values = raw != 0
+    else:
+        with np.errstate(all="ignore"):
+            values = raw.view(dtype.numpy).astype(type_.dtype.numpy, copy=False)
+    values = values.reshape(type_.shape)
+    values.flags.writeable = False
+    return values
+
+
+def decode_number(data: bytes | memoryview, dtype: DType) -> float:
+    return decode(data, TensorType(dtype, ()), "1.0").item()  # type: ignore[no-any-return]
+
+
+class Blob:
+    """Values on their way into a file. Blobs with equal keys have equal bytes."""
+
+    def __init__(self, values: ArrayLike, dtype: DType, version: str = "1.0") -> None:
+        with np.errstate(over="ignore"):
+            self.values = np.asarray(values, dtype.numpy)
+        self.dtype = _stored_type(dtype, version)
+        count = self.values.size
+        self.size = (
+            (count + 1) // 2 if dtype is DType.INT4 else count * ((self.dtype.bits + 7) // 8)
+        )
+        content = self.values.tobytes() if self.size <= SMALL else _address(self.values)
+        self.key = (dtype, content)
+
+    def fill(self, target: Array) -> None:
+        values = self.values
+        if self.dtype is DType.INT4:
+            nibbles = values.ravel().view(np.uint8)
+            target[:] = nibbles[::2] & 15
+            target[: values.size // 2] |= nibbles[1::2] << 4
+        elif self.dtype is DType.INT48:
+            target.reshape(-1, 6)[:] = values.ravel().view(np.uint8).reshape(-1, 8)[:, :6]
+        else:
+            target.view(self.dtype.numpy).reshape(values.shape)[...] = values
+
+
+def _address(values: Array) -> tuple[object, ...]:
+    """The same for any two views that walk the same memory in the same order."""
+    runs: list[tuple[int, int]] = []
+    for length, stride in zip(values.shape, values.strides):
+        if length == 1:
+            continue
+        outer = runs.pop()[0] if runs and runs[-1][1] == length * stride else 1
+        runs.append((outer * length, stride))
+    return values.ctypes.data, *runs

@@ -1,0 +1,254 @@
+"""From a graph to a file."""
+
+from __future__ import annotations
+
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from tosa_ref.dtypes import DType
+from tosa_ref.errors import TosaError
+from tosa_ref.ir import Graph, Node, TensorType, Variable
+from tosa_ref.ops import CHOICES, CONSTANTS, OPERATORS, Operand
+from tosa_ref.text import describe
+from tosa_ref.verifier import everything, objection
+from tosa_ref.wire import legacy, locations
+from tosa_ref.wire.codec import Record, encode
+from tosa_ref.wire.data import Blob
+from tosa_ref.wire.schema import ENTRY, SCHEMAS
+
+# Some version has no IDENTITY of these, so a constant output is written under its own name.
+_NOT_COPIED = (DType.INT4, DType.INT48, DType.SHAPE)
+
+
+def write(graph: Graph, version: str = "1.0", *, check: bool = True) -> bytes:
+    """The graph as a TOSA file. With `check`, some target of that version must take it."""
+    if version not in SCHEMAS:
+        raise TosaError(f"cannot write TOSA {version!r}: expected {' or '.join(SCHEMAS)}")
+    writer = _Writer(version, check)
+    writer.titles[graph] = ENTRY
+    pending = [graph]
+    blocks = [_Block(writer, pending).record(inner) for inner in pending]
+    groups = [blocks] if writer.old else [[block] for block in blocks]
+    return encode(
+        {
+            "version": dict(zip(("major", "minor", "patch"), writer.schema.number), draft=False),
+            "regions": [{"name": group[0]["name"], "blocks": group} for group in groups],
+        }
+    )
+
+
+class _Writer:
+    """What the blocks of a file share. No two tensors anywhere in it have the same name."""
+
+    def __init__(self, version: str, check: bool) -> None:
+        self.schema, self.old = SCHEMAS[version], version == "0.80"
+        self.target = everything(version) if check else None
+        self.titles: dict[Graph, str] = {}
+        self.variables: dict[Variable, str] = {}
+        self.taken: set[str] = set()
+        self.numbers = count()
+
+    def fresh(self, wish: str, stem: str) -> str:
+        name = wish
+        while not name or name in self.taken:
+            name = f"{wish or stem.lower()}_{next(self.numbers)}"
+        self.taken.add(name)
+        return name
+
+
+class _Block:
+    def __init__(self, writer: _Writer, pending: list[Graph]) -> None:
+        self.writer, self.pending = writer, pending
+        self.operators: list[Record] = []
+        self.tensors: list[Record] = []
+        self.shapes: list[Record] = []
+        self.names: dict[Node, str] = {}
+        self.constants: dict[object, str] = {}
+        self.variables: set[Variable] = set()
+        self.unsigned: frozenset[str] = frozenset()
+
+    def record(self, graph: Graph) -> Record:
+        writer, title = self.writer, self.writer.titles[graph]
+        graph = legacy.downgrade(graph) if writer.old else legacy.modernize(graph)
+        self.unsigned = graph.unsigned if writer.old else frozenset()
+        outputs = self._name_ports(graph, exact=title == ENTRY)
+        for node in graph.nodes:
+            if writer.target and (reason := objection(node, writer.target)):
+                raise TosaError(f"{describe(node)}: {reason}")
+            if node.op == "INPUT":
+                if node not in self.names:
+                    raise TosaError(
+                        f"input {node.name!r} is used, but is not an input of the graph"
+                    )
+                self._tensor(self.names[node], node.type)
+            elif node.op not in (*CONSTANTS, "RESULT"):
+                self._node(node, graph)
+        for node, name in outputs:
+            if node.op in CONSTANTS and node.dtype in _NOT_COPIED:
+                self._constant(node.array, node.dtype, name)
+            elif self.names.get(node) != name:
+                self._operator("IDENTITY", [self._name(node)], [name])
+                self._tensor(name, node.type)
+        block = {
+            "name": title,
+            "operators": self.operators,
+            "tensors": self.tensors,
+            "inputs": [self.names[node] for node in graph.inputs],
+            "outputs": [name for _, name in outputs],
+        }
+        return block if writer.old else block | {"shapes": self.shapes}
+
+    def _name_ports(self, graph: Graph, exact: bool) -> list[tuple[Node, str]]:
+        """Name the inputs and outputs first, so that nothing else takes their names."""
+        fresh = self.writer.fresh
+        wishes = graph.output_names or [""] * len(graph.outputs)
+        if len(wishes) != len(graph.outputs):
+            raise TosaError(f"the graph has {len(graph.outputs)} outputs but {len(wishes)} names")
+        ports = [*((node, node.name) for node in graph.inputs), *zip(graph.outputs, wishes)]
+        owners: dict[str, Node] = {}
+        for node, name in ports if exact else ():
+            if name and owners.setdefault(name, node) is not node:
+                raise TosaError(f"two different inputs or outputs are both named {name!r}")
+        self.writer.taken.update(owners)
+        for i, node in enumerate(graph.inputs):
+            self.names[node] = (
+                node.name if node.name in owners else fresh(node.name or f"input_{i}", "")
+            )
+        outputs: dict[str, Node] = {}
+        for i, (node, wish) in enumerate(zip(graph.outputs, wishes)):
+            name = wish if wish in owners else fresh(wish or f"output_{i}", "")
+            outputs[name] = node
+            if node.op not in (*CONSTANTS, "INPUT"):
+                self.names.setdefault(node, name)
+        return [(node, name) for name, node in outputs.items()]
+
+    def _name(self, node: Node) -> str:
+        if node not in self.names:
+            if node.op in CONSTANTS:
+                self.names[node] = self._shared_constant(node.array, node.dtype, node.name)
+            else:
+                self.names[node] = self.writer.fresh(node.name, node.op)
+        return self.names[node]
+
+    def _node(self, node: Node, graph: Graph) -> None:
+        inputs = [self._name(operand) for operand in node.inputs]
+        if node.op.startswith("VARIABLE"):
+            variable = self._variable(node.attrs["variable"])
+            if node.op == "VARIABLE_WRITE":
+                self._operator("IDENTITY", inputs, [variable], node)
+            elif node.op == "VARIABLE_READ":
+                self._operator("IDENTITY", [variable], [self._name(node)], node)
+                self._tensor(self.names[node], node.type)
+            return
+        if not self.writer.old:
+            operands = OPERATORS[node.op].operands
+            inputs += [self._operand(node, name, operand) for name, operand in operands.items()]
+        if node.results is None:
+            outputs = [self._name(node)]
+            self._tensor(outputs[0], node.type)
+        else:
+            outputs = self._results(node, graph)
+        self._operator(node.op, inputs, outputs, node)
+
+    def _results(self, node: Node, graph: Graph) -> list[str]:
+        names: dict[int, str] = {}
+        for user in graph.users[node]:
+            # Of two nodes that pick the same result, the second is a copy if it is an output.
+            index = user.attrs["index"]
+            self.names[user] = names[index] = names.get(index) or self._name(user)
+        for index, type_ in enumerate(node.results or ()):
+            names[index] = names.get(index) or self.writer.fresh("", node.op)
+            self._tensor(names[index], type_)
+        return [name for _, name in sorted(names.items())]
+
+    def _operand(self, node: Node, name: str, operand: Operand) -> str:
+        value, dtype = node.attrs[name], operand.dtype(node.inputs, node.attrs)
+        if name in node.dynamic:
+            return self._name(value)
+        if operand.kind == "number":
+            # The zero point of an unsigned tensor wraps to its signed bit pattern.
+            value = np.array([value]).astype(dtype.numpy) if dtype.is_int else [value]
+        return self._shared_constant(value, dtype)
+
+    def _shared_constant(self, value: Any, dtype: DType, wish: str = "") -> str:
+        blob = Blob(value, dtype)
+        key = (blob.key, blob.values.shape)
+        if key not in self.constants:
+            self.constants[key] = self.writer.fresh(
+                wish, "shape" if dtype is DType.SHAPE else "const"
+            )
+            self._constant(blob.values, dtype, self.constants[key])
+        return self.constants[key]
+
+    def _constant(self, value: Any, dtype: DType, name: str) -> None:
+        blob = Blob(value, dtype, self.writer.schema.version)
+        self._tensor(name, TensorType(dtype, blob.values.shape))["data"] = blob
+        is_shape = dtype is DType.SHAPE and not self.writer.old
+        self._operator("CONST_SHAPE" if is_shape else "CONST", [], [name])
+
+    def _variable(self, variable: Variable) -> str:
+        names = self.writer.variables
+        if variable not in names:
+            names[variable] = self.writer.fresh(variable.name, "variable")
+        if variable not in self.variables:
+            self.variables.add(variable)
+            record = self._tensor(names[variable], variable.type)
+            record |= {"variable": True, "variable_name": variable.name}
+            if variable.initial is not None:
+                record["data"] = Blob(variable.initial, variable.type.dtype)
+        return names[variable]
+
+    def _tensor(self, name: str, type_: TensorType) -> Record:
+        schema = self.writer.schema
+        if type_.dtype is DType.SHAPE and not self.writer.old:
+            self.shapes.append({"name": name, "rank": type_.shape[0]})
+            return self.shapes[-1]
+        code = (
+            schema.dtypes.index(f"U{type_.dtype.name}")
+            if name in self.unsigned
+            else schema.type_codes[type_.dtype]
+        )
+        self.tensors.append({"name": name, "shape": type_.shape, "type": code})
+        return self.tensors[-1]
+
+    def _operator(
+        self, op: str, inputs: list[str], outputs: list[str], node: Node | None = None
+    ) -> None:
+        schema = self.writer.schema
+        tag, fields = schema.attributes[node.op if node else op]
+        record: Record = {"op": schema.opcodes[op], "inputs": inputs, "outputs": outputs}
+        if tag:
+            values = self._fields(node) if node and fields else {}
+            record |= {"tag": tag, "attribute": (fields, values)}
+        if node and node.origins and not self.writer.old:
+            record["location"] = {"text": locations.to_text(node.origins)}
+        self.operators.append(record)
+
+    def _fields(self, node: Node) -> Record:
+        writer, fields = self.writer, dict(node.attrs)
+        if writer.old:
+            fields |= legacy.attribute_fields(node)
+        elif node.op == "CLAMP":
+            fields |= {name: Blob(fields[name], node.dtype) for name in ("min_val", "max_val")}
+        record: Record = {}
+        for name, kind in writer.schema.attributes[node.op][1]:
+            value = fields.get(name, 0)
+            if name in CHOICES:
+                value = CHOICES[name].index(value) + 1
+            elif name == "acc_type":
+                value = writer.schema.type_codes[value]
+            elif isinstance(value, Graph):
+                if value not in writer.titles:
+                    writer.titles[value] = f"{name}_{len(writer.titles)}"
+                    self.pending.append(value)
+                value = writer.titles[value]
+            elif isinstance(value, bytes):
+                value = Blob(np.frombuffer(value, np.int8), DType.INT8)
+            elif isinstance(value, np.ndarray):
+                value = value.tolist()
+            elif kind in ("i32", "bool"):
+                value = int(value)
+            record[name] = value
+        return record
