@@ -1,0 +1,69 @@
+"""From an ATen graph to float TOSA IR."""
+
+from torch.export import ExportedProgram
+
+import lowering.ops  # noqa: F401  (registers the lowerings)
+from lowering.capture import Captured, Signature, TensorSpec, capture, export
+from lowering.integers import input_limits, narrowed
+from lowering.legalize import legalize
+from lowering.lowered import Lowered
+from lowering.origins import origin
+from lowering.registry import LOWERINGS, Unsupported, call, lowers
+from lowering.rules import optimize, tidy
+from lowering.value import (
+    Value,
+    concat,
+    constant,
+    elementwise,
+    full,
+    maximum,
+    minimum,
+    operator,
+    select,
+)
+from tosa_ref import Graph, Target
+
+__all__ = [
+    "LOWERINGS",
+    "Captured",
+    "Lowered",
+    "Signature",
+    "TensorSpec",
+    "Unsupported",
+    "Value",
+    "call",
+    "capture",
+    "concat",
+    "constant",
+    "elementwise",
+    "export",
+    "full",
+    "input_limits",
+    "legalize",
+    "lower",
+    "lowers",
+    "maximum",
+    "minimum",
+    "narrowed",
+    "operator",
+    "optimize",
+    "origin",
+    "select",
+    "tidy",
+]
+
+
+def lower(program: ExportedProgram, target: str | Target = "TOSA-1.0+FP") -> Graph:
+    """The whole of a program as one float graph, for `tosa_ref.write`.
+
+    Raises `Unsupported` if any operator would have to stay on the host.
+    """
+    target = Target.parse(target)
+    captured = capture(program)
+    lowered = Lowered(captured, target)
+    if lowered.refusals:
+        raise Unsupported("; ".join(f"{n.target}: {why}" for n, why in lowered.refusals.items()))
+    outputs = captured.results
+    names = [f"output_{index}" for index in range(len(outputs))]
+    graph = lowered.graph(captured.placeholders, outputs, names)
+    return tidy(legalize(narrowed(optimize(graph)), target), target)

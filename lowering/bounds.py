@@ -1,0 +1,141 @@
+"""Interval analysis: the least and greatest value that a node can take."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+from lowering.build import MOVEMENT
+from tosa_ref import DType, Node
+
+Interval: TypeAlias = tuple[float, float]
+_ANY = (-math.inf, math.inf)
+
+
+def magnitude(interval: Interval) -> float:
+    return max(-interval[0], interval[1])
+
+
+def hull(*intervals: Interval) -> Interval:
+    return min(low for low, _ in intervals), max(high for _, high in intervals)
+
+
+def _around(size: float) -> Interval:
+    return -size, size
+
+
+def _product(a: Interval, b: Interval) -> Interval:
+    corners = [x * y if x and y else 0 for x in a for y in b]
+    return min(corners), max(corners)
+
+
+def _length(node: Node) -> int:
+    return int(node.inputs[0].shape[node.attrs["axis"]])
+
+
+def _clamp(node: Node, x: Interval) -> Interval:
+    low, high = (min(max(end, node.attrs["min_val"]), node.attrs["max_val"]) for end in x)
+    return low, high
+
+
+def _outward(_: Node, x: Interval) -> Interval:
+    return (math.floor(x[0]), math.ceil(x[1])) if math.isfinite(magnitude(x)) else x
+
+
+def _bitwise(_: Node, *operands: Interval) -> Interval:
+    low, high = hull(*operands)
+    top = 1 << int(max(-low, high)).bit_length()
+    return 0 if low >= 0 else -top, top - 1
+
+
+def _bitwise_and(node: Node, *operands: Interval) -> Interval:
+    tops = [high for low, high in operands if low >= 0]
+    return (0, min(tops)) if tops else _bitwise(node, *operands)
+
+
+def _quotient(node: Node, a: Interval, b: Interval) -> Interval:
+    if b[0] < 1:
+        return _around(magnitude(a))
+    return _outward(node, _product(a, (1 / b[1], 1 / b[0])))
+
+
+def _power(node: Node, x: Interval) -> Interval:
+    bits = _length(node) * math.log2(max(magnitude(x), 1))
+    return _around(2**bits) if bits < 64 else _ANY
+
+
+_FROM_OPERANDS: dict[str, Callable[..., Interval]] = {
+    **dict.fromkeys(
+        (*MOVEMENT, "CONCAT", "REDUCE_MAX", "REDUCE_MIN", "MAX_POOL2D", "MEAN"),
+        lambda _, *operands: hull(*operands),
+    ),
+    **dict.fromkeys(("CAST", "FLOOR", "CEIL"), _outward),
+    **dict.fromkeys(("BITWISE_OR", "BITWISE_XOR"), _bitwise),
+    "BITWISE_AND": _bitwise_and,
+    "BITWISE_NOT": lambda _, x: (-x[1] - 1, -x[0] - 1),
+    "ADD": lambda _, a, b: (a[0] + b[0], a[1] + b[1]),
+    "SUB": lambda _, a, b: (a[0] - b[1], a[1] - b[0]),
+    "MUL": lambda _, a, b: _product(a, b),
+    "INTDIV": _quotient,
+    "ARITHMETIC_RIGHT_SHIFT": lambda _, a, b: hull(a, (0, 0)),
+    "LOGICAL_LEFT_SHIFT": lambda _, a, b: _product(a, (1, 2 ** min(max(b[1], 0), 64))),
+    "MAXIMUM": lambda _, a, b: (max(a[0], b[0]), max(a[1], b[1])),
+    "MINIMUM": lambda _, a, b: (min(a[0], b[0]), min(a[1], b[1])),
+    "NEGATE": lambda _, x: (-x[1], -x[0]),
+    "ABS": lambda _, x: (0, magnitude(x)),
+    "CLAMP": _clamp,
+    "SELECT": lambda _, condition, a, b: hull(a, b),
+    "PAD": lambda node, x: hull(x, (node.attrs["pad_const"],) * 2),
+    "GATHER": lambda _, values, indices: values,
+    "SCATTER": lambda _, values, indices, updates: hull(values, updates),
+    "REDUCE_SUM": lambda node, x: _product(x, (_length(node),) * 2),
+    "REDUCE_PRODUCT": _power,
+    "MATMUL": lambda node, a, b: _product(_product(a, b), (node.inputs[0].shape[2],) * 2),
+}
+
+
+def _branch_result(node: Node) -> Interval:
+    attrs = node.inputs[0].attrs
+    graphs = [attrs[key] for key in ("then_graph", "else_graph", "body_graph") if key in attrs]
+    ends = [Bounds()[graph.outputs[node.attrs["index"]]] for graph in graphs]
+    return hull(*ends) if ends else _ANY
+
+
+_OWN: dict[str, Callable[[Node], Interval]] = {
+    "INPUT": lambda node: node.attrs.get("bounds", _ANY),
+    "CONST": lambda node: (float(node.array.min()), float(node.array.max())),
+    "ARGMAX": lambda node: (0, _length(node) - 1),
+    "QUANTIZE": lambda node: (node.attrs["low"], node.attrs["high"]),
+    "SIGMOID": lambda _: (0, 1),
+    **dict.fromkeys(("TANH", "ERF", "SIN", "COS"), lambda _: (-1, 1)),
+    "RESULT": _branch_result,
+}
+
+
+class Bounds:
+    """Each node's interval, computed when asked for. An input's is its `bounds` attribute."""
+
+    def __init__(self, assumed: Mapping[Node, Interval] | None = None) -> None:
+        self._known = dict(assumed or {})
+
+    def __getitem__(self, root: Node) -> Interval:
+        known, stack = self._known, [root]
+        while stack:
+            node = stack[-1]
+            if node in known:
+                stack.pop()
+            elif node.dtype is DType.BOOL:
+                known[node] = (0, 1)
+            elif node.op not in _FROM_OPERANDS:
+                known[node] = _in_type(node, _OWN[node.op](node) if node.op in _OWN else _ANY)
+            elif missing := [operand for operand in node.inputs if operand not in known]:
+                stack.extend(missing)
+            else:
+                operands = [known[operand] for operand in node.inputs]
+                known[node] = _in_type(node, _FROM_OPERANDS[node.op](node, *operands))
+        return known[root]
+
+
+def _in_type(node: Node, interval: Interval) -> Interval:
+    """The interval, or the whole of the type where the value may have wrapped or is NaN."""
+    low, high = node.dtype.limits if node.dtype.is_int else _ANY
+    return interval if low <= interval[0] <= interval[1] <= high else (low, high)

@@ -1,0 +1,69 @@
+"""Decomposing one operator that has no lowering into simpler ones, with PyTorch's own table."""
+
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._decomp import decomposition_table
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
+
+from lowering.registry import Unsupported
+
+
+class Slot(NamedTuple):
+    """A tensor argument, by its type alone."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@cache
+def _table() -> dict[Any, Any]:
+    return {**decomposition_table, **torch._decomp._core_aten_decompositions_post_autograd()}
+
+
+def decomposed(operator: Any, leaves: list[Any], spec: pytree.TreeSpec) -> fx.GraphModule:
+    """One level of decomposition, as a functional graph that takes the `Slot`s among the leaves."""
+    # The types keep 1, 1.0 and True apart in the cache.
+    result = _trace(operator, tuple(leaves), tuple(map(type, leaves)), spec)
+    if isinstance(result, str):
+        raise Unsupported(result)
+    return result
+
+
+@lru_cache(maxsize=1024)
+def _trace(
+    operator: Any, leaves: tuple[Any, ...], _: tuple[type, ...], spec: pytree.TreeSpec
+) -> fx.GraphModule | str:
+    missing = f"{operator} has no lowering"
+    if not isinstance(operator, torch._ops.OpOverload):
+        return missing
+    composite = operator._can_decompose()
+    if not composite and operator not in _table():
+        return missing
+
+    def call(*tensors: torch.Tensor) -> Any:
+        given = iter(tensors)
+        args, kwargs = spec.unflatten([next(given) if isinstance(v, Slot) else v for v in leaves])
+        return (operator.decompose if composite else _table()[operator])(*args, **kwargs)
+
+    try:
+        with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), torch.no_grad():
+            tensors = [torch.empty(v.shape, dtype=v.dtype) for v in leaves if isinstance(v, Slot)]
+            module: fx.GraphModule = make_fx(call)(*tensors)
+            if any(_mutates(node) for node in module.graph.nodes):
+                module = make_fx(torch.func.functionalize(module))(*tensors)
+    except Exception:  # PyTorch's decompositions refuse arguments with errors of every kind.
+        return missing
+    module.graph.eliminate_dead_code()
+    if any(node.target is operator or _mutates(node) for node in module.graph.nodes):
+        return missing
+    return module
+
+
+def _mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable

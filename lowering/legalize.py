@@ -1,0 +1,102 @@
+"""Legalization: replace each operator that a target lacks by an equal form that it has."""
+
+import math
+from collections.abc import Callable
+
+from lowering import composites, npu_forms
+from lowering.build import ELEMENTWISE, REDUCTIONS, cast, rebuilt, reshape, transpose
+from lowering.integers import rides_in_float
+from lowering.registry import Unsupported
+from lowering.value import Value, select
+from tosa_ref import DType, Graph, Node, Target, objection, ordered, originating, supports
+
+MAX_RANK = 6
+
+
+def legalize(graph: Graph, target: Target) -> Graph:
+    """An equal graph that the target takes. Raises `Unsupported` if there is none."""
+    legal: dict[Node, Node] = {}
+
+    def make_legal(node: Node, inputs: tuple[Node, ...]) -> Node:
+        graphs = {k: legalize(v, target) for k, v in node.attrs.items() if isinstance(v, Graph)}
+        new = rebuilt(node, inputs, **graphs)
+        # Constants and inputs are judged with the operators that read them.
+        if new.op not in ("CONST", "INPUT") and (reason := objection(new, target)):
+            with originating(node.origins):
+                form = next(filter(None, (form(new, target) for form in _FORMS)), None)
+            if form is None:
+                raise Unsupported(reason)
+            for part in ordered([form], legal):
+                legal[part] = make_legal(part, tuple(legal[operand] for operand in part.inputs))
+            return legal[form]
+        legal[new] = new
+        return new
+
+    return graph.mapped(make_legal)
+
+
+def _composite(node: Node, _: Target) -> Node | None:
+    return composites.expand(node) if node.op in composites.EXPANSIONS else None
+
+
+def _indirect_cast(node: Node, target: Target) -> Node | None:
+    if node.op != "CAST":
+        return None
+    x, to = Value(node.inputs[0]), node.dtype
+    if x.dtype is DType.BOOL and target.has_float:
+        return select(x, 1, 0, to if to.is_float else DType.FP32).cast(to).node
+    if to is DType.BOOL and target.has_float:
+        return (~x.cast(DType.FP32).eq(0)).node
+    if x.dtype.is_float and DType.FP32 not in (x.dtype, to):
+        return x.cast(DType.FP32).cast(to).node
+    return None
+
+
+def _in_another_type(node: Node, target: Target) -> Node | None:
+    if rides_in_float(node, target):
+        carrier = DType.FP32
+    elif node.op in ("GATHER", "SCATTER") and node.dtype is DType.BOOL:
+        carrier = DType.INT8 if supports(target, node.op, DType.INT8) else DType.FP32
+    elif node.op == "CONCAT" and node.dtype is DType.INT16:
+        carrier = DType.INT32
+    else:
+        return None
+    index = {"GATHER": 1, "SCATTER": 1, "SELECT": 0}.get(node.op)
+    inputs = tuple(x if i == index else cast(x, carrier) for i, x in enumerate(node.inputs))
+    attrs = {"out_type": carrier} if "out_type" in node.attrs else {}
+    return cast(rebuilt(node, inputs, **attrs), node.dtype)
+
+
+def _lower_rank(node: Node, _: Target) -> Node | None:
+    """The same work on fewer axes, by merging neighbours that it treats alike."""
+    if max(value.rank for value in (node, *node.inputs)) <= MAX_RANK:
+        return None
+    x = node.inputs[0]
+    if node.op == "TRANSPOSE":
+        # Bring each axis to its place in turn; each step has rank 4.
+        order = list(range(x.rank))
+        for place, axis in enumerate(node.attrs["perms"]):
+            at, sizes = order.index(axis), [node.inputs[0].shape[i] for i in order]
+            blocks = (sizes[:place], sizes[place:at], sizes[at : at + 1], sizes[at + 1 :])
+            x = transpose(reshape(x, tuple(map(math.prod, blocks))), (0, 2, 1, 3))
+            order.insert(place, order.pop(at))
+        return reshape(x, node.shape)
+    if node.op in REDUCTIONS or node.op in ("CONCAT", "REVERSE", "ARGMAX"):
+        axis = node.attrs["axis"]
+        inputs = tuple(
+            reshape(v, (math.prod(v.shape[:axis]), v.shape[axis], math.prod(v.shape[axis + 1 :])))
+            for v in node.inputs
+        )
+        return reshape(rebuilt(node, inputs, axis=1), node.shape)
+    if node.op in ELEMENTWISE and all(v.size in (1, node.size) for v in node.inputs):
+        return reshape(rebuilt(node, tuple(reshape(v, (v.size,)) for v in node.inputs)), node.shape)
+    return None
+
+
+_FORMS: tuple[Callable[[Node, Target], Node | None], ...] = (
+    _composite,
+    _indirect_cast,
+    _in_another_type,
+    _lower_rank,
+    npu_forms.equivalent,
+)

@@ -1,0 +1,105 @@
+"""Matrix products and attention."""
+
+import math
+
+import numpy as np
+import torch
+
+from lowering.registry import Unsupported, lowers
+from lowering.value import Value, constant, operator, select, zeros
+from tosa_ref import DType
+
+aten = torch.ops.aten
+
+
+@lowers(aten.linear.default)
+def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
+    """A 1x1 convolution, which takes the bias too, and per-channel scales when quantized."""
+    if weight.rank != 2 or weight.array is None or not x.dtype.is_float:
+        y = _product(x, weight.permute(1, 0) if weight.rank == 2 else weight)
+        return y if bias is None else y + bias
+    outputs, inputs = weight.shape
+    fused = bias is not None and bias.array is not None and bias.shape == (outputs,)
+    y = operator(
+        "CONV2D",
+        x.reshape(1, -1, 1, inputs),
+        weight.reshape(outputs, 1, 1, inputs),
+        bias if fused and bias is not None else zeros(outputs, x.dtype),
+        pad=(0, 0, 0, 0),
+        stride=(1, 1),
+        dilation=(1, 1),
+    ).reshape(*x.shape[:-1], outputs)
+    return y if bias is None or fused else y + bias
+
+
+@lowers(aten.matmul.default, aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
+def matmul(a: Value, b: Value) -> Value:
+    if b.rank == 2 and b.array is not None and a.dtype.is_float:
+        return linear(a, b.permute(1, 0))
+    return _product(a, b)
+
+
+def _product(a: Value, b: Value) -> Value:
+    if a.rank == 1:
+        y = _product(a.unsqueeze(0), b)
+        return y.without([-1 if b.rank == 1 else -2])
+    if b.rank == 1:
+        return _product(a, b.unsqueeze(1)).without([-1])
+    if not a.dtype.is_float:
+        return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2).without([-2])
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    if math.prod(b.shape[:-2]) == 1:
+        a, b = a.reshape(1, -1, a.shape[-1]), b.reshape(1, *b.shape[-2:])
+    else:
+        a, b = (v.expand(*batch, *v.shape[-2:]).reshape(-1, *v.shape[-2:]) for v in (a, b))
+    return operator("MATMUL", a, b, out_type=DType.FP32).cast(a.dtype).reshape(*shape)
+
+
+@lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
+def addmm(bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
+    if beta == alpha == 1 and b.rank == 2:
+        return linear(a, b.permute(1, 0), bias)
+    y = matmul(a, b) * alpha
+    return y + bias * beta if beta else y
+
+
+@lowers(aten.scaled_dot_product_attention.default)
+def attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    if dropout_p:
+        raise Unsupported("TOSA has no random numbers for its dropout")
+    if enable_gqa:
+        key, value = (_repeated_heads(v, query.shape[-3]) for v in (key, value))
+    if is_causal:
+        rows, columns = (constant(np.arange(v.shape[-2]), DType.INT32) for v in (query, key))
+        attn_mask = rows.unsqueeze(1) >= columns
+    query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = _product(query, key.move(-1, -2))
+    if attn_mask is None:
+        return _product(scores.apply("SOFTMAX", axis=scores.rank - 1, log=False), value)
+
+    # A row that is wholly masked gives zeros, so it is unmasked here and cleared afterwards.
+    seen = attn_mask if attn_mask.dtype is DType.BOOL else ~attn_mask.eq(-math.inf)
+    live = seen.reduce("REDUCE_ANY", [-1])
+    if attn_mask.dtype is DType.BOOL:
+        bias = select(seen | ~live, 0, -math.inf, scores.dtype)
+    else:
+        bias = select(live, attn_mask.cast(scores.dtype), 0)
+    weights = (scores + bias).apply("SOFTMAX", axis=scores.rank - 1, log=False)
+    y = _product(weights, value)
+    return y if live.array is not None and live.array.all() else y * live.cast(y.dtype)
+
+
+def _repeated_heads(x: Value, heads: int) -> Value:
+    *batch, own, length, width = x.shape
+    x = x.reshape(-1, 1, length, width).tile(1, heads // own, 1, 1)
+    return x.reshape(*batch, heads, length, width)

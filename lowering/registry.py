@@ -1,0 +1,66 @@
+"""The registry of lowerings: one function for each PyTorch operator."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from tosa_ref import DType, Target
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Unsupported(Exception):
+    """An operator cannot be lowered correctly. The message is the reason that users see."""
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Any]
+    promote: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a lowering may ask about the PyTorch node that it is lowering."""
+
+    node: torch.fx.Node
+    target: Target
+    quantized: bool
+    dtype: DType | None
+    """The type of the first result."""
+    shape: tuple[int, ...]
+    """The shape of the first result."""
+    wanted: frozenset[int]
+    """Which of several results are read. The others may be returned as None."""
+
+
+LOWERINGS: dict[Any, Lowering] = {}
+current_call: ContextVar[Call] = ContextVar("current_call")
+
+
+def call() -> Call:
+    """The node being lowered."""
+    return current_call.get()
+
+
+def lowers(*operators: Any, promote: bool = False) -> Callable[[Function], Function]:
+    """Register a function as the lowering of some overloads, or of all those of an operator.
+
+    It takes the operator's arguments, with a `Value` for each tensor, and returns values or raises
+    `Unsupported`. Results are cast to PyTorch's result types. With `promote`, tensor operands
+    arrive in their common type, as PyTorch's elementwise operators see them.
+    """
+
+    def register(function: Function) -> Function:
+        for operator in operators:
+            LOWERINGS[operator] = Lowering(function, promote)
+        return function
+
+    return register
+
+
+def find(operator: Any) -> Lowering | None:
+    return LOWERINGS.get(operator) or LOWERINGS.get(getattr(operator, "overloadpacket", None))

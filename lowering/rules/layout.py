@@ -1,0 +1,191 @@
+"""Chooses the layout of each region of operators that work in any layout.
+
+Convolutions and pools are lowered between transposes, and linear layers between reshapes. A region
+takes whichever view at its edge leaves the least movement there, if that is less than it has.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from lowering.build import ELEMENTWISE, REDUCTIONS, VIEWS, rebuilt
+from lowering.views import Step, applied, price, regrouped, regrouped_axis, shortest
+from tosa_ref import Graph, Node, Shape, originating
+
+_WITH_AXES = REDUCTIONS | {"SOFTMAX", "NORM", "MEAN"}
+_RESHAPEABLE = ELEMENTWISE | _WITH_AXES | {"PIN"}
+_TRANSPOSABLE = _RESHAPEABLE | {"CONCAT", "REVERSE", "PAD", "SLICE", "TILE"}
+_CANDIDATES = 4
+
+
+def cost(graph: Graph) -> tuple[int, int]:
+    """Elements transposed, then reshapes and transposes."""
+    views = [node for node in graph.nodes if node.op in VIEWS]
+    return sum(node.size for node in views if node.op == "TRANSPOSE"), len(views)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """A step, and the shape that every tensor of the region broadcasts to."""
+
+    step: Step
+    whole: Shape
+
+    def step_for(self, shape: Shape) -> Step | None:
+        if self.step.op == "TRANSPOSE":
+            return self.step
+        new = regrouped(shape, self.whole, self.step.argument)
+        return None if new is None else Step("RESHAPE", new)
+
+    def _axis(self, axis: int) -> int | None:
+        if self.step.op == "TRANSPOSE":
+            return self.step.argument.index(axis)
+        return regrouped_axis(axis, self.whole, self.step.argument)
+
+    def attrs(self, node: Node) -> dict[str, Any] | None:
+        """The attributes that change with the layout, or None if one cannot."""
+        changed: dict[str, Any] = {}
+        for name, value in node.attrs.items():
+            if name in ("axis", "axes"):
+                axes = [self._axis(axis) for axis in (value if name == "axes" else [value])]
+                if None in axes:
+                    return None
+                changed[name] = tuple(sorted(axes)) if name == "axes" else axes[0]  # type: ignore[type-var]
+            elif name in ("start", "size", "multiples"):
+                changed[name] = self.step.shape(value)
+            elif name == "padding":
+                changed[name] = [value[2 * i + end] for i in self.step.argument for end in (0, 1)]
+        return changed
+
+
+@dataclass(frozen=True)
+class _Edge:
+    """Where a region meets the rest: a tensor, and the views that only the region needs there."""
+
+    tensor: Node
+    views: tuple[Node, ...]
+    entering: bool
+
+    def steps(self, layout: _Layout | None) -> list[Step] | None:
+        steps = [Step.of(view) for view in self.views]
+        if layout is None:
+            return steps
+        if (step := layout.step_for(self.tensor.shape)) is None:
+            return None
+        shape = self.tensor.shape
+        if not self.entering:
+            return shortest(step.shape(shape), [step.undo(shape), *steps])
+        first = self.views[0] if self.views else self.tensor
+        # A view that others read stays, but undoing it costs nothing.
+        if first.op in VIEWS and not self.views:
+            if not shortest(first.inputs[0].shape, [Step.of(first), step]):
+                return []
+        return shortest(first.inputs[0].shape if self.views else shape, [*steps, step])
+
+
+def relayout(graph: Graph) -> Graph | None:
+    """The graph with better layouts, or None if no region has one."""
+    for kind, members in (("TRANSPOSE", _TRANSPOSABLE), ("RESHAPE", _RESHAPEABLE)):
+        chosen: dict[Node, _Layout] = {}
+        taken: set[Node] = set()
+        for region in _regions(graph, members):
+            edges = list(_edges(graph, region))
+            views = {view for edge in edges for view in edge.views}
+            # Two regions cannot both absorb the view between them.
+            if taken.isdisjoint(views) and (layout := _best(kind, region, edges)):
+                taken |= views
+                chosen.update(dict.fromkeys(region, layout))
+        if chosen:
+            return _applied(graph, chosen)
+    return None
+
+
+def _regions(graph: Graph, ops: frozenset[str]) -> Iterator[dict[Node, None]]:
+    # Integers stay out: a float target moves them only as far as they are exact in fp32.
+    free = {
+        node: None
+        for node in graph.nodes
+        if node.op in ops and not any(v.dtype.is_int for v in (node, *node.inputs))
+    }
+    while free:
+        stack, region = [free.popitem()[0]], {}
+        while stack:
+            node = stack.pop()
+            region[node] = None
+            for neighbour in (*node.inputs, *graph.users[node]):
+                if neighbour in free:
+                    del free[neighbour]
+                    stack.append(neighbour)
+        yield region
+
+
+def _edges(graph: Graph, region: dict[Node, None]) -> Iterator[_Edge]:
+    def private(node: Node) -> bool:
+        return len(graph.users[node]) == 1 and node not in graph.outputs
+
+    for tensor in dict.fromkeys(v for node in region for v in node.inputs if v not in region):
+        views: list[Node] = []
+        if tensor not in graph.outputs and all(user in region for user in graph.users[tensor]):
+            node = tensor
+            while node.op in VIEWS and (node is tensor or private(node)):
+                views.insert(0, node)
+                node = node.inputs[0]
+        yield _Edge(tensor, tuple(views), entering=True)
+    for tensor in region:
+        outside = [user for user in graph.users[tensor] if user not in region]
+        if tensor in graph.outputs or any(user.op not in VIEWS for user in outside):
+            yield _Edge(tensor, (), entering=False)
+        for user in outside:
+            views = [user]
+            while private(views[-1]) and graph.users[views[-1]][0].op in VIEWS:
+                views.append(graph.users[views[-1]][0])
+            if user.op in VIEWS:
+                yield _Edge(tensor, tuple(views), entering=False)
+
+
+def _best(kind: str, region: dict[Node, None], edges: list[_Edge]) -> _Layout | None:
+    def total(layout: _Layout | None) -> tuple[float, int]:
+        moved = count = 0
+        for edge in edges:
+            if (steps := edge.steps(layout)) is None:
+                return float("inf"), 0
+            if edge.tensor.op != "CONST":
+                transposes, length = price(steps)
+                moved, count = moved + transposes * edge.tensor.size, count + length
+        return moved, count
+
+    candidates: Counter[_Layout] = Counter()
+    for edge in edges:
+        view = edge.tensor if edge.entering else next(iter(edge.views), None)
+        if view is not None and view.op == kind:
+            step = Step.of(view).undo(view.inputs[0].shape) if edge.entering else Step.of(view)
+            candidates[_Layout(step, edge.tensor.shape if kind == "RESHAPE" else ())] += 1
+    best, least = None, total(None)
+    for layout, _ in candidates.most_common(_CANDIDATES):
+        if total(layout) < least and all(
+            layout.step_for(node.shape) and layout.attrs(node) is not None for node in region
+        ):
+            best, least = layout, total(layout)
+    return best
+
+
+def _applied(graph: Graph, chosen: dict[Node, _Layout]) -> Graph:
+    """Wrap each operator in its layout's step and the inverse; inside a region these cancel."""
+
+    def wrap(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if (layout := chosen.get(node)) is None:
+            return rebuilt(node, inputs)
+        steps = [layout.step_for(value.shape) for value in (node, *inputs)]
+        own, *others = filter(None, steps)
+        with originating(node.origins):
+            moved = tuple(_stepped(x, step) for x, step in zip(inputs, others))
+            return applied(rebuilt(node, moved, **layout.attrs(node) or {}), [own.undo(node.shape)])
+
+    return graph.mapped(wrap)
+
+
+def _stepped(x: Node, step: Step) -> Node:
+    if x.op in VIEWS and not shortest(x.inputs[0].shape, [Step.of(x), step]):
+        return x.inputs[0]
+    return applied(x, [step])

@@ -1,0 +1,291 @@
+"""The tensors that lowerings compute with: IR nodes with PyTorch's broadcasting and notation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lowering import build
+from lowering.registry import Unsupported
+from tosa_ref import Array, DType, Node, const
+
+Operand: TypeAlias = "Value | float"
+_MAX_CONCAT = 64
+
+
+class Value:
+    """A tensor in PyTorch's layout. Operators take values of one type, or Python numbers."""
+
+    __slots__ = ("node",)
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.node.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def rank(self) -> int:
+        return self.node.rank
+
+    @property
+    def size(self) -> int:
+        return self.node.size
+
+    @property
+    def array(self) -> Array | None:
+        """The elements, if they are known when compiling."""
+        return self.node.array if self.node.op == "CONST" else None
+
+    def __repr__(self) -> str:
+        return f"Value({self.node.type})"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value has no truth value when compiling: use select()")
+
+    def axis(self, dim: int) -> int:
+        return dim % max(self.rank, 1)
+
+    def apply(self, op: str, **attrs: Any) -> Value:
+        """A TOSA operator with this as its only tensor operand."""
+        return operator(op, self, **attrs)
+
+    def cast(self, dtype: DType) -> Value:
+        """TOSA's cast: float to integer rounds to nearest, where PyTorch truncates."""
+        return Value(build.cast(self.node, dtype))
+
+    def wide(self) -> Value:
+        """In fp32, if this is a narrower float."""
+        return self.cast(DType.FP32) if self.dtype.is_float else self
+
+    def reshape(self, *shape: int) -> Value:
+        inferred = self.size // max(1, -math.prod(shape))
+        return Value(build.reshape(self.node, tuple(inferred if n == -1 else n for n in shape)))
+
+    def with_rank(self, rank: int) -> Value:
+        return self.reshape(*[1] * (rank - self.rank), *self.shape)
+
+    def unsqueeze(self, dim: int) -> Value:
+        axis = dim % (self.rank + 1)
+        return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
+
+    def without(self, axes: Iterable[int]) -> Value:
+        """With these axes of length one removed."""
+        dropped = {self.axis(dim) for dim in axes}
+        return self.reshape(*(n for axis, n in enumerate(self.shape) if axis not in dropped))
+
+    def permute(self, *dims: int) -> Value:
+        return Value(build.transpose(self.node, tuple(self.axis(dim) for dim in dims)))
+
+    def move(self, source: int, destination: int) -> Value:
+        """With one axis moved to another place."""
+        if self.rank == 0:
+            return self
+        order = [axis for axis in range(self.rank) if axis != self.axis(source)]
+        order.insert(self.axis(destination), self.axis(source))
+        return self.permute(*order)
+
+    def tile(self, *multiples: int) -> Value:
+        return self if all(m == 1 for m in multiples) else self.apply("TILE", multiples=multiples)
+
+    def expand(self, *shape: int) -> Value:
+        x = self.with_rank(len(shape))
+        return x.tile(*(max(want, 1) if have == 1 else 1 for have, want in zip(x.shape, shape)))
+
+    def narrow(self, dim: int, start: int, length: int) -> Value:
+        axis = self.axis(dim)
+        if length == self.shape[axis]:
+            return self
+        starts = [start if i == axis else 0 for i in range(self.rank)]
+        return self.apply("SLICE", start=starts, size=self.shape_with(axis, length))
+
+    def strided(self, dim: int, start: int, count: int, step: int) -> Value:
+        """`count` elements along an axis, `step` apart."""
+        if step == 1 or count == 1:
+            return self.narrow(dim, start, count)
+        axis = self.axis(dim)
+        before, after = math.prod(self.shape[:axis]), math.prod(self.shape[axis + 1 :])
+        x = self.pad_axis(axis, 0, max(0, count * step - self.shape[axis]))
+        # Take whole steps, shifted back where the last would run over the end.
+        phase = max(0, start + count * step - x.shape[axis])
+        if phase >= step:
+            x, phase = x.pad_axis(axis, 0, phase), 0
+        steps = x.narrow(axis, start - phase, count * step).reshape(before, count, step, after)
+        return steps.narrow(2, phase, 1).reshape(*self.shape_with(axis, count))
+
+    def shape_with(self, dim: int, length: int) -> tuple[int, ...]:
+        return tuple(length if i == self.axis(dim) else n for i, n in enumerate(self.shape))
+
+    def pad(self, amounts: Sequence[tuple[int, int]], fill: float = 0) -> Value:
+        """Padded by (before, after) on each axis; a negative amount crops."""
+        x = self
+        padding = [max(amount, 0) for pair in amounts for amount in pair]
+        if any(padding):
+            fill = build.scalar(fill, x.dtype, 0).array.item()
+            x = x.apply("PAD", padding=padding, pad_const=fill)
+        for axis, (before, after) in enumerate(amounts):
+            x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+        return x
+
+    def pad_axis(self, dim: int, before: int, after: int, fill: float = 0) -> Value:
+        axis = self.axis(dim)
+        return self.pad([(before, after) if i == axis else (0, 0) for i in range(self.rank)], fill)
+
+    def reduce(self, op: str, axes: Iterable[int]) -> Value:
+        """A TOSA reduction over some axes, which stay with length one."""
+        x = self
+        for axis in sorted({self.axis(dim) for dim in axes} if self.rank else (), reverse=True):
+            if x.shape[axis] > 1:
+                x = x.apply(op, axis=axis)
+        return x
+
+    def sum(self, *axes: int) -> Value:
+        return self.reduce("REDUCE_SUM", axes)
+
+    def mean(self, *axes: int) -> Value:
+        long = {self.axis(dim) for dim in axes if self.rank and self.shape[dim] > 1}
+        return self.apply("MEAN", axes=tuple(sorted(long))) if long else self
+
+    def clamp(self, low: float = -math.inf, high: float = math.inf) -> Value:
+        if not self.dtype.is_float:
+            x = self if low == -math.inf else maximum(self, low)
+            return x if high == math.inf else minimum(x, high)
+        low, high = (build.scalar(v, self.dtype, 0).array.item() for v in (min(low, high), high))
+        return self.apply("CLAMP", min_val=low, max_val=high)
+
+    def eq(self, other: Operand) -> Value:
+        if self.dtype is DType.BOOL:
+            return ~(self ^ other)
+        return elementwise("EQUAL", self, other)
+
+    def __add__(self, other: Operand) -> Value:
+        return elementwise("ADD", self, other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return elementwise("SUB", self, other)
+
+    def __rsub__(self, other: float) -> Value:
+        return elementwise("SUB", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return elementwise("MUL", self, other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        """TOSA has no float division: this rounds twice."""
+        return self * _like(other, self).apply("RECIPROCAL")
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.apply("RECIPROCAL") * other
+
+    def __neg__(self) -> Value:
+        return self.apply("NEGATE") if self.dtype.is_float else 0 - self
+
+    def __abs__(self) -> Value:
+        return self.apply("ABS")
+
+    def __gt__(self, other: Operand) -> Value:
+        return elementwise("GREATER", self, other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return elementwise("GREATER_EQUAL", self, other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return elementwise("GREATER", other, self)
+
+    def __le__(self, other: Operand) -> Value:
+        return elementwise("GREATER_EQUAL", other, self)
+
+    def _bits(self, op: str, *others: Operand) -> Value:
+        return elementwise(f"{'LOGICAL' if self.dtype is DType.BOOL else 'BITWISE'}_{op}", *others)
+
+    def __and__(self, other: Operand) -> Value:
+        return self._bits("AND", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self._bits("OR", self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self._bits("XOR", self, other)
+
+    def __invert__(self) -> Value:
+        return self._bits("NOT", self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+def constant(array: ArrayLike, dtype: DType) -> Value:
+    return Value(const(array, dtype))
+
+
+def full(shape: Sequence[int], fill: float, dtype: DType) -> Value:
+    return Value(build.scalar(fill, dtype, len(shape))).expand(*shape)
+
+
+def zeros(length: int, dtype: DType) -> Value:
+    """A bias that adds nothing."""
+    return constant(np.zeros(length), dtype)
+
+
+def operator(op: str, *operands: Value, **attrs: Any) -> Value:
+    """Any TOSA operator or composite, on operands that are already as it wants them."""
+    if any(operand.size == 0 for operand in operands):
+        raise Unsupported("TOSA has no empty tensors")
+    return Value(build.build(op, *(operand.node for operand in operands), **attrs))
+
+
+def _like(operand: Operand, model: Value) -> Value:
+    if isinstance(operand, Value):
+        return operand
+    if isinstance(operand, complex):
+        raise Unsupported("TOSA has no complex numbers")
+    if model.dtype.is_int:
+        low, high = model.dtype.limits
+        if not low <= operand <= high or operand != int(operand):
+            raise Unsupported(f"{operand} is not an {model.dtype}")
+    return full((), operand, model.dtype)
+
+
+def _aligned(operands: Sequence[Value]) -> list[Value]:
+    rank = max(operand.rank for operand in operands)
+    return [operand.with_rank(rank) for operand in operands]
+
+
+def elementwise(op: str, *operands: Operand, **attrs: Any) -> Value:
+    """A TOSA operator on operands that broadcast as in PyTorch."""
+    model = next(operand for operand in operands if isinstance(operand, Value))
+    return operator(op, *_aligned([_like(operand, model) for operand in operands]), **attrs)
+
+
+def maximum(a: Operand, b: Operand) -> Value:
+    return elementwise("MAXIMUM", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Value:
+    return elementwise("MINIMUM", a, b)
+
+
+def select(condition: Value, a: Operand, b: Operand, dtype: DType = DType.FP32) -> Value:
+    """`a` where the condition holds, else `b`. Two Python numbers take `dtype`."""
+    model = next((x for x in (a, b) if isinstance(x, Value)), None)
+    model = full((), 0, dtype) if model is None else model
+    return operator("SELECT", *_aligned([condition, _like(a, model), _like(b, model)]))
+
+
+def concat(values: Sequence[Value], dim: int) -> Value:
+    parts = [value for value in values if value.size]
+    axis = parts[0].axis(dim)
+    while len(parts) > _MAX_CONCAT:
+        parts = [
+            concat(parts[i : i + _MAX_CONCAT], axis) for i in range(0, len(parts), _MAX_CONCAT)
+        ]
+    return parts[0] if len(parts) == 1 else operator("CONCAT", *parts, axis=axis)

@@ -1,0 +1,75 @@
+"""The delegate operator: it takes a TOSA file as a tensor of bytes, and runs it."""
+
+import json
+import warnings
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+import tosa_ref
+from partitioner.ports import Port
+
+_KINDS = ("inputs", "outputs", "variables")
+
+
+@dataclass(frozen=True)
+class Delegate:
+    """A TOSA file and its ports.
+
+    The operator takes a tensor for each input and then each variable, and gives one for each
+    output and then each variable, so it keeps no state of its own.
+    """
+
+    tosa: bytes
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    variables: tuple[Port, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Delegate({len(self.tosa):,} bytes, inputs={self.inputs}, outputs={self.outputs})"
+
+    def ports_json(self) -> dict[str, list[dict[str, object]]]:
+        return {kind: [port.to_json() for port in getattr(self, kind)] for kind in _KINDS}
+
+    @classmethod
+    def from_json(cls, tosa: bytes, ports: dict[str, list[dict[str, object]]]) -> "Delegate":
+        return cls(tosa, *(tuple(map(Port.from_json, ports[kind])) for kind in _KINDS))
+
+    def buffer(self) -> torch.Tensor:
+        """The file as a tensor, uncopied. Nothing writes to it."""
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            return torch.frombuffer(self.tosa, dtype=torch.uint8)
+
+
+@lru_cache(maxsize=256)
+def _ports(text: str) -> Delegate:
+    return Delegate.from_json(b"", json.loads(text))
+
+
+_models = WeakTensorKeyDictionary()
+
+
+def _run(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+    if tosa not in _models:
+        _models[tosa] = tosa_ref.load(tosa.numpy())
+    model, delegate = _models[tosa], _ports(ports)
+    for port, tensor in zip(delegate.variables, operands[len(delegate.inputs) :]):
+        model.variables[port.name] = port.to_array(tensor).copy()
+    arrays = model.run({port.name: port.to_array(x) for port, x in zip(delegate.inputs, operands)})
+    return [
+        *(port.to_tensor(arrays[port.name]) for port in delegate.outputs),
+        *(port.to_tensor(model.variables[port.name].copy()) for port in delegate.variables),
+    ]
+
+
+def _trace(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+    results = (*_ports(ports).outputs, *_ports(ports).variables)
+    return [tosa.new_empty(port.host_shape, dtype=port.host_dtype) for port in results]
+
+
+torch.library.define("tosakit::delegate", "(Tensor tosa, str ports, Tensor[] operands) -> Tensor[]")
+torch.library.impl("tosakit::delegate", "cpu", _run)
+torch.library.register_fake("tosakit::delegate", _trace)
+call_delegate = torch.ops.tosakit.delegate.default

@@ -1,0 +1,84 @@
+"""A delegate's ports, and how PyTorch's tensors pass through them."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowering.tensors import from_numpy, to_numpy
+from tosa_ref import Array
+
+
+@dataclass(frozen=True)
+class Port:
+    """One input or output of a TOSA file. `shape` and `dtype` are the file's."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    host_dtype: torch.dtype
+    scale: float | None = None
+    zero_point: int | None = None
+    limits: tuple[int, int] | None = None
+    """The values for which a narrowed integer input gives exact results."""
+    nhwc: bool = False
+
+    @property
+    def host_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in (0, 3, 1, 2)) if self.nhwc else self.shape
+
+    @property
+    def _converts(self) -> bool:
+        return self.scale is not None and self.host_dtype.is_floating_point
+
+    def to_array(self, tensor: torch.Tensor) -> Array:
+        tensor = tensor.detach().permute(0, 2, 3, 1) if self.nhwc else tensor.detach()
+        if self._converts:
+            assert self.scale is not None and self.zero_point is not None
+            levels = to_numpy(tensor.float() * (1 / self.scale))
+            if np.isnan(levels).any():
+                raise ValueError(f"input {self.name!r} holds NaN, which has no integer form")
+            info = np.iinfo(self.dtype)
+            return np.asarray(
+                np.clip(np.rint(levels) + self.zero_point, info.min, info.max), self.dtype
+            )
+        if self.limits:
+            (low, high), least, greatest = self.limits, int(tensor.min()), int(tensor.max())
+            if least < low or greatest > high:
+                raise ValueError(
+                    f"input {self.name!r} holds {least if least < low else greatest}, but it was "
+                    f"narrowed to the range {low}..{high}: compile with an example that holds "
+                    "such values, to keep its arithmetic on the host"
+                )
+        return to_numpy(tensor).astype(self.dtype, copy=False)
+
+    def to_tensor(self, array: Array) -> torch.Tensor:
+        if self._converts:
+            array = (array.astype(np.float32) - self.zero_point) * np.float32(self.scale)
+        tensor = from_numpy(array).to(self.host_dtype)
+        return (tensor.permute(0, 3, 1, 2) if self.nhwc else tensor).contiguous()
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "dtype": self.dtype.name, "host_dtype": dtype_name(self.host_dtype)}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Port":
+        typed = {
+            "shape": tuple(fields["shape"]),
+            "dtype": np.dtype(fields["dtype"]),
+            "host_dtype": dtype_named(fields["host_dtype"]),
+            "limits": fields["limits"] and tuple(fields["limits"]),
+        }
+        return cls(**{**fields, **typed})
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r} is not a PyTorch dtype")
+    return dtype

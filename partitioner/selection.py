@@ -1,0 +1,40 @@
+"""Finds the nodes that a user means by a module, a module class, a path or an operator."""
+
+from typing import Any, TypeAlias
+
+import torch
+from torch import fx
+
+from lowering.origins import module_stack
+
+Selector: TypeAlias = Any
+
+
+def selected(graph: fx.Graph, selector: Selector, model: torch.nn.Module | None) -> list[fx.Node]:
+    """Raises `ValueError` if nothing matches, so that a misspelt name is not silently ignored."""
+    modules = list(model.named_modules(remove_duplicate=False)) if model is not None else []
+    if isinstance(selector, torch.nn.Module):
+        paths = {path for path, module in modules if module is selector}
+    elif isinstance(selector, type):
+        paths = {path for path, module in modules if isinstance(module, selector)}
+    else:
+        paths = {selector} if isinstance(selector, str) else set()
+    kind = f"{selector.__module__}.{selector.__qualname__}" if isinstance(selector, type) else None
+    name = str(selector).removeprefix("torch.ops.")
+
+    def matches(node: fx.Node) -> bool:
+        packet = getattr(node.target, "overloadpacket", None)
+        return name in (str(node.target), str(packet)) or any(
+            own_kind == kind
+            or any(path in (own, "") or own.startswith(f"{path}.") for path in paths)
+            for own, own_kind in module_stack(node)
+        )
+
+    nodes = [node for node in graph.nodes if node.op == "call_function" and matches(node)]
+    if not nodes:
+        shown = type(selector).__name__ if isinstance(selector, torch.nn.Module) else repr(selector)
+        raise ValueError(
+            f"{shown} matches no module or operator of the model: give a submodule, its class, "
+            "its path (such as 'layer1.0') or an operator (such as 'aten.sigmoid')"
+        )
+    return nodes

@@ -1,0 +1,98 @@
+"""What the compiler's tests share."""
+
+import copy
+from collections import Counter
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+import tosa_ref
+import tosakit
+from tosa_ref.arm import check_profile, run_reference_model
+
+FP, INT, INT16 = "TOSA-1.0+FP", "TOSA-1.0+INT", "TOSA-1.0+INT+int16"
+MI, BI = "TOSA-0.80+MI", "TOSA-0.80+BI"
+U55, U85 = "ethos-u55-128", "ethos-u85-256"
+
+
+class Net(torch.nn.Module):
+    """Computes `function(self, *args)`; keywords become submodules or buffers."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            add = self.add_module if isinstance(part, torch.nn.Module) else self.register_buffer
+            add(name, part)
+        self.eval()
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+def module_of(function):
+    return Net(lambda _, *args: function(*args))
+
+
+def sqnr(expected, actual):
+    expected, actual = expected.double(), actual.double()
+    return float(10 * torch.log10(expected.square().sum() / (expected - actual).square().sum()))
+
+
+def operators(program):
+    """The operators of a program's files, in order, constants aside."""
+    nodes = [n for d in program.delegates for n in tosa_ref.load(d.tosa).graph.nodes]
+    return [n.op for n in nodes if n.op not in ("INPUT", "RESULT", "CONST", "CONST_SHAPE")]
+
+
+def counts(program):
+    return Counter(operators(program))
+
+
+def check_with_arm(program, *args, rtol=1e-4, atol=1e-4):
+    """Each 1.0 file passes Arm's profile check, and Arm's model agrees with our interpreter."""
+    if program.target.version != "1.0":
+        return
+    for delegate, inputs in zip(program.delegates, program.delegate_inputs(*args), strict=True):
+        check_profile(delegate.tosa, program.target)
+        theirs = run_reference_model(delegate.tosa, inputs)
+        for name, ours in tosa_ref.load(delegate.tosa).run(inputs).items():
+            if ours.dtype.kind in "biu":
+                np.testing.assert_array_equal(ours, theirs[name])
+            else:
+                ours, other = ours.astype(np.float32), theirs[name].astype(np.float32)
+                np.testing.assert_allclose(ours, other, rtol=rtol, atol=atol)
+
+
+def eager(model, *args):
+    """The model's outputs, leaving it and the arguments as they were."""
+    with torch.no_grad():
+        return copy.deepcopy(model)(*pytree.tree_map_only(torch.Tensor, torch.clone, args))
+
+
+def check_float(model, *args, target=FP, host=(), rtol=1e-4, atol=1e-5, **options):
+    """Compile, and compare with eager PyTorch and Arm's tools. `host` lists the fallbacks."""
+    model = model if isinstance(model, torch.nn.Module) else module_of(model)
+    program = tosakit.compile(model, args, target, **options)
+    assert [fallback.op for fallback in program.fallbacks] == list(host), program
+    check_with_arm(program, *args, rtol=max(rtol, 1e-4), atol=max(atol, 1e-4))
+    expected = eager(model, *args)
+    torch.testing.assert_close(program(*args), expected, rtol=rtol, atol=atol, equal_nan=True)
+    return program
+
+
+def check_integer(model, *args, target=INT, host=(), decibels=20, calibration=None, **options):
+    """As `check_float`, but each float output must keep an SQNR."""
+    model = model if isinstance(model, torch.nn.Module) else module_of(model)
+    program = tosakit.compile(model, args, target, calibration=calibration or [args], **options)
+    assert [fallback.op for fallback in program.fallbacks] == list(host), program
+    check_with_arm(program, *args)
+    expected, actual = pytree.tree_leaves(eager(model, *args)), pytree.tree_leaves(program(*args))
+    for want, got in zip(expected, actual, strict=True):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        if want.is_floating_point():
+            assert sqnr(want, got) >= decibels
+        else:
+            assert torch.equal(want, got)
+    return program

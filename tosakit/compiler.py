@@ -1,0 +1,71 @@
+"""`tosakit.compile`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from lowering import capture, export
+from partitioner import Options, Partition, partition
+from partitioner.selection import Selector
+from quantizer import Precision
+from tosa_ref import Target
+from tosakit import vela
+from tosakit.program import Program
+
+
+def compile(
+    model: torch.nn.Module | ExportedProgram,
+    example_inputs: Sequence[Any] | torch.Tensor | None = None,
+    target: str | Target = "TOSA-1.0+FP",
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    calibration: Iterable[Any] | None = None,
+    keep_on_host: Sequence[Selector] = (),
+    whole: bool = False,
+    precision: Mapping[Selector, Precision | int | str] | None = None,
+    integer_io: bool = False,
+    nhwc_io: bool = False,
+) -> Program:
+    """Compile a model, in the mode that it is in, and leave it as it was.
+
+    Args:
+        model: A module, or a program exported with static shapes.
+        example_inputs: Positional arguments, which fix every shape and dtype.
+        target: Such as "TOSA-1.0+FP", "TOSA-1.0+INT+int16", "TOSA-0.80+BI" or "ethos-u55-128".
+        example_kwargs: Keyword arguments.
+        calibration: Input tuples, read once. An integer target needs them, unless the model holds
+            its own scales.
+        keep_on_host: Submodules, module classes, module paths or operators to leave in PyTorch.
+        whole: Raise `DelegationError`, with every reason, rather than leave anything in PyTorch.
+        precision: 8, 16, "float" or a `Precision`, for each submodule, class, path or operator.
+        integer_io: The program takes and gives its ports' integers rather than floats.
+        nhwc_io: The file's 4-D float inputs and outputs are channels-last.
+    """
+    target = Target.parse(target)
+    if target.npu:
+        vela.require_vela()
+    args = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
+    if args is None and example_kwargs is not None:
+        args = ()
+    if isinstance(args, Mapping):
+        raise TypeError("example_inputs is a tuple of arguments; give keywords as example_kwargs")
+    if isinstance(model, ExportedProgram):
+        exported, module = model, None
+    elif not isinstance(model, torch.nn.Module):
+        raise TypeError(f"expected an nn.Module or an ExportedProgram, got {type(model).__name__}")
+    elif args is None:
+        raise TypeError("example_inputs are needed to compile a module")
+    else:
+        exported, module = export(model, args, example_kwargs), model
+    kept = keep_on_host if isinstance(keep_on_host, list | tuple | set) else [keep_on_host]
+    options = Options(list(kept), whole, precision or {}, integer_io, nhwc_io)
+    captured = capture(exported, args, example_kwargs)
+    return finish(partition(captured, target, calibration, options, module))
+
+
+def finish(parts: Partition) -> Program:
+    """The program, with each delegate compiled by Vela if the target is an NPU."""
+    npu = parts.target.npu
+    return Program(parts, [vela.build(part.tosa, npu) for part in parts.delegates] if npu else [])
