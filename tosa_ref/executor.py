@@ -12,7 +12,7 @@ import numpy as np
 from tosa_ref.binding import bind
 from tosa_ref.dtypes import Array
 from tosa_ref.errors import TosaError, UnpredictableError
-from tosa_ref.fusion import Task, fused
+from tosa_ref.fusion import Task, lookups
 from tosa_ref.ir import Graph, Node, Variable
 from tosa_ref.kernels import Kernel
 from tosa_ref.limits import DEFAULT_LIMITS, Limits
@@ -144,20 +144,16 @@ class Executor:
     def _plan(self, graph: Graph, watched: bool) -> _Plan:
         places = {node: place for place, node in enumerate(graph.nodes)}
         slots: list[Any] = [None] * len(places)
-        replaced = {} if watched else fused(graph, self._bind, self.kernels)
+        replaced = {} if watched else lookups(graph, self._bind, self.kernels)
         steps, last_use = [], {}
         for node in graph.nodes[len(graph.inputs) :]:
             if node.op in CONSTANTS and not watched:
                 slots[places[node]] = node.array
                 continue
-            task = (
-                replaced[node] if node in replaced else Task(node, node.operands, self._bind(node))
-            )
+            task = replaced[node] if node in replaced else Task(node.operands, self._bind(node))
             if task:
                 operands = tuple([places[operand] for operand in task.operands])
-                step = _Step(
-                    task.node, task.kernel, operands, places[node], [], node.op in _STATEFUL
-                )
+                step = _Step(node, task.kernel, operands, places[node], [], node.op in _STATEFUL)
                 steps.append(step)
                 last_use.update(dict.fromkeys((*operands, step.result), step))
         outputs = [places[node] for node in graph.outputs]

@@ -184,12 +184,10 @@ def depthwise_conv(
     if windows.strides[2] == x.shape[3] * windows.itemsize and shape[1] >= height * width // 2:
         # Neighbouring windows are adjacent in memory, so a whole row is one long inner loop.
         rows = windows.transpose(0, 1, 3, 4, 2, 5).reshape(*shape[:2], height, width, -1)
-        values = np.einsum("nhijk,ijk->nhk", rows, np.tile(taps, shape[2]), order="C").reshape(
-            shape
-        )
+        values = np.einsum("nhijk,ijk->nhk", rows, np.tile(taps, shape[2])).reshape(shape)
     else:
-        values = np.einsum("nhwijc,ijc->nhwc", windows, taps, order="C")
-    sums = values.astype(_sums((), x, weights).dtype, copy=False)
+        values = np.einsum("nhwijc,ijc->nhwc", windows, taps)
+    sums = values.astype(_sums((), x, weights).dtype, order="C", copy=False)
     return _finished(sums, weights, bias, acc_type)
 
 
