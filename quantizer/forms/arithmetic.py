@@ -1,0 +1,146 @@
+"""Elementwise arithmetic and reductions, which work in int32, and functions, which are tables."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from lowering.bounds import Bounds, magnitude
+from lowering.build import cast, rebuilt, scalar_value, split_constant
+from lowering.registry import Unsupported
+from quantizer.builder import Builder, form
+from quantizer.fixed import Fixed, clamped, int32, on_grid, plain, summed
+from quantizer.grids import Grid
+from quantizer.tables import narrow_lookup, wide_lookup
+from tosa_ref import DType, Node, const, make
+
+_FACTOR_PEAK = 2.0**15
+
+
+@form("ADD", "SUB")
+def add(b: Builder, node: Node) -> Fixed:
+    x, y = b.aligned(node.inputs, b.ranges.depths.get(node, 0))
+    return Fixed(make(node.op, x.node, y.node), x.scale, 0, x.peak + y.peak)
+
+
+@form("MAXIMUM", "MINIMUM", "SELECT")
+def choose(b: Builder, node: Node) -> Fixed:
+    x, y = b.aligned(node.inputs[-2:], b.ranges.depths.get(node, 0))
+    chosen = rebuilt(node, (*map(b.real, node.inputs[:-2]), x.node, y.node))
+    return Fixed(chosen, x.scale, 0, max(x.peak, y.peak))
+
+
+@form("EQUAL", "GREATER", "GREATER_EQUAL")
+def compare(b: Builder, node: Node) -> Node:
+    # An infinite constant must meet the masks of the other side, which are at its depth or beyond.
+    depth = max(b.ranges.depths.get(v, 0) for v in node.inputs if v.op != "CONST") * 0.9
+    x, y = b.aligned(node.inputs, depth)
+    if depth:
+        x, y = (clamped(v, -depth / v.scale, depth / v.scale) for v in (x, y))
+    return make(node.op, x.node, y.node)
+
+
+@form("ABS")
+def absolute(b: Builder, node: Node) -> Fixed:
+    x = plain(b.wide(node.inputs[0]))
+    return x.holding(make("ABS", x.node))
+
+
+@form("NEGATE")
+def negate(b: Builder, node: Node) -> Fixed:
+    return _negated(b.wide(node.inputs[0]))
+
+
+def _negated(x: Fixed) -> Fixed:
+    x = plain(x)
+    return x.holding(make("SUB", int32(0, x.node), x.node))
+
+
+@form("MUL")
+def multiply(b: Builder, node: Node) -> Fixed:
+    for position, other in enumerate(reversed(node.inputs)):
+        if factor := scalar_value(other):
+            x = b.operand(node, position)
+            x = _negated(x) if factor < 0 else x
+            return replace(x, scale=x.scale * min(abs(factor), 1e38))
+    if pair := split_constant(node):
+        return _times_constant(b, _factor(b, pair[0]), next(v for v in node.inputs if v is not pair[0]))
+    x, y = (_factor(b, operand) for operand in node.inputs)
+    if not x.dtype is y.dtype is DType.INT16:
+        x, y = plain(x), plain(y)
+    return Fixed(make("MUL", x.node, y.node), x.scale * y.scale, 0, x.peak * y.peak)
+
+
+def _factor(b: Builder, node: Node) -> Fixed:
+    """Within 16 bits, so that a product fits in 32."""
+    x = b.wide(node)
+    return x if np.ndim(x.scale) == 0 and x.peak <= _FACTOR_PEAK else b.narrow(node, 16)
+
+
+def _times_constant(b: Builder, x: Fixed, constant: Node) -> Fixed:
+    values = b.constant(constant)
+    x = x if x.dtype is DType.INT16 else plain(x)
+    peak = float(min(2**30 // max(x.peak, 1), x.dtype.limits[1], 2**24))
+    grid = Grid(x.dtype, (float(np.abs(values).max()) or 1) / peak)
+    factors = const(np.broadcast_to(grid.quantize(values), constant.shape), x.dtype)
+    return Fixed(make("MUL", x.node, factors), x.scale * grid.scale, 0, x.peak * peak)
+
+
+@form("REDUCE_SUM")
+def total(b: Builder, node: Node) -> Fixed:
+    return summed(b.wide(node.inputs[0]), node.attrs["axis"])
+
+
+@form("MEAN")
+def mean(b: Builder, node: Node) -> Fixed:
+    return averaged(b.wide(node.inputs[0]), node.attrs["axes"])
+
+
+def averaged(x: Fixed, axes: tuple[int, ...]) -> Fixed:
+    for axis in reversed(axes):
+        length, x = x.node.shape[axis], summed(x, axis)
+        x = replace(x, scale=x.scale / length)
+    return x
+
+
+@form("ARGMAX")
+def argmax(b: Builder, node: Node) -> Node:
+    x, axis = b.wide(node.inputs[0]), node.attrs["axis"]
+    if x.dtype is not DType.INT8 or np.ndim(x.scale):
+        # Only the greatest of each row stays at zero, so int8 makes no ties.
+        x = on_grid(below_the_greatest(x, axis), Grid(DType.INT8, plain(x).scale))
+    return make("ARGMAX", x.node, axis=axis)
+
+
+def below_the_greatest(x: Fixed, axis: int) -> Fixed:
+    """Each element less the greatest along an axis."""
+    # Narrow types are reduced as they are, since not every NPU can reduce int32.
+    x = x if x.dtype.bits <= 16 and not np.ndim(x.scale) else plain(x)
+    greatest = plain(x.holding(make("REDUCE_MAX", x.node, axis=axis)))
+    return Fixed(make("SUB", plain(x).node, greatest.node), x.scale, 0, 2 * x.peak)
+
+
+@form("CAST")
+def convert(b: Builder, node: Node) -> Fixed | Node:
+    x = node.inputs[0]
+    if not x.dtype.is_float:
+        return Fixed(cast(b.real(x), DType.INT32), 1.0, 0, max(magnitude(Bounds()[x]), 1))
+    value = plain(b.wide(x))
+    if node.dtype is DType.BOOL:
+        return make("LOGICAL_NOT", make("EQUAL", value.node, int32(0, value.node)))
+    raise Unsupported("an integer computed from quantized floats would not be exact")
+
+
+@form("FUNCTION")
+def function(b: Builder, node: Node) -> Fixed:
+    x, chain, result = b.operand(node), node.attrs["chain"], b.plan.table_result(node)
+    wide = node in b.plan.interpolated
+    if wide and x.dtype is DType.INT8:
+        x = on_grid(x, Grid(DType.INT16, x.scale / 128))
+    elif x.dtype is DType.INT32:
+        x = on_grid(x, Grid.spanning(-x.worst, x.worst, 16))
+    if result is None:
+        values = np.nan_to_num(chain(np.linspace(*x.grid.span, 1025)), posinf=0, neginf=0)
+        result = Grid.spanning(values.min(), values.max(), 16 if wide else 8)
+    if wide:
+        return wide_lookup(x, chain, result.span[1], b.target)
+    return narrow_lookup(x, chain, result)

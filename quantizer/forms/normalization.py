@@ -1,0 +1,109 @@
+"""Norms and softmax. Their interiors are int32, on scales that follow from the mathematics."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from lowering.bounds import magnitude
+from quantizer.builder import Builder, form
+from quantizer.fixed import Fixed, int32, multiplied, on_grid, plain, summed, widened
+from quantizer.forms.arithmetic import averaged, below_the_greatest
+from quantizer.grids import Grid
+from quantizer.tables import inverse_root, logarithm, narrow_lookup, reciprocal, wide_lookup
+from tosa_ref import DType, Node, make, objection
+
+_WIDEST = 2.0**28
+
+
+def exponentials(b: Builder, softmax: Node, bits: int | None) -> tuple[Fixed, Fixed]:
+    """exp(x - max), in 8 or 16 bits or as wide as it comes, and the reciprocal of its sum."""
+    x = below_the_greatest(b.wide(softmax.inputs[0]), softmax.attrs["axis"])
+    e = _exponential(b, x, bits)
+    return e, reciprocal(summed(e, softmax.attrs["axis"]), 0.99, b.target, fine=bits != 8)
+
+
+def _exponential(b: Builder, x: Fixed, bits: int | None) -> Fixed:
+    # Each table reaches down to where its result rounds to zero.
+    if bits == 8:
+        return narrow_lookup(on_grid(x, Grid.spanning(-6.5, 0, 8)), np.exp, Grid.spanning(0, 1, 8))
+    e = wide_lookup(on_grid(x, Grid.spanning(-12, 0, 16)), np.exp, 1.06, b.target)
+    return on_grid(e, Grid.spanning(0, 1, 16)) if bits else e
+
+
+@form("SOFTMAX")
+def softmax(b: Builder, node: Node) -> Fixed:
+    if not node.attrs["log"]:
+        e, factor = exponentials(b, node, None)
+        return multiplied(e, factor, worst=1.1)
+    x = below_the_greatest(b.wide(node.inputs[0]), node.attrs["axis"])
+    total = logarithm(summed(_exponential(b, x, None), node.attrs["axis"]), b.target)
+    x, total = b.aligned([x, total])
+    return Fixed(make("SUB", x.node, total.node), x.scale, 0, x.peak + total.peak)
+
+
+@form("NORM")
+def norm(b: Builder, node: Node) -> Fixed:
+    axes, root_eps = node.attrs["axes"], math.sqrt(node.attrs["eps"])
+    x = b.wide(node.inputs[0])
+    steady = _is_steady(b, node)
+    if steady:
+        x = plain(x)
+    elif not (x.is_plain and 2**20 < x.peak <= _WIDEST / 2):
+        x = widened(x, max(x.worst, 1e-30) / (_WIDEST / 2 - 2**16))
+    if root_eps / x.scale > _WIDEST:
+        x = widened(x, root_eps / _WIDEST)
+    if node.attrs["center"]:
+        mean = widened(averaged(x, axes), x.scale)
+        x = Fixed(make("SUB", x.node, mean.node), x.scale, 0, x.peak + mean.peak)
+
+    # The result does not depend on the scale of a row, so from here a step counts as one.
+    epsilon = max(round(root_eps / x.scale), 1)
+    floor = Fixed(int32(epsilon, x.node), 1.0, 0, epsilon)
+    x = replace(x, scale=1.0)
+    if not steady:
+        x, floor = _filling_the_word(b, x, floor, axes)
+    lengths = [node.shape[axis] for axis in axes]
+    squares = multiplied(x, x, worst=x.peak**2, peak=_WIDEST / lengths[-1])
+    variance = averaged(squares, axes)
+    if steady:
+        extra = int32(min(max(epsilon**2 / variance.scale, 1), 2**30), x.node)
+    else:
+        # The constant takes the part of the scale that is no power of two.
+        shift = math.ceil(math.log2(variance.scale))
+        factor = int32(round(2.0**shift / variance.scale * 2**20), x.node)
+        extra = make("MUL", make("MUL", floor.node, floor.node, shift=shift), factor, shift=20)
+    total = Fixed(make("ADD", variance.node, extra), variance.scale, 0, 2.0**31)
+    fine = b.plan.grids.get(node) is not None and bool(b.plan.pins)
+    # Rounding the squares down can make the result a little larger than its exact bound.
+    worst = 1.5 * math.sqrt(math.prod(lengths))
+    return multiplied(x, inverse_root(total, b.target, fine), worst, 2.0**15 - 1 if worst < 64 else _WIDEST)
+
+
+def _is_steady(b: Builder, node: Node) -> bool:
+    """Whether rows are so alike in size that an NPU can spare itself scaling each one."""
+    x = node.inputs[0]
+    summary, value = b.ranges.summaries.get(x), b.wide(x)
+    if not b.target.npu or summary is None or node.attrs["axes"] != (x.rank - 1,):
+        return False
+    rows = summary.sample
+    least = np.sqrt((rows.var(1) if node.attrs["center"] else np.square(rows).mean(1)).min())
+    fits = node.attrs["eps"] < magnitude((summary.low, summary.high)) ** 2
+    return bool(fits and value.dtype.bits <= 16 and least * 2**13 > value.worst * math.sqrt(x.shape[-1]) * 4)
+
+
+def _filling_the_word(b: Builder, x: Fixed, floor: Fixed, axes: tuple[int, ...]) -> tuple[Fixed, Fixed]:
+    """Each row, and sqrt(eps) with it, shifted left until the larger of the two has 29 bits."""
+    sizes = x.holding(make("ABS", x.node))
+    reduces_int32 = objection(make("REDUCE_MAX", sizes.node, axis=axes[0]), b.target) is None
+    if not reduces_int32:
+        sizes = on_grid(sizes, Grid(DType.INT16, x.peak / 32767))
+    for axis in reversed(axes):
+        sizes = sizes.holding(make("REDUCE_MAX", sizes.node, axis=axis))
+    largest = widened(sizes, 1.0).node
+    if not reduces_int32:
+        largest = make("ADD", largest, int32(math.ceil(sizes.scale), largest))
+    zeros = make("CLZ", make("MAXIMUM", largest, floor.node))
+    shift = make("SUB", zeros, int32(3, zeros))
+    x, floor = (Fixed(make("LOGICAL_LEFT_SHIFT", v.node, shift), 1.0, 0, 2.0**29) for v in (x, floor))
+    return x, floor

@@ -1,0 +1,122 @@
+"""Convolutions and matrix products. They give their accumulator, for the reader to rescale."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from lowering.build import CONVOLUTIONS, reshape
+from lowering.registry import Unsupported
+from quantizer.builder import Builder, form
+from quantizer.fixed import Fixed, multiplied, on_grid, plain
+from quantizer.forms.normalization import exponentials
+from quantizer.grids import Grid
+from quantizer.patches import geometry
+from quantizer.weights import IntegerWeights, Layer, quantize_weights
+from tosa_ref import DType, Node, const, make, supports
+
+# An Ethos-U holds 40 bits where TOSA has 48.
+_ACCUMULATORS = {DType.INT8: (DType.INT32, 2.0**31 - 1), DType.INT16: (DType.INT48, 2.0**39 - 1)}
+
+
+def _operand(b: Builder, node: Node, position: int) -> Fixed:
+    x = b.operand(node, position)
+    if not supports(b.target, node.op, x.dtype):
+        raise Unsupported(f"{node.op} of {x.dtype} activations needs +int16")
+    return x
+
+
+def _convolve(node: Node, x: Fixed, weight: Node, bias: Node, weight_zp: int = 0) -> Node:
+    shape = {k: v for k, v in node.attrs.items() if k in ("pad", "out_pad", "stride", "dilation")}
+    return make(node.op, x.node, weight, bias, input_zp=x.zero_point, weight_zp=weight_zp, **shape)
+
+
+@form(*CONVOLUTIONS)
+def convolution(b: Builder, node: Node) -> Fixed:
+    x, (_, weight, bias) = _operand(b, node, 0), node.inputs
+    accumulator, limit = _ACCUMULATORS[x.dtype]
+    fused = weight.op == "CONST" and bias.op == "CONST"
+    if weight.op == "CONST":
+        integers = _weights(b, node, x, limit, fused)
+        choice = b.plan.precision(node)
+        levels = const(integers.weight, DType.INT4 if choice.weight_bits == 4 else DType.INT8)
+        scale, peak = integers.scale, integers.peak
+        if np.ptp(scale) == 0:
+            scale, peak = float(scale[0]), float(peak.max())
+        y = Fixed(_convolve(node, x, levels, const(integers.bias, accumulator)), scale, 0, peak)
+    else:
+        w = b.operand(node, 1)
+        peak = _worst_sum(x, w, weight.size // node.shape[-1], limit)
+        zero = const(np.zeros(node.shape[-1]), accumulator)
+        y = Fixed(_convolve(node, x, w.node, zero, w.zero_point), x.scale * w.scale, 0, peak)
+    if fused:
+        return y
+    y, shift = b.aligned([y, bias])
+    return Fixed(make("ADD", y.node, reshape(shift.node, (*[1] * (node.rank - 1), bias.size))), y.scale, 0, y.peak + shift.peak)
+
+
+def _weights(b: Builder, node: Node, x: Fixed, limit: float, fused: bool) -> IntegerWeights:
+    weight, outputs = node.inputs[1], node.shape[-1]
+    if b.rehearsal:
+        ones = np.ones(outputs)
+        return IntegerWeights(np.broadcast_to(np.int8(1), weight.shape), ones, ones * x.scale / 1e3, ones * 1e5)
+    bias = np.broadcast_to(node.inputs[2].array if fused else 0, outputs).astype(np.float64)
+    if not np.isfinite(bias).all() or not math.isfinite(weight.array.sum(dtype=np.float32)):
+        where = next((origin.module or origin.node for origin in node.origins), node.op)
+        raise ValueError(f"the weights of {where!r} hold NaN or infinity, which have no integer form")
+    depthwise = node.op == "DEPTHWISE_CONV2D"
+    scale = np.atleast_1d(np.asarray(x.scale, np.float32))
+    if depthwise:
+        values = weight.array.reshape(-1, outputs).T[:, :, None]
+        scale = np.broadcast_to(scale, weight.shape[2]).repeat(weight.shape[3])[:, None, None]
+    else:
+        values = weight.array.reshape(outputs, -1, weight.shape[-1])
+    layer = Layer(values, bias, scale, x.peak, limit, b.plan.precision(node), depthwise)
+    pinned = node.inputs[0] in b.plan.pins
+
+    def quantized(layer: Layer) -> IntegerWeights:
+        done = quantize_weights(layer, b.patches.get(geometry(node, b.plan.graph)), pinned)
+        levels = done.weight[:, :, 0].T if depthwise else done.weight
+        return replace(done, weight=np.ascontiguousarray(levels).reshape(weight.shape))
+
+    if len(b.plan.graph.users[weight]) == 1 or np.ndim(x.scale):
+        return quantized(layer)
+    # A tied weight is quantized once, and only its bias follows each input's scale.
+    key = weight, x.dtype, layer.precision
+    if key not in b.cache:
+        peak = 2.0**x.dtype.bits - 1
+        b.cache[key] = quantized(replace(layer, bias=0 * bias, input_scale=scale / scale, input_peak=peak))
+    shared: IntegerWeights = b.cache[key]
+    levels = np.rint(bias / (shared.scale * x.scale))
+    if (shared.peak + np.abs(levels)).max() > limit:
+        return quantized(layer)
+    return IntegerWeights(shared.weight, levels, shared.scale * x.scale, shared.peak + np.abs(levels))
+
+
+def _worst_sum(a: Fixed, b: Fixed, terms: int, limit: float) -> float:
+    if terms * a.peak * b.peak > limit:
+        raise Unsupported(f"a sum of {terms} products could overflow its accumulator")
+    return float(terms * a.peak * b.peak)
+
+
+@form("MATMUL")
+def matmul(b: Builder, node: Node) -> Fixed:
+    right, softmax, factor = _operand(b, node, 1), b.plan.attention(node), None
+    if softmax:
+        # The exponentials fill their grid in every row, which probabilities do not.
+        left, factor = exponentials(b, softmax, b.plan.product_bits(node))
+        left = left.holding(reshape(left.node, node.inputs[0].shape))
+    else:
+        left = _operand(b, node, 0)
+    if left.dtype is not right.dtype:
+        left, right = (x if x.dtype.bits == 16 else on_grid(x, Grid(DType.INT16, x.scale)) for x in (left, right))
+    limit = 2.0**47 - 1 if left.dtype is DType.INT16 else 2.0**31 - 1
+    # Calibration decides the zero points, and the claim must hold whichever they are.
+    widest = [replace(x, peak=max(x.peak, 255)) for x in (left, right)]
+    _worst_sum(widest[0], widest[1], node.inputs[0].shape[2], limit)
+    product = make("MATMUL", left.node, right.node, a_zp=left.zero_point, b_zp=right.zero_point)
+    y = Fixed(product, left.scale * right.scale, 0, node.inputs[0].shape[2] * left.peak * right.peak)
+    if factor is None:
+        return y
+    factor = factor.holding(reshape(factor.node, (*node.shape[:2], 1)))
+    return multiplied(plain(y), factor, worst=1.1 * right.worst)

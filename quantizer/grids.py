@@ -1,0 +1,82 @@
+"""Grids: the real numbers that the integers of a narrow type stand for."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lowering.build import unbroadcast
+from tosa_ref import Array, DType, Node
+
+Scale: TypeAlias = Any
+"""A float, or an array with one for each channel of the last axis."""
+
+# What an all-zero tensor is taken to span, so that later values are not all lost.
+_DEFAULT_SPAN = 1.0
+TYPES = {8: DType.INT8, 16: DType.INT16}
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """real = (integer - zero_point) * scale"""
+
+    dtype: DType
+    scale: Scale
+    zero_point: int = 0
+
+    @classmethod
+    def spanning(cls, low: float, high: float, bits: int) -> "Grid":
+        """The finest grid that holds a range, and zero. TOSA has no zero point for int16."""
+        low, high = min(float(low), 0.0), max(float(high), 0.0)
+        if high - low < 1e-30:
+            low, high = -_DEFAULT_SPAN, _DEFAULT_SPAN
+        if bits == 16:
+            return cls(DType.INT16, max(-low, high) / 32767)
+        scale = (high - low) / 255
+        return cls(DType.INT8, scale, -128 - round(low / scale))
+
+    @classmethod
+    def of_pin(cls, pin: Node) -> "Grid":
+        """The narrowest type that holds the levels of a PIN or QUANTIZE."""
+        scale, zero_point, low, high = (
+            pin.attrs[k] for k in ("scale", "zero_point", "low", "high")
+        )
+        if high - low < 256:
+            shift = 0 if low >= -128 and high <= 127 else low + 128
+            if -128 <= zero_point - shift <= 127:
+                return cls(DType.INT8, scale, zero_point - shift)
+        fits = low - zero_point >= -32768 and high - zero_point <= 32767
+        return cls(DType.INT16 if fits else DType.INT32, scale)
+
+    @property
+    def bits(self) -> int:
+        return self.dtype.bits
+
+    @property
+    def per_channel(self) -> bool:
+        return bool(np.ndim(self.scale))
+
+    @property
+    def span(self) -> tuple[Scale, Scale]:
+        low, high = ((end - self.zero_point) * self.scale for end in self.dtype.limits)
+        return low, high
+
+    def matches(self, other: "Grid | None") -> bool:
+        return (
+            other is not None
+            and (self.dtype, self.zero_point) == (other.dtype, other.zero_point)
+            and bool(np.all(np.abs(self.scale - other.scale) <= 1e-9 * self.scale))
+        )
+
+    def quantize(self, values: Any) -> Array:
+        values = np.asarray(values)
+        exact = np.float64 if self.bits > 16 else np.float32
+        with np.errstate(over="ignore", invalid="ignore"):
+            levels = (
+                np.rint(unbroadcast(values) * np.asarray(1 / self.scale, exact)) + self.zero_point
+            )
+        levels = np.clip(np.nan_to_num(levels), *self.dtype.limits).astype(self.dtype.numpy)
+        return np.broadcast_to(levels, np.broadcast_shapes(values.shape, levels.shape))
+
+    def dequantize(self, levels: Array) -> Array:
+        return np.asarray((levels.astype(np.float64) - self.zero_point) * self.scale)

@@ -1,0 +1,74 @@
+"""Reshapes float IR into the operators that quantize best."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lowering.build import rebuilt, scalar_value
+from lowering.value import Value, constant, operator, zeros
+from quantizer.functions import collapse_chains
+from tosa_ref import DType, Graph, Node, Target, originating
+
+_MAX_NPU_WINDOW = 64
+
+
+def prepare(graph: Graph, target: Target, apart: Callable[[Node], Any]) -> tuple[Graph, dict[Node, Node]]:
+    """An equal graph, and what stands in it for each node. `apart` splits pointwise chains."""
+    first: dict[Node, Node] = {}
+    second: dict[Node, Node] = {}
+    graph = collapse_chains(_substituted(graph, target, first), second, apart)
+    return graph, {old: second[new] for old, new in first.items()}
+
+
+def _substituted(graph: Graph, target: Target, replaced: dict[Node, Node]) -> Graph:
+    def convert(node: Node, inputs: tuple[Node, ...]) -> Node:
+        new = rebuilt(node, inputs)
+        with originating(node.origins):
+            if node.op == "AVG_POOL2D":
+                new = _average(
+                    Value(inputs[0]), *(node.attrs[k] for k in ("kernel", "stride", "pad"))
+                )
+            elif (
+                node.op == "MEAN" and target.npu and node.rank == 4 and node.attrs["axes"] == (1, 2)
+            ):
+                # An NPU sums over other axes than the last only after a transpose.
+                if max(window := inputs[0].shape[1:3]) <= _MAX_NPU_WINDOW:
+                    new = _average(Value(inputs[0]), window, (1, 1), (0, 0, 0, 0))
+            elif node.op == "REDUCE_PRODUCT" and node.dtype.is_float:
+                new = _product(Value(inputs[0]), node.attrs["axis"]).node
+            elif node.op == "POW" and all(scalar_value(v) is None for v in inputs):
+                base, exponent = map(Value, inputs)
+                new = (base.apply("LOG") * exponent).apply("EXP").node
+        replaced[node] = new
+        return new
+
+    return graph.mapped(convert)
+
+
+def _average(
+    x: Value, kernel: tuple[int, ...], stride: tuple[int, ...], pad: tuple[int, ...]
+) -> Node:
+    """AVG_POOL2D rounds to its input's scale, though an average spans far less. A sum does not."""
+    channels = x.shape[3]
+    weight = constant(np.full((*kernel, channels, 1), 1 / np.prod(kernel)), DType.FP32)
+    attrs = {"pad": pad, "stride": stride, "dilation": (1, 1)}
+    y = operator("DEPTHWISE_CONV2D", x, weight, zeros(channels, DType.FP32), **attrs)
+    if not any(pad):
+        return y.node
+    # Padding does not count towards the average.
+    shares = []
+    for axis in (0, 1):
+        starts = np.arange(y.shape[axis + 1]) * stride[axis] - pad[2 * axis]
+        inside = np.minimum(starts + kernel[axis], x.shape[axis + 1]) - np.maximum(starts, 0)
+        shares.append(kernel[axis] / inside)
+    return (y * constant(np.outer(*shares)[None, :, :, None], DType.FP32)).node
+
+
+def _product(x: Value, axis: int) -> Value:
+    """By halves, so that each partial product has a range of its own."""
+    while x.shape[axis] > 1:
+        x = x.pad_axis(axis, 0, x.shape[axis] % 2, fill=1)
+        half = x.shape[axis] // 2
+        x = x.narrow(axis, 0, half) * x.narrow(axis, half, half)
+    return x

@@ -1,0 +1,123 @@
+"""The error report: where a quantized graph parts from the float one."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lowering.build import CONVOLUTIONS, MOVEMENT
+from quantizer.convert import Quantized
+from quantizer.statistics import KERNELS
+from tosa_ref import Array, DType, Executor, Graph, Node, Origin, evaluate, ordered
+
+_MASK = 1e30
+_EXACT = 200.0
+
+
+@dataclass(frozen=True)
+class LayerError:
+    name: str
+    """The module's path, or the PyTorch node's name if it is in no submodule."""
+    op: str
+    sqnr: float
+    """Decibels against the float model, with all the error made up to here."""
+    own_sqnr: float
+    """Decibels against this layer in float on the same, quantized, inputs."""
+    clipped: float
+    """The share of its values that lie outside its range."""
+
+
+class ErrorReport(list[LayerError]):
+    """Layers, with the one that adds most error first."""
+
+    def __str__(self) -> str:
+        width = max((len(layer.name) for layer in self), default=5)
+        rows = [
+            f"{layer.name:{width}}  {layer.own_sqnr:6.1f}  {layer.sqnr:10.1f}  "
+            f"{layer.clipped:7.2%}  {layer.op}"
+            for layer in self
+        ]
+        return "\n".join([f"{'layer':{width}}  own dB  overall dB  clipped  operator", *rows])
+
+
+def decibels(signal: float, noise: float) -> float:
+    return min(10 * math.log10(max(signal, 1e-300) / noise), _EXACT) if noise else _EXACT
+
+
+def _energies(expected: Array, actual: Array) -> Array:
+    """The signal and the noise, leaving out masks."""
+    ordinary = np.abs(expected) < _MASK
+    signal = np.asarray(expected[ordinary], np.float64)
+    return np.array([signal @ signal, np.square(signal - actual[ordinary]).sum()])
+
+
+def _quantize_inputs(quantized: Quantized, batch: Sequence[Array]) -> list[Array]:
+    return [grid.quantize(x) if grid else x for grid, x in zip(quantized.inputs, batch)]
+
+
+def output_sqnr(quantized: Quantized, sample: Iterable[Sequence[Array]]) -> float:
+    """The SQNR of the worst output, in decibels."""
+    real, integer = Executor(quantized.source, KERNELS), Executor(quantized.graph, KERNELS)
+    totals = np.zeros((len(quantized.outputs), 2))
+    for batch in sample:
+        results = zip(quantized.outputs, real.run(batch), integer.run(_quantize_inputs(quantized, batch)))
+        for index, (grid, expected, actual) in enumerate(results):
+            if expected.dtype.kind == "f":
+                totals[index] += _energies(expected, grid.dequantize(actual) if grid else actual)
+    return min(decibels(*total) for total in totals)
+
+
+def layer_errors(quantized: Quantized, sample: Iterable[Sequence[Array]]) -> list[LayerError]:
+    source, layers = quantized.source, quantized.layers
+    probes = Graph(quantized.graph.inputs, tuple(layer.node for layer in layers.values()))
+    real, integer = Executor(source, KERNELS), Executor(probes, KERNELS)
+    totals: dict[Node, Array] = defaultdict(lambda: np.zeros(6))
+    for batch in sample:
+        exact: dict[Node, Array] = {}
+        real.run(batch, exact.__setitem__)
+        levels = dict(zip(layers, integer.run(_quantize_inputs(quantized, batch))))
+        # Each layer again in float, from what the integer graph really gave it.
+        local: dict[Node, Array] = {}
+        for node in source.nodes:
+            if not node.inputs or not node.dtype.is_float or node.results is not None:
+                local[node] = exact.get(node, node.attrs.get("value"))
+            elif node.op in KERNELS:
+                local[node] = KERNELS[node.op](local[node.inputs[0]], **node.attrs)
+            else:
+                local[node] = evaluate(node, *(local[operand] for operand in node.inputs))
+            if node in layers:
+                grid, expected = layers[node].grid, np.asarray(exact[node])
+                actual = grid.dequantize(levels[node])
+                low, high = (-np.inf, np.inf) if grid.dtype is DType.INT48 else grid.span
+                outside = (expected < low - grid.scale) | (expected > high + grid.scale)
+                clipped = np.count_nonzero(outside & (np.abs(expected) < _MASK))
+                own = _energies(np.asarray(local[node]), actual)
+                totals[node] += [*_energies(expected, actual), *own, clipped, expected.size]
+                local[node] = actual.astype(np.float32)
+
+    by_name: dict[str, LayerError] = {}
+    for node, (signal, noise, own_signal, own_noise, clipped, count) in totals.items():
+        origin = _main_origin(node, quantized)
+        if origin is None:
+            continue
+        name = origin.module or origin.node
+        own_sqnr = decibels(own_signal, own_noise)
+        new = LayerError(name, origin.op, decibels(signal, noise), own_sqnr, clipped / count)
+        if old := by_name.get(name):
+            worse = min(old, new, key=lambda layer: layer.own_sqnr)
+            together = decibels(1, 10 ** (-old.own_sqnr / 10) + 10 ** (-new.own_sqnr / 10))
+            new = replace(new, op=worse.op, own_sqnr=together, clipped=max(old.clipped, new.clipped))
+        by_name[name] = new
+    return list(by_name.values())
+
+
+def _main_origin(node: Node, quantized: Quantized) -> Origin | None:
+    """Where the chief operator of a layer came from: its product, or else its last."""
+    if node.op == "INPUT":
+        return Origin(node.name, "input")
+    steps = [*ordered(node.inputs, quantized.layers), node]
+    work = [step for step in steps if step.dtype.is_float and step.inputs and step.op not in MOVEMENT]
+    products = [step for step in work if step.op in CONVOLUTIONS or step.op == "MATMUL"]
+    return next((step.origins[0] for step in reversed(products or work) if step.origins), None)
