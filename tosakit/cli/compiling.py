@@ -1,0 +1,212 @@
+"""`tosakit compile`, `ops` and `demo`: the commands that need the compiler."""
+
+import zipfile
+from collections import Counter
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import tosakit
+from tosa_ref import Target
+from tosakit.cli.arrays import read_inputs, samples, to_tensor, write_file
+from tosakit.cli.inspecting import show_errors
+from tosakit.cli.terminal import say, table, working
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+TargetName = Annotated[
+    str,
+    typer.Option(
+        "--target", "-t", help="Such as TOSA-1.0+FP, TOSA-1.0+INT, TOSA-0.80+BI or ethos-u55-128."
+    ),
+]
+Page = Annotated[Path | None, typer.Option(help="Also write a report, as one page.")]
+Names = list[str] | None
+
+
+def compile(
+    model: Annotated[Path, typer.Argument(help="A .pt2 file, from torch.export.save.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to save in.")],
+    target: TargetName = "TOSA-1.0+FP",
+    calibration: Annotated[
+        Names, typer.Option("--calibration", "-c", help="Samples: data.npz, x.npy or name=x.npy.")
+    ] = None,
+    keep_on_host: Annotated[
+        Names, typer.Option(help="A module path or an operator to leave in PyTorch.")
+    ] = None,
+    precision: Annotated[
+        Names, typer.Option(help="PATH=8, PATH=16 or PATH=float, for a module or an operator.")
+    ] = None,
+    whole: Annotated[bool, typer.Option("--whole", help="Fail if anything falls back.")] = False,
+    nhwc: Annotated[bool, typer.Option("--nhwc", help="Make 4-D ports channels-last.")] = False,
+    integer_io: Annotated[
+        bool, typer.Option("--integer-io", help="Take and give the ports' integers.")
+    ] = False,
+    system_config: Annotated[str | None, typer.Option(help="Vela's system, for an NPU.")] = None,
+    memory_mode: Annotated[str | None, typer.Option(help="Vela's memory mode.")] = None,
+    errors: Annotated[bool, typer.Option(help="Measure each quantized layer's error.")] = True,
+    html: Page = None,
+) -> None:
+    """Compile an exported model, and save the program.
+
+    --calibration, --keep-on-host and --precision may be repeated.
+
+    Examples:
+      tosakit compile model.pt2 -o out
+      tosakit compile model.pt2 -t TOSA-1.0+INT -c data.npz -o out --html report.html
+      tosakit compile model.pt2 -t ethos-u55-128 -c data.npz -o out --precision fc=16
+    """
+    chosen = Target.parse(target)
+    if system_config or memory_mode:
+        if not chosen.npu:
+            raise ValueError(f"--system-config and --memory-mode are for an NPU, not {chosen}")
+        chosen = Target.ethos_u(target, system_config, memory_mode)
+    precisions = dict(map(_precision, precision or ()))
+    with working(f"Loading {model}"):
+        exported = _load(model)
+        batches = _batches(exported, calibration) if calibration else None
+    # Calibration shows a progress bar of its own.
+    with nullcontext() if batches else working(f"Compiling for {chosen}"):
+        try:
+            program = tosakit.compile(
+                exported,
+                target=chosen,
+                calibration=batches,
+                keep_on_host=keep_on_host or (),
+                whole=whole,
+                precision=precisions,
+                integer_io=integer_io,
+                nhwc_io=nhwc,
+            )
+        except tosakit.CalibrationError as error:
+            if batches is not None:
+                raise
+            raise ValueError(
+                f"{chosen} needs calibration data: add --calibration data.npz"
+            ) from error
+    if errors and batches and program.partition.calibration:
+        with working("Measuring each layer's error"):
+            program.error_report()
+    program.save(output)
+    say(program)
+    show_errors([asdict(layer) for layer in program.errors or ()])
+    say(f"wrote {output}", stderr=True)
+    _write_page(program, html)
+
+
+def _precision(argument: str) -> tuple[str, int | str]:
+    path, equals, bits = argument.rpartition("=")
+    if not equals or bits not in ("8", "16", "float"):
+        raise ValueError(f"--precision takes PATH=8, PATH=16 or PATH=float, not {argument!r}")
+    return path, bits if bits == "float" else int(bits)
+
+
+def _load(path: Path) -> "ExportedProgram":
+    with path.open("rb") as file:
+        names = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
+        if not any(name.endswith(("archive_format", "exported_program.json")) for name in names):
+            raise ValueError(
+                f"'{path}' is not an exported program: write one with "
+                "torch.export.save(torch.export.export(model, example_inputs), 'model.pt2')"
+            )
+        import torch
+
+        import lowering  # noqa: F401  (registers the operators of quantized models)
+
+        file.seek(0)
+        return torch.export.load(file)
+
+
+def _batches(exported: "ExportedProgram", arguments: list[str]) -> list[Any]:
+    import torch
+    from torch.export.graph_signature import InputKind
+
+    slots = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs)
+    leaves = {n.name: n.meta.get("val") for n, spec in slots if spec.kind is InputKind.USER_INPUT}
+    traced = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
+    arrays = read_inputs(arguments, list(traced))
+    batches = []
+    for sample in samples(arrays, [tuple(leaf.shape) for leaf in traced.values()]):
+        tensors = {name: to_tensor(name, a, traced[name].dtype) for name, a in zip(traced, sample)}
+        args, kwargs = exported.call_spec.in_spec.unflatten((leaves | tensors).values())
+        batches.append((args, kwargs) if kwargs else args)
+    return batches
+
+
+def _write_page(program: "tosakit.Program", path: Path | None) -> None:
+    if path:
+        with working("Laying out the graph"):
+            write_file(path, program.html().encode())
+        say(f"wrote {path}", stderr=True)
+
+
+def ops(
+    containing: Annotated[str, typer.Argument(help="Only operators with this in their name.")] = "",
+    target: TargetName = "TOSA-1.0+FP",
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print the manual's page, for the main targets.")
+    ] = False,
+) -> None:
+    """List the PyTorch operators that a target takes.
+
+    Each verdict comes from lowering one small call. Other shapes and arguments may fare otherwise.
+
+    Examples:
+      tosakit ops --target TOSA-1.0+INT
+      tosakit ops pool --target ethos-u55-128
+    """
+    chosen = Target.parse(target)
+    with working("Trying each operator"):
+        from tosakit import operators
+
+        page = operators.manual_page() if markdown else ""
+        rows = [] if markdown else operators.support(chosen, containing)
+    if markdown:
+        return say(page)
+    if not rows:
+        raise ValueError(f"no listed operator has {containing!r} in its name")
+    table(rows, ("operator", "route", "delegated", "reason"))
+    counts = Counter(row.verdict for row in rows)
+    say(f"\n{chosen}: " + ", ".join(f"{count} {word}" for word, count in counts.most_common()))
+    return None
+
+
+def demo(
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where to leave the file.")] = Path(
+        "demo.tosa"
+    ),
+    html: Page = None,
+) -> None:
+    """Compile a small built-in network to int8, and compare it with float.
+
+    Examples:
+      tosakit demo
+      tosakit demo --html report.html
+    """
+    with working("Training a small network to tell which way stripes run"):
+        import torch
+
+        from tosakit.demo import DIRECTIONS, stripes, trained_network
+
+        torch.manual_seed(0)
+        network = trained_network()
+        calibration = [(picture,) for picture in stripes(64)[0].split(1)]
+        pictures, labels = stripes(200)
+    with working("Compiling it to int8"):
+        program = tosakit.compile(network, calibration[0], "TOSA-1.0+INT", calibration=calibration)
+        exact, quantized = network(pictures), torch.cat(list(map(program, pictures.split(1))))
+    say(program)
+    say("\nThe network tells which way stripes run. Its scores for one new picture:")
+    scores = zip(DIRECTIONS, exact[0], quantized[0])
+    table([(name, f"{a:.3f}", f"{b:.3f}") for name, a, b in scores], ("", "float", "int8"), (1, 2))
+    right = [int((result.argmax(1) == labels).sum()) for result in (exact, quantized)]
+    sqnr = 10 * torch.log10(exact.square().sum() / (exact - quantized).square().sum())
+    say(f"\nOf {len(labels)} new pictures, float gets {right[0]} right and int8 {right[1]}.")
+    say(f"The SQNR of int8 against float is {sqnr:.1f} dB.")
+    write_file(output, program.delegates[0].tosa)
+    say(f"\nwrote {output}; next, try: tosakit inspect {output} --list")
+    _write_page(program, html)

@@ -1,0 +1,123 @@
+"""`tosakit run`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+import tosa_ref
+from tosa_ref import Array, Node
+from tosa_ref.text import describe
+from tosakit.cli.arrays import read_inputs, to_tensor, write_outputs
+from tosakit.cli.terminal import say, table, working
+from tosakit.summary import type_text
+
+_SLOWEST_SHOWN = 15
+Results = tuple[dict[str, Array], dict[Node, float]]
+
+
+def run(
+    path: Annotated[Path, typer.Argument(help="A saved program's folder, or a .tosa file.")],
+    inputs: Annotated[
+        list[str] | None, typer.Argument(help="x.npy by position, name=x.npy, or an .npz file.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the results, as .npz or .npy.")
+    ] = None,
+    timings: Annotated[bool, typer.Option("--timings", help="Time each TOSA operator.")] = False,
+) -> None:
+    """Run a saved program or a TOSA file on NumPy arrays.
+
+    A program takes and gives what the model did. A bare file takes and gives its own ports' types.
+
+    Examples:
+      tosakit run out x.npy -o y.npz
+      tosakit run out ids=tokens.npy mask=mask.npy -o y.npz
+      tosakit run model.tosa inputs.npz --timings
+    """
+    with working(f"Running {path}"):
+        outputs, seconds = (_run_program if path.is_dir() else _run_file)(
+            path, inputs or [], timings
+        )
+    if output:
+        write_outputs(output, outputs)
+    table((name, f"{a.dtype}{list(a.shape)}", _preview(a)) for name, a in outputs.items())
+    if seconds:
+        _show_timings(seconds)
+    if output:
+        say(f"wrote {output}", stderr=True)
+
+
+def _run_file(path: Path, arguments: list[str], timed: bool) -> Results:
+    model = tosa_ref.load(path)
+    inputs = read_inputs(arguments, list(model.inputs))
+    outputs = model.run(inputs)
+    return outputs, model.trace(inputs, keep=()).seconds if timed else {}
+
+
+def _run_program(path: Path, arguments: list[str], timed: bool) -> Results:
+    import torch
+    from torch.utils import _pytree as pytree
+
+    from lowering import TensorSpec
+    from tosakit.storage import load
+
+    program = load(path)
+    signature = program.partition.signature
+    arrays = read_inputs(arguments, [s.name for s in signature.inputs if isinstance(s, TensorSpec)])
+    args, kwargs = signature.in_spec.unflatten(
+        to_tensor(s.name, arrays[s.name], s.dtype) if isinstance(s, TensorSpec) else s
+        for s in signature.inputs
+    )
+    seconds: dict[Node, float] = {}
+    if timed:
+        for delegate, inputs in zip(program.delegates, program.delegate_inputs(*args, **kwargs)):
+            model = tosa_ref.load(delegate.tosa)
+            model.run(inputs)  # The first run also prepares the weights.
+            seconds |= model.trace(inputs, keep=()).seconds
+
+    def to_array(value: object) -> Array:
+        if not isinstance(value, torch.Tensor):
+            return np.asarray(value)
+        in_numpy = not value.is_floating_point() or value.dtype in (torch.half, torch.double)
+        return (value if in_numpy else value.float()).numpy(force=True)
+
+    results = program(*args, **kwargs)
+    leaves = pytree.tree_leaves(results)
+    keyed = isinstance(results, dict) and not any(map(_is_container, results.values()))
+    names = list(map(str, results)) if keyed else [f"output_{i}" for i in range(len(leaves))]
+    return {name: to_array(v) for name, v in zip(names, leaves) if v is not None}, seconds
+
+
+def _is_container(value: object) -> bool:
+    return isinstance(value, tuple | list | dict)
+
+
+def _preview(array: Array) -> str:
+    values = [f"{v:.5g}" if array.dtype.kind == "f" else str(v) for v in array.flat[:6]]
+    return " ".join(values + ["..."] * (array.size > len(values)))
+
+
+def _show_timings(seconds: dict[Node, float]) -> None:
+    total = sum(seconds.values())
+
+    def spent(time: float) -> tuple[str, str]:
+        return f"{time * 1000:.3f}", f"{time / total:.1%}"
+
+    counts = Counter(node.op for node in seconds)
+    by_kind = {op: sum(time for node, time in seconds.items() if node.op == op) for op in counts}
+    kinds = sorted(by_kind, key=by_kind.__getitem__, reverse=True)
+    rows = [(*spent(by_kind[op]), counts[op], op) for op in kinds]
+    say()
+    table(
+        [*rows, (*spent(total), len(seconds), "all")], ("ms", "share", "count", "kind"), (0, 1, 2)
+    )
+    slowest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_SLOWEST_SHOWN]
+    say()
+    table(
+        [(*spent(seconds[node]), type_text(node), describe(node)) for node in slowest],
+        ("ms", "share", "result", "slowest operators"),
+        (0, 1),
+    )

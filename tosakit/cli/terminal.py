@@ -1,0 +1,57 @@
+"""Output that is styled on a terminal and plain in a pipe. Names from files stay text."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from tosa_ref.text import printable
+
+
+def _console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def say(text: object = "", style: str = "", stderr: bool = False) -> None:
+    """Print a text whose line breaks are our own."""
+    lines = "\n".join(map(printable, str(text).split("\n")))
+    _console(stderr).print(Text(lines, style))
+
+
+def line(text: str, style: str = "") -> None:
+    say(printable(text), style)
+
+
+def table(
+    rows: Iterable[Sequence[Any]], header: Sequence[str] = (), right: Sequence[int] = ()
+) -> None:
+    """Print columns, of which those in `right` are aligned right. No cell is cut or wrapped."""
+    cells = [
+        [printable(str(cell)) for cell in row] for row in ([header, *rows] if header else rows)
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(*cells)]
+
+    def padded(column: int, cell: str) -> str:
+        gap = " " * (widths[column] - cell_len(cell))
+        return gap + cell if column in right else cell + gap
+
+    lines = ["  " + "  ".join(map(padded, range(len(row)), row)).rstrip() for row in cells]
+    if header:
+        say(lines.pop(0), "bold")
+    if lines:
+        say("\n".join(lines))
+
+
+def working(doing: str) -> AbstractContextManager[object]:
+    """A spinner, if a person is watching."""
+    return _console(stderr=True).status(Text(printable(doing)))
+
+
+def size_text(size: int) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} B"
