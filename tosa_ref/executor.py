@@ -184,7 +184,8 @@ class Executor:
         name = node.attrs["variable"].name
         if name not in self.variables:
             raise UnpredictableError(f"variable {name!r} is read before it has a value")
-        value = np.asarray(self.variables[name], node.dtype.numpy)
+        # A copy, so that no result is a view of an array that the caller put there.
+        value = np.array(self.variables[name], node.dtype.numpy)
         if value.shape != node.shape:
             raise TosaError(f"variable {name!r} must be {node.type}, but has shape {value.shape}")
         return value
@@ -200,7 +201,7 @@ class Executor:
             raise TosaError(f"no kernel is registered for {name!r} of domain {domain!r}")
         given = kernel(*arrays, implementation_attrs=node.attrs["implementation_attrs"])
         values = [
-            np.asarray(value) for value in (given if isinstance(given, list | tuple) else [given])
+            np.array(value) for value in (given if isinstance(given, list | tuple) else [given])
         ]
         expected = [(dtype.numpy, shape) for dtype, shape in node.results or ()]
         if [(value.dtype, value.shape) for value in values] != expected:

@@ -81,7 +81,8 @@ class Model:
         self._executor.reset()
 
     def run(self, inputs: Mapping[str, ArrayLike] = {}) -> dict[str, Array]:
-        return self._results(self._executor.run(self._arguments(inputs)))
+        arguments = self._arguments(inputs)
+        return self._results(self._executor.run(arguments), arguments)
 
     def trace(
         self, inputs: Mapping[str, ArrayLike] = {}, keep: Container[str] | None = None
@@ -98,8 +99,9 @@ class Model:
             if node.op not in (*CONSTANTS, "RESULT"):
                 seconds[node] = seconds.get(node, 0) + elapsed
 
-        values = self._executor.run(self._arguments(inputs), observe, clock)
-        return Trace(self._results(values), tensors, seconds)
+        arguments = self._arguments(inputs)
+        values = self._executor.run(arguments, observe, clock)
+        return Trace(self._results(values, arguments), tensors, seconds)
 
     def _arguments(self, inputs: Mapping[str, ArrayLike]) -> list[Array]:
         try:
@@ -114,15 +116,27 @@ class Model:
             ports = ", ".join(f"{printable(name)}: {type_}" for name, type_ in self.inputs.items())
             raise TosaError(f"{error}; the model takes {ports or 'no inputs'}") from None
 
-    def _results(self, values: list[Array]) -> dict[str, Array]:
-        ports = zip(self.graph.output_names, self.graph.outputs, values)
-        return {name: self._result(name, node.dtype, value) for name, node, value in ports}
+    def _results(self, values: list[Array], arguments: list[Array]) -> dict[str, Array]:
+        """Copy each result unless it is the whole of an array that nothing else can reach."""
+        taken = {id(_owner(array)) for array in arguments}
+        results = {}
+        for name, node, value in zip(self.graph.output_names, self.graph.outputs, values):
+            owner = _owner(value)
+            whole = owner.flags.owndata and owner.nbytes == value.nbytes and value.flags.writeable
+            results[name] = self._result(name, node.dtype, value, not whole or id(owner) in taken)
+            taken.add(id(owner))
+        return results
 
-    def _result(self, name: str, dtype: DType, value: Array) -> Array:
+    def _result(self, name: str, dtype: DType, value: Array, copy: bool = True) -> Array:
         if name in self.graph.unsigned:
             value = value.view(f"u{value.itemsize}")
+        plain = np.float32 if dtype in _NOT_IN_NUMPY else value.dtype
         with np.errstate(invalid="ignore"):
-            return value.astype(np.float32 if dtype in _NOT_IN_NUMPY else value.dtype, order="C")
+            return value.astype(plain, order="C", copy=copy)
+
+
+def _owner(array: Array) -> Array:
+    return array.base if isinstance(array.base, np.ndarray) else array
 
 
 def _argument(name: str, type_: TensorType, given: ArrayLike) -> Array:

@@ -39,6 +39,8 @@ def run(op, *operands, version="1.0", **attrs):
 def random_values(rng, dtype, shape):
     if dtype is DType.BOOL:
         return rng.random(shape) < 0.5
+    if dtype is DType.INT4:
+        return rng.integers(-7, 8, shape).astype(np.int8)
     if dtype.is_int:
         return rng.integers(*dtype.limits, shape, endpoint=True).astype(dtype.numpy)
     return np.asarray(rng.standard_normal(shape), np.float32).astype(dtype.numpy)

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import tosa_ref
@@ -34,7 +34,8 @@ def tolerance(node):
         reach = evaluate(node, *(x.array for x in operands)).astype(np.float64)
         return 4 * eps * reach + 4 * tiny
     exact = evaluate(node, *(x.array for x in node.inputs)).astype(np.float64)
-    return 4 * eps * np.nan_to_num(abs(exact), posinf=0) + tiny
+    # The specification bounds TANH's error near zero absolutely, and Arm's model makes use of that.
+    return 4 * eps * np.nan_to_num(abs(exact), posinf=0) + (eps if node.op == "TANH" else tiny)
 
 
 def assert_close(have, want, node):
@@ -65,7 +66,7 @@ def test_agrees_with_a_naive_kernel(op, data):
 
 @needs_arm
 @pytest.mark.parametrize("op", COMPUTING)
-@settings(SEEDED, max_examples=4)
+@settings(SEEDED, max_examples=4, phases=[Phase.generate])
 @given(data=st.data())
 def test_agrees_with_arm(op, data):
     nodes = [data.draw(operators(op)) for _ in range(12 if op in naive.KERNELS else 4)]

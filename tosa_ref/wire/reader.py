@@ -47,7 +47,7 @@ def read(source: Source, *, limits: Limits = DEFAULT_LIMITS, level: str = "8k") 
     version, entry, fault = reader.schema.version, _Block(reader, None), None
     try:
         graph = entry.read(reader.entry())
-    except TosaError as error:
+    except (TosaError, RecursionError) as error:
         graph = Graph(tuple(entry.inputs), (), (), tuple(entry.operators))
         fault = Fault(str(error), entry.position)
     # An illegal type comes before the faults that follow from it.

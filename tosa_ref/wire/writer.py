@@ -184,6 +184,9 @@ class _Block:
 
     def _constant(self, value: Any, dtype: DType, name: str) -> None:
         blob = Blob(value, dtype, self.writer.schema.version)
+        if self.writer.target and dtype is DType.INT4 and not -7 <= value.min() <= value.max() <= 7:
+            # Arm's model reads a whole tensor as zeros if it holds -8.
+            raise TosaError(f"CONST {name!r}: TOSA's int4 holds only -7 to 7")
         self._tensor(name, TensorType(dtype, blob.values.shape))["data"] = blob
         is_shape = dtype is DType.SHAPE and not self.writer.old
         self._operator("CONST_SHAPE" if is_shape else "CONST", [], [name])
