@@ -112,10 +112,16 @@ _OWN: dict[str, Callable[[Node], Interval]] = {
 
 
 class Bounds:
-    """Each node's interval, computed when asked for. An input's is its `bounds` attribute."""
+    """Each node's interval, computed when asked for.
 
-    def __init__(self, assumed: Mapping[Node, Interval] | None = None) -> None:
-        self._known = dict(assumed or {})
+    An input's is its `bounds` attribute. That is only an assumption, which may be widened later,
+    so what chooses a formula by an interval must not be `trusting`.
+    """
+
+    def __init__(
+        self, assumed: Mapping[Node, Interval] | None = None, trusting: bool = True
+    ) -> None:
+        self._known, self._trusting = dict(assumed or {}), trusting
 
     def __getitem__(self, root: Node) -> Interval:
         known, stack = self._known, [root]
@@ -125,14 +131,38 @@ class Bounds:
                 stack.pop()
             elif node.dtype is DType.BOOL:
                 known[node] = (0, 1)
+            elif node.op == "INPUT" and not self._trusting:
+                known[node] = _in_type(node, _ANY)
             elif node.op not in _FROM_OPERANDS:
                 known[node] = _in_type(node, _OWN[node.op](node) if node.op in _OWN else _ANY)
             elif missing := [operand for operand in node.inputs if operand not in known]:
                 stack.extend(missing)
             else:
                 operands = [known[operand] for operand in node.inputs]
-                known[node] = _in_type(node, _FROM_OPERANDS[node.op](node, *operands))
+                interval = self._of_division(node) or _FROM_OPERANDS[node.op](node, *operands)
+                known[node] = _in_type(node, interval)
         return known[root]
+
+    def _of_division(self, node: Node) -> Interval | None:
+        """`a / b * b` lies between zero and `a`, and what it leaves of `a` is smaller than `b`."""
+        if operands := _rounded_multiple(node):
+            return hull(self._known[operands[0]], (0, 0))
+        operands = _rounded_multiple(node.inputs[1]) if node.op == "SUB" else None
+        if not operands or operands[0] is not node.inputs[0]:
+            return None
+        (low, high), most = (
+            self._known[operands[0]],
+            max(magnitude(self._known[operands[1]]) - 1, 0),
+        )
+        return max(min(low, 0), -most), min(max(high, 0), most)
+
+
+def _rounded_multiple(node: Node) -> tuple[Node, ...] | None:
+    """(a, b), if the node is `a / b * b` in integers."""
+    if node.op != "MUL" or node.inputs[0].op != "INTDIV":
+        return None
+    operands = node.inputs[0].inputs
+    return operands if operands[1] is node.inputs[1] else None
 
 
 def _in_type(node: Node, interval: Interval) -> Interval:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class Importer:
     def __init__(self, target: Target, quantized: bool) -> None:
         self.target, self.quantized = target, quantized
         self.bounds = Bounds()
+        self._certain = Bounds(trusting=False)
         self._depth = 0
 
     def value(self, operand: Any) -> Any:
@@ -102,7 +104,7 @@ class Importer:
             first = specs[0] if specs and isinstance(specs[0], torch.Tensor) else None
             dtype = None if first is None else ir_type(first.dtype, self.quantized)
             shape = () if first is None else tuple(first.shape)
-            call = Call(node, self.target, self.quantized, dtype, shape, wanted)
+            call = Call(node, self.target, self.quantized, dtype, shape, wanted, self._certain)
             result = self._apply(lowering, call, args, kwargs)
         if result is NotImplemented:
             result = self._decompose(node, args, kwargs)
@@ -196,15 +198,22 @@ def _common_type(node: fx.Node) -> torch.dtype:
 
 def _run(node: fx.Node, args: Any, kwargs: Any) -> Any:
     assert callable(node.target)
+    # A constant need not lie in memory as the traced tensor did.
+    is_reshape = node.target in (aten.view.default, aten._unsafe_view.default)
     with torch.no_grad():
-        return node.target(*args, **kwargs)
+        return (aten.reshape.default if is_reshape else node.target)(*args, **kwargs)
+
+
+def _stored_elements(tensor: torch.Tensor) -> int:
+    if tensor.layout is not torch.strided:
+        return tensor.numel()
+    return math.prod(length for length, stride in zip(tensor.shape, tensor.stride()) if stride)
 
 
 def _fold(node: fx.Node, args: Any, kwargs: Any, operands: list[Any]) -> Any:
-    def elements(tree: Any) -> int:
-        return sum(v.numel() for v in pytree.tree_leaves(tree) if isinstance(v, torch.Tensor))
-
-    is_view = getattr(node.target, "is_view", False)
-    if not is_view and bloats(elements(node.meta.get("val")), elements(operands)):
+    results = pytree.tree_leaves(node.meta.get("val"))
+    made = sum(v.numel() for v in results if isinstance(v, torch.Tensor))
+    stored = sum(_stored_elements(v) for v in operands if isinstance(v, torch.Tensor))
+    if not getattr(node.target, "is_view", False) and bloats(made, stored):
         return _UNFOLDED
     return _run(node, args, kwargs)

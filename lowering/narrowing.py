@@ -19,7 +19,7 @@ _NOMINAL = 1 << 20
 _INDEX_ARGUMENTS = frozenset({"index", "indices", "target"})
 _MOVES = frozenset(
     getattr(aten, name)
-    for name in "cat stack clone repeat flip roll constant_pad_nd pad _to_copy _unsafe_view".split()
+    for name in ["cat", "stack", "clone", "repeat", "flip", "roll", "constant_pad_nd", "pad", "_to_copy", "_unsafe_view"]
 )
 
 

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from tosa_ref import DType, Target
+
+if TYPE_CHECKING:
+    from lowering.bounds import Bounds
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,6 +38,8 @@ class Call:
     """The shape of the first result."""
     wanted: frozenset[int]
     """Which of several results are read. The others may be returned as None."""
+    bounds: "Bounds"
+    """The range of each node, whatever the inputs hold."""
 
 
 LOWERINGS: dict[Any, Lowering] = {}

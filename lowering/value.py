@@ -13,7 +13,6 @@ from lowering import build
 from lowering.registry import Unsupported
 from tosa_ref import Array, DType, Node, const
 
-Operand: TypeAlias = "Value | float"
 _MAX_CONCAT = 64
 
 
@@ -181,7 +180,7 @@ class Value:
 
     def __truediv__(self, other: Operand) -> Value:
         """TOSA has no float division: this rounds twice."""
-        return self * _like(other, self).apply("RECIPROCAL")
+        return self * like(other, self).apply("RECIPROCAL")
 
     def __rtruediv__(self, other: float) -> Value:
         return self.apply("RECIPROCAL") * other
@@ -223,6 +222,9 @@ class Value:
     __rmul__ = __mul__
 
 
+Operand: TypeAlias = Value | float
+
+
 def constant(array: ArrayLike, dtype: DType) -> Value:
     return Value(const(array, dtype))
 
@@ -243,7 +245,8 @@ def operator(op: str, *operands: Value, **attrs: Any) -> Value:
     return Value(build.build(op, *(operand.node for operand in operands), **attrs))
 
 
-def _like(operand: Operand, model: Value) -> Value:
+def like(operand: Operand, model: Value) -> Value:
+    """A number as a constant of the model's type. A value stays as it is."""
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, complex):
@@ -255,7 +258,7 @@ def _like(operand: Operand, model: Value) -> Value:
     return full((), operand, model.dtype)
 
 
-def _aligned(operands: Sequence[Value]) -> list[Value]:
+def aligned(operands: Sequence[Value]) -> list[Value]:
     rank = max(operand.rank for operand in operands)
     return [operand.with_rank(rank) for operand in operands]
 
@@ -263,7 +266,7 @@ def _aligned(operands: Sequence[Value]) -> list[Value]:
 def elementwise(op: str, *operands: Operand, **attrs: Any) -> Value:
     """A TOSA operator on operands that broadcast as in PyTorch."""
     model = next(operand for operand in operands if isinstance(operand, Value))
-    return operator(op, *_aligned([_like(operand, model) for operand in operands]), **attrs)
+    return operator(op, *aligned([like(operand, model) for operand in operands]), **attrs)
 
 
 def maximum(a: Operand, b: Operand) -> Value:
@@ -278,7 +281,7 @@ def select(condition: Value, a: Operand, b: Operand, dtype: DType = DType.FP32) 
     """`a` where the condition holds, else `b`. Two Python numbers take `dtype`."""
     model = next((x for x in (a, b) if isinstance(x, Value)), None)
     model = full((), 0, dtype) if model is None else model
-    return operator("SELECT", *_aligned([condition, _like(a, model), _like(b, model)]))
+    return operator("SELECT", *aligned([condition, like(a, model), like(b, model)]))
 
 
 def concat(values: Sequence[Value], dim: int) -> Value:

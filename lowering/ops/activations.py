@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from lowering.registry import lowers
+from lowering.ops.elementary import exp, expm1, in_fp32, log1p
+from lowering.registry import call, lowers
 from lowering.value import Value, select
 
 aten = torch.ops.aten
@@ -13,6 +14,11 @@ aten = torch.ops.aten
 @lowers(aten.relu.default)
 def relu(x: Value) -> Value:
     return x.clamp(0)
+
+
+@lowers(aten.relu6.default)
+def relu6(x: Value) -> Value:
+    return x.clamp(0, 6)
 
 
 @lowers(aten.hardtanh.default)
@@ -25,19 +31,54 @@ def leaky_relu(x: Value, negative_slope: float = 0.01) -> Value:
     return select(x >= 0, x, x * negative_slope)
 
 
-@lowers(aten.sigmoid.default, promote=True)
-def sigmoid(x: Value) -> Value:
-    return x.apply("SIGMOID")
+@lowers(aten._prelu_kernel.default)
+def prelu(x: Value, weight: Value) -> Value:
+    if call().quantized:
+        return x.clamp(0) + x.clamp(high=0) * weight
+    return select(x >= 0, x, x * weight)
 
 
-@lowers(aten.tanh.default, promote=True)
-def tanh(x: Value) -> Value:
-    return x.apply("TANH")
+@in_fp32(aten.hardsigmoid.default)
+def hardsigmoid(x: Value) -> Value:
+    return (x + 3).clamp(0, 6) * (1 / 6)
 
 
-@lowers(aten.gelu.default)
+@in_fp32(aten.hardswish.default)
+def hardswish(x: Value) -> Value:
+    return x * hardsigmoid(x)
+
+
+@in_fp32(aten.silu.default)
+def silu(x: Value) -> Value:
+    return x * x.apply("SIGMOID")
+
+
+@in_fp32(aten.gelu.default)
 def gelu(x: Value, approximate: str = "none") -> Value:
-    x = x.wide()
     if approximate == "tanh":
         return x * (x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi)).apply("SIGMOID")
     return x * 0.5 * ((x * math.sqrt(0.5)).apply("ERF") + 1)
+
+
+@in_fp32(aten.elu.default)
+def elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    return select(x > 0, x * scale, expm1(x * input_scale) * (alpha * scale))
+
+
+@in_fp32(aten.softplus.default)
+def softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
+    scaled = x * beta
+    return select(scaled > threshold, x, log1p(exp(scaled)) / beta)
+
+
+@in_fp32(aten.mish.default)
+def mish(x: Value) -> Value:
+    """With e = exp(x), tanh(log(1 + e)) is n / (n + 2) for n = e * (e + 2)."""
+    e = exp(x.clamp(high=20))
+    n = e * (e + 2)
+    return x * (n / (n + 2))
+
+
+@in_fp32(aten.log_sigmoid.default)
+def log_sigmoid(x: Value) -> Value:
+    return x.clamp(high=0) - log1p(exp(-abs(x)))

@@ -1,7 +1,9 @@
 """Convolutions. TOSA's are channels-last, so each is wrapped in transposes that later cancel."""
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from lowering.registry import Unsupported, lowers
@@ -60,6 +62,25 @@ def _channels_last(
     return concat(parts, -1)
 
 
+def _convolved(
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    strides: list[int],
+    pads: list[tuple[int, int]],
+    dilations: list[int],
+    groups: int,
+) -> Value:
+    if x.rank == 3:
+        geometry = [1, *strides], [(0, 0), *pads], [1, *dilations]
+        return _convolved(x.unsqueeze(2), weight.unsqueeze(2), bias, *geometry, groups).without([2])
+    if not x.dtype.is_float:
+        raise Unsupported("TOSA convolves no integers wider than 16 bits")
+    bias = zeros(weight.shape[0], x.dtype) if bias is None else bias
+    y = _channels_last(x.move(1, -1), weight.move(1, -1), bias, strides, pads, dilations, groups)
+    return y.move(-1, 1)
+
+
 @lowers(aten.conv1d, aten.conv2d, aten.conv3d)
 def conv(
     x: Value,
@@ -79,15 +100,69 @@ def conv(
         pads = [(total // 2, total - total // 2) for total in totals]
     else:
         pads = [(amount, amount) for amount in per_axis(padding, count)]
-    if count == 1:
-        x, weight = x.unsqueeze(2), weight.unsqueeze(2)
-        strides, dilations, pads = [1, *strides], [1, *dilations], [(0, 0), *pads]
-    bias = zeros(weight.shape[0], x.dtype) if bias is None else bias
-    y = _channels_last(x.move(1, -1), weight.move(1, -1), bias, strides, pads, dilations, groups)
-    return y.move(-1, 1).without([2] if count == 1 else [])
+    return _convolved(x, weight, bias, strides, pads, dilations, groups)
 
 
-@lowers(aten.convolution.default)
+def _swap_channels(x: Value, groups: int) -> Value:
+    """[G * A, B, ...] as [G * B, A, ...]."""
+    y = x.reshape(groups, -1, x.shape[1], math.prod(x.shape[2:])).permute(0, 2, 1, 3)
+    return y.reshape(groups * x.shape[1], -1, *x.shape[2:])
+
+
+def _spread(x: Value, axis: int, step: int) -> Value:
+    """With `step - 1` zeros after each element along an axis."""
+    y = x.reshape(math.prod(x.shape[: axis + 1]), 1, -1).pad_axis(1, 0, step - 1)
+    return y.reshape(*x.shape_with(axis, x.shape[axis] * step)) if step > 1 else x
+
+
+def _transposed2d(
+    x: Value, weight: Value, bias: Value | None, strides: list[int], ends: list[tuple[int, int]]
+) -> Value:
+    """`ends` lengthens or crops each end of the result. TOSA crops less than a kernel."""
+    if x.rank == 3:
+        y = _transposed2d(x.unsqueeze(2), weight.unsqueeze(2), bias, [1, *strides], [(0, 0), *ends])
+        return y.without([2])
+    own = np.maximum(ends, 1 - np.array(weight.shape[2:])[:, None])
+    bias = zeros(weight.shape[1], x.dtype) if bias is None else bias
+    operands = x.move(1, -1), weight.permute(1, 2, 3, 0), bias
+    y = operator("TRANSPOSE_CONV2D", *operands, out_pad=own.reshape(-1), stride=strides)
+    return y.pad([(0, 0), *(ends - own).tolist(), (0, 0)]).move(-1, 1)
+
+
+@lowers(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+def conv_transpose(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] = (0,),
+    output_padding: Sequence[int] = (0,),
+    groups: int = 1,
+    dilation: Sequence[int] = (1,),
+) -> Value:
+    if x.rank < weight.rank:
+        options = stride, padding, output_padding, groups, dilation
+        return conv_transpose(x.unsqueeze(0), weight, bias, *options).without([0])
+    count = weight.rank - 2
+    strides, crops, extras, dilations = (
+        per_axis(values, count) for values in (stride, padding, output_padding, dilation)
+    )
+    ends = [(-crop, extra - crop) for crop, extra in zip(crops, extras)]
+    if count < 3 and groups == max(dilations) == 1 < max(strides):
+        return _transposed2d(x, weight, bias, strides, ends)
+    # Otherwise it is a plain convolution of the spread input with the reversed kernel.
+    weight, pads = _swap_channels(weight, groups), []
+    for axis, ((before, after), step, gap) in enumerate(zip(ends, strides, dilations), start=2):
+        x, weight = _spread(x, axis, step), weight.apply("REVERSE", axis=axis)
+        reach = (weight.shape[axis] - 1) * gap
+        before, after = reach + before, reach + after - (step - 1)
+        if min(before, after) < 0:
+            x, before, after = x.pad_axis(axis, before, after), 0, 0
+        pads.append((before, after))
+    return _convolved(x, weight, bias, [1] * count, pads, dilations, groups)
+
+
+@lowers(aten.convolution.default, aten._convolution.default)
 def convolution(
     x: Value,
     weight: Value,
@@ -98,7 +173,41 @@ def convolution(
     transposed: bool,
     output_padding: Sequence[int],
     groups: int,
+    *backend_flags: bool,
 ) -> Value:
     if transposed:
-        raise Unsupported("transposed convolution has no lowering")
+        return conv_transpose(x, weight, bias, stride, padding, output_padding, groups, dilation)
     return conv(x, weight, bias, stride, padding, dilation, groups)
+
+
+@lowers(aten.convolution_backward.default)
+def convolution_backward(
+    gradient: Value,
+    x: Value,
+    weight: Value,
+    bias_sizes: Sequence[int] | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    output_mask: Sequence[bool],
+) -> tuple[Value, Value, Value]:
+    """The gradients of the input, the weight and the bias."""
+    count = weight.rank - 2
+    stride, padding, dilation = (per_axis(v, count) for v in (stride, padding, dilation))
+    if transposed:
+        of_input = conv(gradient, weight, None, stride, padding, dilation, groups)
+    else:
+        geometry = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation)
+        unread = [(n + 2 * p - (k - 1) * d - 1) % s for n, k, s, p, d in geometry]
+        of_input = conv_transpose(gradient, weight, None, stride, padding, unread, groups, dilation)
+    # For the weight, the batch takes the place of the channels, and the gradient is the kernel.
+    image, kernel = (gradient, x) if transposed else (x, gradient)
+    image = _swap_channels(image.move(1, 0), groups).move(1, 0)
+    of_weight = conv(image, kernel.move(1, 0), None, dilation, padding, stride, groups).move(1, 0)
+    for axis in range(2, x.rank):
+        of_input = of_input.narrow(axis, 0, x.shape[axis])
+        of_weight = of_weight.narrow(axis, 0, weight.shape[axis])
+    return of_input, of_weight, gradient.wide().sum(0, *range(2, x.rank)).reshape(-1)

@@ -84,6 +84,7 @@ def attention(
         attn_mask = rows.unsqueeze(1) >= columns
     query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
     scores = _product(query, key.move(-1, -2))
+    attn_mask = None if attn_mask is None else _needed(attn_mask)
     if attn_mask is None:
         return _product(scores.apply("SOFTMAX", axis=scores.rank - 1, log=False), value)
 
@@ -97,6 +98,16 @@ def attention(
     weights = (scores + bias).apply("SOFTMAX", axis=scores.rank - 1, log=False)
     y = _product(weights, value)
     return y if live.array is not None and live.array.all() else y * live.cast(y.dtype)
+
+
+def _needed(mask: Value) -> Value | None:
+    """The mask before it was broadcast, or None if it is known to change nothing."""
+    if mask.node.op == "TILE":
+        source = Value(mask.node.inputs[0])
+        if all(have in (1, want) for have, want in zip(source.shape, mask.shape)):
+            mask = source
+    idle = mask.array is not None and (mask.array == (mask.dtype is DType.BOOL)).all()
+    return None if idle else mask
 
 
 def _repeated_heads(x: Value, heads: int) -> Value:

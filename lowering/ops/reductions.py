@@ -1,17 +1,194 @@
-"""Reductions."""
+"""Reductions and running totals."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
+from lowering.ops.arithmetic import larger, smaller
+from lowering.ops.elementary import exp, log, logaddexp, root
+from lowering.ops.linear import matmul
+from lowering.ops.logic import as_result
 from lowering.registry import call, lowers
-from lowering.value import Value
+from lowering.value import Value, concat, constant, full, select
+from tosa_ref import DType
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
+Dims: TypeAlias = Sequence[int] | int | None
+_MAX_TRIANGLE = 512
 
 
-@lowers(aten.mean.dim, aten.mean.default, promote=True)
-def mean(
-    x: Value, dim: Sequence[int] | None = None, keepdim: bool = False, dtype: object = None
-) -> Value:
-    return x.mean(*(dim or range(x.rank))).reshape(*call().shape)
+def _axes(x: Value, dim: Dims) -> list[int]:
+    """No axis, or an empty list, means every axis."""
+    dims = [dim] if isinstance(dim, int) else dim or range(x.rank)
+    return [x.axis(dim) for dim in dims] if x.rank else []
+
+
+def _shaped(x: Value) -> Value:
+    return x.reshape(*call().shape)
+
+
+def _reduced(x: Value, op: str, dim: Dims) -> Value:
+    """Neighbouring axes are merged, so that one operator reduces them all."""
+    axes = sorted(axis for axis in _axes(x, dim) if x.shape[axis] > 1)
+    if len(axes) > 2 and axes[-1] - axes[0] < len(axes) and op != "REDUCE_SUM":
+        x, axes = x.reshape(*x.shape[: axes[0]], -1, *x.shape[axes[-1] + 1 :]), axes[:1]
+    return _shaped(x.reduce(op, axes))
+
+
+@lowers(aten.sum, prims.sum)
+def sum_(x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
+    x = as_result(x).wide()
+    return _reduced(x, "REDUCE_ANY" if x.dtype is DType.BOOL else "REDUCE_SUM", dim)
+
+
+@lowers(aten.prod, prims.prod)
+def prod(x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
+    x = as_result(x).wide()
+    return _reduced(x, "REDUCE_ALL" if x.dtype is DType.BOOL else "REDUCE_PRODUCT", dim)
+
+
+@lowers(aten.mean, promote=True)
+def mean(x: Value, dim: Dims = None, keepdim: bool = False, dtype: object = None) -> Value:
+    return _shaped(x.mean(*_axes(x, dim)))
+
+
+@lowers(aten.amax.default, aten.max.default, prims.amax)
+def amax(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    return _reduced(x, "REDUCE_ANY" if x.dtype is DType.BOOL else "REDUCE_MAX", dim)
+
+
+@lowers(aten.amin.default, aten.min.default, prims.amin)
+def amin(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    return _reduced(x, "REDUCE_ALL" if x.dtype is DType.BOOL else "REDUCE_MIN", dim)
+
+
+@lowers(aten.any)
+def any_(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    x = x.cast(DType.BOOL)
+    return x if dim in ([], ()) else amax(x, dim)
+
+
+@lowers(aten.all)
+def all_(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+    x = x.cast(DType.BOOL)
+    return x if dim in ([], ()) else amin(x, dim)
+
+
+def _ordered(x: Value) -> Value:
+    return x.cast(DType.INT32) if x.dtype is DType.BOOL else x
+
+
+@lowers(aten.argmax.default)
+def argmax(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    if dim is None or x.rank == 0:
+        x, dim = x.reshape(-1), 0
+    return _shaped(_ordered(x).apply("ARGMAX", axis=x.axis(dim)))
+
+
+@lowers(aten.argmin.default)
+def argmin(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    return argmax(-_ordered(x), dim)
+
+
+@lowers(aten.max.dim)
+def max_with_index(x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+    return amax(x, dim), argmax(x, dim)
+
+
+@lowers(aten.min.dim)
+def min_with_index(x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+    return amin(x, dim), argmin(x, dim)
+
+
+@lowers(aten.var_mean.correction)
+def var_mean(
+    x: Value, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Value, Value]:
+    x, axes = x.wide(), _axes(x, dim)
+    center = x.mean(*axes)
+    deviation, count = x - center, x.size // center.size
+    freedom = count - (1 if correction is None else correction)
+    variance = (deviation * deviation).mean(*axes) * (count / freedom if freedom > 0 else math.inf)
+    return _shaped(variance), _shaped(center)
+
+
+@lowers(aten.var.correction)
+def var(x: Value, dim: Dims = None, **options: Any) -> Value:
+    return var_mean(x, dim, **options)[0]
+
+
+@lowers(aten.std_mean.correction)
+def std_mean(x: Value, dim: Dims = None, **options: Any) -> tuple[Value, Value]:
+    variance, center = var_mean(x, dim, **options)
+    return root(variance), center
+
+
+@lowers(aten.std.correction)
+def std(x: Value, dim: Dims = None, **options: Any) -> Value:
+    return std_mean(x, dim, **options)[0]
+
+
+@lowers(aten.logsumexp.default, promote=True)
+def logsumexp(x: Value, dim: Dims, keepdim: bool = False) -> Value:
+    x, axes = x.wide(), _axes(x, dim)
+    top = x.reduce("REDUCE_MAX", axes)
+    if not call().quantized:
+        top = select(abs(top) < math.inf, top, 0)
+    return _shaped(log(exp(x - top).sum(*axes)) + top)
+
+
+def _distances(x: Value, dim: int) -> list[int]:
+    """A running total doubles the span that it covers in each step."""
+    return [1 << step for step in range((x.shape[dim] - 1).bit_length())] if x.rank else []
+
+
+def _scan(x: Value, dim: int, combine: Callable[[Value, Value], Value], neutral: float) -> Value:
+    for distance in _distances(x, dim):
+        x = combine(x.pad_axis(dim, distance, -distance, neutral), x)
+    return x
+
+
+@lowers(aten.cumsum.default)
+def cumsum(x: Value, dim: int, dtype: object = None) -> Value:
+    x = as_result(x).wide()
+    if call().quantized and x.dtype.is_float and x.rank and x.shape[dim] <= _MAX_TRIANGLE:
+        triangle = constant(np.tri(x.shape[dim]).T, x.dtype)
+        return matmul(x.move(dim, -1), triangle).move(-1, dim)
+    return _scan(x, dim, Value.__add__, 0)
+
+
+@lowers(aten.cumprod.default)
+def cumprod(x: Value, dim: int, dtype: object = None) -> Value:
+    return _scan(as_result(x).wide(), dim, Value.__mul__, 1)
+
+
+@lowers(aten.logcumsumexp.default)
+def logcumsumexp(x: Value, dim: int) -> Value:
+    return _scan(x.wide(), dim, logaddexp, -math.inf)
+
+
+def _running_extreme(
+    x: Value, dim: int, pick: Callable[[Value, Value], Value]
+) -> tuple[Value, Value]:
+    if x.rank == 0:
+        return x, full((), 0, DType.INT32)
+    best, length = x, x.shape[dim]
+    for distance in _distances(x, dim):
+        earlier = concat([best.narrow(dim, 0, distance), best.pad_axis(dim, 0, -distance)], dim)
+        best = pick(earlier, best)
+    # The last position that holds the extreme, or NaN, counts.
+    positions = constant(np.arange(length), DType.INT32).with_rank(x.rank).move(-1, dim)
+    return best, _scan(select(x.eq(best) | ~x.eq(x), positions, 0), dim, larger, 0)
+
+
+@lowers(aten.cummax.default)
+def cummax(x: Value, dim: int) -> tuple[Value, Value]:
+    return _running_extreme(x, dim, larger)
+
+
+@lowers(aten.cummin.default)
+def cummin(x: Value, dim: int) -> tuple[Value, Value]:
+    return _running_extreme(x, dim, smaller)

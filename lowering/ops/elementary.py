@@ -1,0 +1,251 @@
+"""Powers, exponentials, logarithms and trigonometry, each to float32 accuracy."""
+
+import math
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from numpy.polynomial import Chebyshev, Polynomial
+
+from lowering.ops.arithmetic import floor, is_odd, signbit
+from lowering.ops.exact import last_bit_matters, square_root
+from lowering.registry import Unsupported, call, lowers
+from lowering.value import Operand, Value, elementwise, full, like, maximum, minimum, select
+
+aten, prims = torch.ops.aten, torch.ops.prims
+Function = Callable[..., Value]
+_MAX_MULTIPLIED_POWER = 16
+
+
+def in_fp32(*operators: Any) -> Callable[[Function], Function]:
+    """Register a float function of several steps, which would lose accuracy in a narrower type."""
+
+    def register(function: Function) -> Function:
+        @wraps(function)
+        def widened(*args: Any, **kwargs: Any) -> Value:
+            return function(*(x.wide() if isinstance(x, Value) else x for x in args), **kwargs)
+
+        lowers(*operators, promote=True)(widened)
+        return function
+
+    return register
+
+
+@cache
+def _coefficients(
+    function: Callable[[torch.Tensor], torch.Tensor], low: float, high: float, degree: int
+) -> list[float]:
+    def sampled(u: Any) -> Any:
+        return function(torch.from_numpy((u + 1) * (high - low) / 2 + low)).numpy()
+
+    return list(Chebyshev.interpolate(sampled, degree).convert(kind=Polynomial).coef)
+
+
+def fitted(
+    function: Callable[[torch.Tensor], torch.Tensor], x: Value, low: float, high: float, degree: int
+) -> Value:
+    """A smooth function on an interval, as the polynomial through its Chebyshev points."""
+    *rest, second, first = _coefficients(function, low, high, degree)
+    u = (x - (high + low) / 2) * (2 / (high - low))
+    y = u * first + second
+    for coefficient in reversed(rest):
+        y = y * u + coefficient
+    return y
+
+
+def _register_native(name: str) -> None:
+    @lowers(getattr(aten, name).default, promote=True)
+    def native(x: Value) -> Value:
+        return x.apply(name.upper())
+
+
+for _name in ["exp", "log", "rsqrt", "reciprocal", "sigmoid", "tanh", "erf", "sin", "cos"]:
+    _register_native(_name)
+
+
+def exp(x: Value) -> Value:
+    return x.apply("EXP")
+
+
+def log(x: Value) -> Value:
+    return x.apply("LOG")
+
+
+def root(x: Value) -> Value:
+    """The square root. This form is right for zero and infinity too."""
+    return x.apply("RSQRT").apply("RECIPROCAL")
+
+
+@in_fp32(aten.sqrt.default, prims.sqrt)
+def sqrt(x: Value) -> Value:
+    return square_root(x) if last_bit_matters() else root(x)
+
+
+def _multiplied(x: Value, count: int) -> Value:
+    if count == 1:
+        return x
+    half = _multiplied(x, count // 2)
+    return half * half * x if count % 2 else half * half
+
+
+@lowers(aten.pow, prims.pow, promote=True)
+def power(base: Operand, exponent: Operand) -> Value:
+    if isinstance(exponent, Value) and exponent.array is not None and exponent.size == 1:
+        return power(base, exponent.array.item()).reshape(*call().shape)
+    model = next(x for x in (base, exponent) if isinstance(x, Value))
+    if isinstance(base, Value) and not isinstance(exponent, Value):
+        if exponent == 0:
+            return full(base.shape, 1, base.dtype)
+        if abs(exponent) == 0.5:
+            return sqrt(base.wide()) if exponent > 0 else base.apply("RSQRT")
+        if abs(exponent) <= _MAX_MULTIPLIED_POWER and exponent == int(exponent):
+            x = base if exponent == 2 else base.wide()
+            return _multiplied(x if exponent > 0 else x.apply("RECIPROCAL"), abs(int(exponent)))
+    if not model.dtype.is_float:
+        raise Unsupported("TOSA has no integer powers")
+    return _general_power(*(like(x, model.wide()).wide() for x in (base, exponent)))
+
+
+def _general_power(a: Value, b: Value) -> Value:
+    size = abs(a)
+    # POW is unpredictable outside these; there the result is 0, 1, infinite or NaN.
+    regular, finite = (size > 0) & (size < math.inf), abs(b) < math.inf
+    y = elementwise("POW", select(regular, size, 1), select(finite, b, 1))
+    limit = select(b.eq(0) | (size.eq(1) & b.eq(b)) | a.eq(1), 1, exp(log(size) * b))
+    y = select(regular & finite, y, limit)
+    if call().bounds[a.node][0] > 0:
+        return y
+    whole = floor(b).eq(b)
+    y = select(signbit(a) & (whole & is_odd(b)), -y, y)
+    return select(regular & (a < 0) & ~whole, math.nan, y)
+
+
+@in_fp32(aten.exp2.default)
+def exp2(x: Value) -> Value:
+    number = x.eq(x)
+    return select(number, elementwise("POW", 2, select(number, x.clamp(-200, 200), 0)), x)
+
+
+@in_fp32(aten.expm1.default)
+def expm1(x: Value) -> Value:
+    return (x * 0.5).apply("TANH") * (exp(x) + 1)
+
+
+@in_fp32(aten.log1p.default)
+def log1p(x: Value) -> Value:
+    u = x + 1
+    rough = log(u)
+    return select(abs(x) < 0.5, rough - (u - 1 - x) / u, rough)
+
+
+def _logarithm(x: Value, base: float) -> Value:
+    y = log(x) * (1 / math.log(base))
+    if not last_bit_matters():
+        return y
+    nearest = floor(y + 0.5)
+    is_power = elementwise("POW", base, select(abs(nearest) < 200, nearest, 0)).eq(x)
+    return select(is_power, nearest, y)
+
+
+@in_fp32(aten.log2.default)
+def log2(x: Value) -> Value:
+    return _logarithm(x, 2)
+
+
+@in_fp32(aten.log10.default)
+def log10(x: Value) -> Value:
+    return _logarithm(x, 10)
+
+
+@in_fp32(aten.logaddexp.default)
+def logaddexp(a: Value, b: Value) -> Value:
+    gap = select(a.eq(b), 0, abs(a - b))  # Equal infinities have no difference.
+    return maximum(a, b) + log1p(exp(-gap))
+
+
+@in_fp32(aten.hypot.default)
+def hypot(a: Value, b: Value) -> Value:
+    a, b = abs(a), abs(b)
+    if call().quantized:
+        return root(a * a + b * b)
+    ratio = _lesser_ratio(a, b)
+    infinite = a.eq(math.inf) | b.eq(math.inf)
+    return select(infinite, math.inf, maximum(a, b) * root(ratio * ratio + 1))
+
+
+def _lesser_ratio(a: Value, b: Value) -> Value:
+    """The smaller of two sizes over the larger: zero for two zeros, one for two infinities."""
+    low, high = minimum(a, b), maximum(a, b)
+    return select(low.eq(0), 0, select(low.eq(high), 1, low / high))
+
+
+@in_fp32(aten.cosh.default)
+def cosh(x: Value) -> Value:
+    half = exp(abs(x) * 0.5)  # exp(x) overflows before cosh(x) does.
+    return half * 0.5 * half + 0.5 / (half * half)
+
+
+@in_fp32(aten.sinh.default)
+def sinh(x: Value) -> Value:
+    return x.apply("TANH") * cosh(x)
+
+
+@in_fp32(aten.asinh.default)
+def asinh(x: Value) -> Value:
+    size, square = abs(x), x * x
+    y = select(size > 1e9, log(size) + math.log(2), log1p(size + square / (root(square + 1) + 1)))
+    return select(x < 0, -y, y)
+
+
+@in_fp32(aten.acosh.default)
+def acosh(x: Value) -> Value:
+    over = x - 1
+    return select(x > 1e9, log(x) + math.log(2), log1p(over + root(over) * root(x + 1)))
+
+
+@in_fp32(aten.atanh.default)
+def atanh(x: Value) -> Value:
+    size = abs(x)
+    y = log1p(size * 2 / (1 - size)) * 0.5
+    return select(x < 0, -y, y)
+
+
+@in_fp32(aten.tan.default)
+def tan(x: Value) -> Value:
+    return x.apply("SIN") / x.apply("COS")
+
+
+def _atan_over_argument(square: torch.Tensor) -> torch.Tensor:
+    return square.sqrt().atan() / square.sqrt()
+
+
+def _small_atan(x: Value) -> Value:
+    return x * fitted(_atan_over_argument, x * x, 0, 1, 8)
+
+
+@in_fp32(aten.atan.default)
+def atan(x: Value) -> Value:
+    small = abs(x) <= 1
+    y = _small_atan(select(small, x, x.apply("RECIPROCAL")))
+    return select(small, y, select(x < 0, -math.pi / 2, math.pi / 2) - y)
+
+
+@in_fp32(aten.atan2.default)
+def atan2(y: Value, x: Value) -> Value:
+    angle = _small_atan(_lesser_ratio(abs(y), abs(x)))
+    angle = select(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    angle = select(signbit(x), math.pi - angle, angle)
+    return select(signbit(y), -angle, angle)
+
+
+@in_fp32(aten.asin.default)
+def asin(x: Value) -> Value:
+    return _small_atan(x / (root((1 - x) * (x + 1)) + 1)) * 2
+
+
+@in_fp32(aten.acos.default)
+def acos(x: Value) -> Value:
+    size = abs(x)
+    angle = _small_atan(root((1 - size) / (size + 1))) * 2
+    return select(x < 0, math.pi - angle, angle)

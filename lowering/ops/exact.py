@@ -1,0 +1,71 @@
+"""Float arithmetic to the last bit, for results that are about to be rounded to integers."""
+
+import math
+
+import torch
+from torch import fx
+
+from lowering.registry import call
+from lowering.value import Value, select
+
+aten = torch.ops.aten
+
+_STEPS = frozenset(
+    getattr(aten, name)
+    for name in ["floor", "ceil", "trunc", "fix", "round", "frac", "eq", "ne", "lt", "le", "gt", "ge", "remainder", "fmod"]
+)
+_PASSES_ON = frozenset(getattr(aten, name) for name in ["add", "sub", "neg", "abs", "clamp", "clone"])
+_CASTS = frozenset({aten.to, aten._to_copy, aten.type_as, torch.ops.prims.convert_element_type})
+
+
+def last_bit_matters() -> bool:
+    """Whether the result goes on to a step function, where 41 / 41 must not be just below one."""
+    return not call().quantized and _reaches_step(call().node, depth=4)
+
+
+def _reaches_step(node: fx.Node, depth: int) -> bool:
+    for user in node.users:
+        packet = getattr(user.target, "overloadpacket", None)
+        if packet in _STEPS or (packet in _CASTS and not user.meta["val"].is_floating_point()):
+            return True
+        follow = packet in _PASSES_ON or getattr(user.target, "is_view", False)
+        if follow and depth and _reaches_step(user, depth - 1):
+            return True
+    return False
+
+
+def is_power_of_two(x: Value) -> bool:
+    return x.array is not None and x.size == 1 and abs(math.frexp(x.array.item())[0]) == 0.5
+
+
+def _halves(x: Value) -> tuple[Value, Value]:
+    """Veltkamp's split into two floats of 12 bits, whose products are exact."""
+    scaled = x * 4097
+    high = scaled - (scaled - x)
+    return high, x - high
+
+
+def residual(x: Value, a: Value, b: Value) -> Value:
+    """`x - a * b` without rounding the product, which must be near `x` or zero."""
+    (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
+    lost = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    return x - product - lost
+
+
+def _corrected(x: Value, correction: Value) -> Value:
+    return select(abs(correction) > 0, x + correction, x)
+
+
+def quotient(a: Value, b: Value) -> Value:
+    """`a / b`, rounded once."""
+    rough = a / b
+    if call().quantized or is_power_of_two(b):
+        return rough
+    return _corrected(rough, residual(a, rough, b) / b)
+
+
+def square_root(x: Value) -> Value:
+    """The square root, rounded once."""
+    inverse = x.apply("RSQRT")
+    rough = inverse.apply("RECIPROCAL")
+    return _corrected(rough, residual(x, rough, rough) * inverse * 0.5)

@@ -1,0 +1,154 @@
+"""Comparisons, booleans, bits, selection and casts."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowering.ops.arithmetic import trunc
+from lowering.registry import Unsupported, call, lowers
+from lowering.value import Operand, Value, constant, elementwise, like, select
+from tosa_ref import DType
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+def _register_comparison(name: str, compare: Callable[[Value, Value], Value]) -> None:
+    @lowers(getattr(aten, name), getattr(prims, name), promote=True)
+    def comparison(a: Operand, b: Operand) -> Value:
+        model = next(x for x in (a, b) if isinstance(x, Value))
+        return compare(like(a, model), like(b, model))
+
+
+def _greater(a: Value, b: Value) -> Value:
+    return a & ~b if a.dtype is DType.BOOL else a > b
+
+
+def _at_least(a: Value, b: Value) -> Value:
+    return a | ~b if a.dtype is DType.BOOL else a >= b
+
+
+_register_comparison("eq", Value.eq)
+_register_comparison("ne", lambda a, b: ~a.eq(b))
+_register_comparison("gt", _greater)
+_register_comparison("ge", _at_least)
+_register_comparison("lt", lambda a, b: _greater(b, a))
+_register_comparison("le", lambda a, b: _at_least(b, a))
+
+
+@lowers(aten.isnan.default)
+def isnan(x: Value) -> Value:
+    return ~x.eq(x)
+
+
+@lowers(aten.isfinite.default, prims.isfinite)
+def isfinite(x: Value) -> Value:
+    return abs(x) < math.inf if x.dtype.is_float else x.eq(x)
+
+
+@lowers(aten.isinf.default)
+def isinf(x: Value) -> Value:
+    return abs(x).eq(math.inf) if x.dtype.is_float else isnan(x)
+
+
+@lowers(aten.logical_not.default)
+def logical_not(x: Value) -> Value:
+    return ~x.cast(DType.BOOL)
+
+
+@lowers(aten.bitwise_not.default, prims.bitwise_not)
+def bitwise_not(x: Value) -> Value:
+    if x.dtype is DType.BOOL:
+        return ~x
+    return (255 if call().node.meta["val"].dtype is torch.uint8 else -1) - x
+
+
+def _register_connective(name: str) -> None:
+    @lowers(getattr(aten, f"logical_{name}"))
+    def logical(a: Value, b: Value) -> Value:
+        return elementwise(f"LOGICAL_{name.upper()}", a.cast(DType.BOOL), b.cast(DType.BOOL))
+
+    @lowers(getattr(aten, f"bitwise_{name}"), getattr(prims, f"bitwise_{name}"))
+    def bitwise(a: Operand, b: Operand) -> Value:
+        kind = "LOGICAL" if call().dtype is DType.BOOL else "BITWISE"
+        return elementwise(f"{kind}_{name.upper()}", as_result(a), as_result(b))
+
+
+for _name in ("and", "or", "xor"):
+    _register_connective(_name)
+
+
+def _shift_count(count: Operand) -> Value:
+    count = as_result(count)
+    low, high = call().bounds[count.node]
+    if low < 0 or high > 30:
+        raise Unsupported("its shift is not provably from 0 to 30")
+    return count
+
+
+@lowers(aten.bitwise_left_shift, aten.__lshift__)
+def shift_left(x: Operand, count: Operand) -> Value:
+    return elementwise("LOGICAL_LEFT_SHIFT", as_result(x), _shift_count(count))
+
+
+@lowers(aten.bitwise_right_shift, aten.__rshift__)
+def shift_right(x: Operand, count: Operand) -> Value:
+    return elementwise("ARITHMETIC_RIGHT_SHIFT", as_result(x), _shift_count(count))
+
+
+def converted(x: Operand, dtype: DType) -> Value:
+    """A tensor or number in another type, as PyTorch converts it."""
+    if isinstance(x, Value):
+        return (trunc(x) if dtype.is_int else x).cast(dtype)
+    if dtype.is_int and math.isfinite(x):
+        x = int(x)
+    return like(x, constant(0, dtype))
+
+
+def as_result(x: Operand) -> Value:
+    """A tensor or number in the type of the operator's result."""
+    dtype = call().dtype
+    assert dtype is not None
+    return converted(x, dtype)
+
+
+@lowers(aten.to, aten._to_copy.default, aten.type_as.default, prims.convert_element_type)
+def to(x: Value, *_: Any, **__: Any) -> Value:
+    traced = call().node.meta["val"]
+    if traced.layout is not torch.strided or traced.device.type != "cpu":
+        raise Unsupported("its result is not a dense tensor on the CPU")
+    return as_result(x)
+
+
+@lowers(aten.copy.default)
+def copy(_: Value, source: Operand, non_blocking: bool = False) -> Value:
+    source, shape = as_result(source), call().shape
+    return source.without(range(source.rank - len(shape))).expand(*shape)
+
+
+@lowers(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)
+@lowers(prims.where)
+def where(condition: Value, a: Operand, b: Operand) -> Value:
+    return select(condition.cast(DType.BOOL), as_result(a), as_result(b))
+
+
+@lowers(aten.masked_fill)
+def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
+    return where(mask, value, x)
+
+
+def _diagonal_numbers(x: Value) -> Value:
+    rows, columns = (constant(np.arange(length), DType.INT32) for length in x.shape[-2:])
+    return columns - rows.unsqueeze(1)
+
+
+@lowers(aten.tril.default)
+def tril(x: Value, diagonal: int = 0) -> Value:
+    return select(_diagonal_numbers(x) <= diagonal, x, 0)
+
+
+@lowers(aten.triu.default)
+def triu(x: Value, diagonal: int = 0) -> Value:
+    return select(_diagonal_numbers(x) >= diagonal, x, 0)
