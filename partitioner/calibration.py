@@ -42,12 +42,16 @@ class Calibration:
     def output_sqnr(self) -> float:
         """That of the worst output of any delegate. NaN if there was no calibration data."""
         pairs = zip(self.quantized, self.samples)
-        return min((output_sqnr(graph, sample) for graph, sample in pairs if sample), default=math.nan)
+        return min(
+            (output_sqnr(graph, sample) for graph, sample in pairs if sample), default=math.nan
+        )
 
     def error_report(self) -> ErrorReport:
         if not any(self.samples):
             raise ValueError("an error report needs calibration data: pass calibration=")
-        layers = [layer for pair in zip(self.quantized, self.samples) for layer in layer_errors(*pair)]
+        layers = [
+            layer for pair in zip(self.quantized, self.samples) for layer in layer_errors(*pair)
+        ]
         return ErrorReport(sorted(layers, key=lambda layer: layer.own_sqnr))
 
 
@@ -111,7 +115,12 @@ def _calls(signature: Signature, batch: Any) -> Iterator[list[torch.Tensor]]:
         call: tuple[Any, Any] = (), batch
     else:
         values = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
-        if keywords and len(values) == 2 and isinstance(values[1], Mapping) and set(values[1]) == set(keywords):
+        if (
+            keywords
+            and len(values) == 2
+            and isinstance(values[1], Mapping)
+            and set(values[1]) == set(keywords)
+        ):
             call = values[0] if isinstance(values[0], tuple | list) else values[:1], values[1]
         else:
             # A DataLoader's labels come after the inputs.
@@ -119,7 +128,9 @@ def _calls(signature: Signature, batch: Any) -> Iterator[list[torch.Tensor]]:
             call = values[:count], dict(zip(keywords, values[count:]))
     specs = [spec for spec in signature.inputs if isinstance(spec, TensorSpec)]
     tensors = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
-    sizes = {(t.shape[:1], spec.shape[:1]) for t, spec in zip(tensors, specs) if t.shape != spec.shape}
+    sizes = {
+        (t.shape[:1], spec.shape[:1]) for t, spec in zip(tensors, specs) if t.shape != spec.shape
+    }
     pieces = [call]
     if len(sizes) == 1 and len(tensors) == len(specs) and all(map(all, sizes)):
         (have,), (want,) = sizes.pop()

@@ -39,16 +39,23 @@ class _Reader:
         return cls(np.square(rows).sum(1).mean(0), np.abs(rows).max(1), rows.shape[1])
 
 
+def _likely_reach(greatest: Array, by_batch: Array) -> Array:
+    """How far each channel may go on other data. What one channel did by chance, any may do."""
+    greatest = np.maximum(greatest, 0)
+    unsteadiness = np.quantile(np.maximum(by_batch, 0).std(0), 0.9)
+    likely = np.maximum(greatest, np.quantile(greatest, 0.9)) + 3 * unsteadiness
+    return np.asarray(np.minimum(likely, greatest.max()))
+
+
 class Balance:
     """Estimates the noise in the outputs of the convolutions that read one tensor."""
 
     def __init__(self, summary: Summary, convs: list[Node], weight_bits: int) -> None:
         assert summary.channel_low is not None and summary.channel_high is not None
         self._summary = summary
-        self._low, self._high = (
-            np.minimum(summary.channel_low, 0),
-            np.maximum(summary.channel_high, 0),
-        )
+        tails, _ = summary.tails
+        self._low = -_likely_reach(-summary.channel_low, -tails[0::2])
+        self._high = _likely_reach(summary.channel_high, tails[1::2])
         self._readers = [_Reader.of(conv) for conv in convs]
         self._variance = summary.sample.var(0, dtype=np.float64)
         self._gain = sum(reader.gain for reader in self._readers) + np.float64(1e-30)

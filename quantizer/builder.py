@@ -110,9 +110,7 @@ class Builder:
 
         Masks in constants are put at `depth`, or else beyond all that the others can reach.
         """
-        values = [
-            v if isinstance(v, Fixed) or v.op == "CONST" else self.wide(v) for v in operands
-        ]
+        values = [v if isinstance(v, Fixed) or v.op == "CONST" else self.wide(v) for v in operands]
         tensors = [v for v in values if isinstance(v, Fixed)]
         depth = depth or 2 * sum(x.worst for x in tensors) + 1
         arrays = {v: self.ranges.values(v, depth) for v in values if isinstance(v, Node)}

@@ -87,13 +87,26 @@ class Quantizer:
             with originating(node.origins):
                 if grid is None:
                     return builder.narrow(node, 16)
-                as_narrow = isinstance(value, Fixed) and value.dtype is grid.dtype and not value.grid.per_channel
-                return value if as_narrow and node not in self._state.values() else builder.exactly(node, grid)
+                as_narrow = (
+                    isinstance(value, Fixed)
+                    and value.dtype is grid.dtype
+                    and not value.grid.per_channel
+                )
+                return (
+                    value
+                    if as_narrow and node not in self._state.values()
+                    else builder.exactly(node, grid)
+                )
 
         inputs = [builder.values[node] for node in self.graph.inputs]
         outputs = [output(node) for node in self.graph.outputs]
-        nodes = (tuple(v.node if isinstance(v, Fixed) else v for v in side) for side in (inputs, outputs))
-        grids = (tuple(v.grid if isinstance(v, Fixed) else None for v in side) for side in (inputs, outputs))
+        nodes = (
+            tuple(v.node if isinstance(v, Fixed) else v for v in side) for side in (inputs, outputs)
+        )
+        grids = (
+            tuple(v.grid if isinstance(v, Fixed) else None for v in side)
+            for side in (inputs, outputs)
+        )
         layers = {
             node: value
             for node, value in builder.values.items()

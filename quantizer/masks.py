@@ -8,7 +8,17 @@ from lowering.build import MOVEMENT, scalar_value, unbroadcast
 from tosa_ref import Graph, Node
 
 _ANYWHERE, _BEFORE_SOFTMAX = 1e30, 5e3
-_CARRIERS = MOVEMENT | {"ADD", "SUB", "MUL", "SELECT", "CONCAT", "PAD", "FUNCTION", "CLAMP", "MAXIMUM"}
+_CARRIERS = MOVEMENT | {
+    "ADD",
+    "SUB",
+    "MUL",
+    "SELECT",
+    "CONCAT",
+    "PAD",
+    "FUNCTION",
+    "CLAMP",
+    "MAXIMUM",
+}
 _UNMASKED = (-_ANYWHERE, _ANYWHERE)
 
 

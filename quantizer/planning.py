@@ -83,7 +83,11 @@ class Plan:
         pins = [self.pins.get(v) for v in node.inputs if v.dtype.is_float]
         if node.op == "PIN":
             self.pins[node] = Grid.of_pin(node)
-        elif (node.op in PASSING or node.op == "CONCAT") and pins[0] and not node.attrs.get("pad_const"):
+        elif (
+            (node.op in PASSING or node.op == "CONCAT")
+            and pins[0]
+            and not node.attrs.get("pad_const")
+        ):
             if all(map(pins[0].matches, pins)):
                 self.pins[node] = pins[0]
         elif node.op == "FUNCTION" and self._wants_interpolation(node):
@@ -104,7 +108,9 @@ class Plan:
         x, bits = node.inputs[0], self.precision(node).bits or self.default_bits
         summary = self.ranges.summary(x)
         # Counts and masks must be looked up exactly.
-        if node in self.ranges.depths or (summary and summary.whole and summary.high - summary.low < 256):
+        if node in self.ranges.depths or (
+            summary and summary.whole and summary.high - summary.low < 256
+        ):
             return False
         if x in self.pins:
             return self.pins[x].bits > 8
@@ -155,13 +161,17 @@ class Plan:
         wide = self.precision(source).bits == 16 or (
             source.op == "CONCAT" and self._joins_unlike_scales(source)
         )
-        return self.own(node, 16 if wide else self.precision(source).bits or self.default_bits, False)
+        return self.own(
+            node, 16 if wide else self.precision(source).bits or self.default_bits, False
+        )
 
     def _resolve(self, node: Node, wanted: list[Grid | None]) -> Grid | None:
         agreed = wanted[0] if wanted and wanted[0] and all(map(wanted[0].matches, wanted)) else None
         if node.op == "INPUT":
             # Wider than the default only where the model or the user says so.
-            bits = max(self.precision(user).bits or self.default_bits for user in self._readers(node))
+            bits = max(
+                self.precision(user).bits or self.default_bits for user in self._readers(node)
+            )
             pinned = any(user.op in ("PIN", "QUANTIZE") for user in self._readers(node))
             if agreed and not agreed.per_channel and (pinned or agreed.bits <= bits):
                 return agreed
@@ -174,7 +184,7 @@ class Plan:
         unlike = node.op == "CONCAT" and self._joins_unlike_scales(node)
         if agreed and unlike and (agreed.bits == 8 or agreed.per_channel):
             agreed, wanted = None, [None]
-        has_int16 = supports(self.target, node.op, DType.INT16)
+        has_int16 = supports(self.target, node.op, DType.INT16) and node.op != "CONCAT"
         if agreed and (agreed.bits == 8 or has_int16 or node.op not in (*PASSING, *JOINING)):
             return agreed
         narrow_only = node.op in ("MAX_POOL2D", "RESIZE") or node.attrs.get("pad_const")
@@ -205,7 +215,11 @@ class Plan:
                 return self._conv_input(node)
             return self._required(x, 8) if x is node.inputs[1] and x.op != "CONST" else None
         if node.op == "MATMUL":
-            return None if x is node.inputs[0] and self.attention(node) else self._required(x, self.product_bits(node))
+            return (
+                None
+                if x is node.inputs[0] and self.attention(node)
+                else self._required(x, self.product_bits(node))
+            )
         if node.op == "FUNCTION":
             return self._table_input(node)
         factor = max(scalar_value(v) or 0 for v in node.inputs) if node.op == "MUL" else 0
@@ -215,6 +229,8 @@ class Plan:
             return None
         inner = x.op in _ARITHMETIC and len(self.graph.users[x]) == 1
         narrow = own and own.bits == 8 and node.op not in ("NORM", "SOFTMAX") and not inner
+        # A model that holds its own scales expects no rounding that it has not asked for.
+        narrow = narrow and not self.pins
         return self.own(x, 8 if narrow and x not in self.ranges.depths else 16)
 
     def attention(self, matmul: Node) -> Node | None:
@@ -267,8 +283,14 @@ class Plan:
             by_channel = x in self._by_channel and choice.per_channel
             by_channel &= all(len(self.graph.users[user.inputs[1]]) == 1 for user in convs)
             # On an NPU, other readers share these 8 bits unless they have asked for more.
-            others = [self.asked.get((user, x)) for user in self.graph.users[x] if user not in convs]
-            if self.target.npu and others and all(grid is None or grid.bits == 8 for grid in others):
+            others = [
+                self.asked.get((user, x)) for user in self.graph.users[x] if user not in convs
+            ]
+            if (
+                self.target.npu
+                and others
+                and all(grid is None or grid.bits == 8 for grid in others)
+            ):
                 self._conv_grids[x, choice] = self._required(x, bits)
             else:
                 self._conv_grids[x, choice] = balance.grid(bits, by_channel, _ceiling(x))
@@ -281,7 +303,11 @@ def _keeps_channels(node: Node) -> bool:
     if node.op == "CLAMP":
         return bool(node.attrs["min_val"] == 0 < node.attrs["max_val"]) and x.op != "CLAMP"
     same = node.rank > 0 and x.rank > 0 and node.shape[-1] == x.shape[-1]
-    return same and node.op in ("RESHAPE", "SLICE", "MAX_POOL2D", "PAD") and not node.attrs.get("pad_const")
+    return (
+        same
+        and node.op in ("RESHAPE", "SLICE", "MAX_POOL2D", "PAD")
+        and not node.attrs.get("pad_const")
+    )
 
 
 def _ceiling(node: Node) -> float:

@@ -13,7 +13,9 @@ from tosa_ref import DType, Graph, Node, Target, originating
 _MAX_NPU_WINDOW = 64
 
 
-def prepare(graph: Graph, target: Target, apart: Callable[[Node], Any]) -> tuple[Graph, dict[Node, Node]]:
+def prepare(
+    graph: Graph, target: Target, apart: Callable[[Node], Any]
+) -> tuple[Graph, dict[Node, Node]]:
     """An equal graph, and what stands in it for each node. `apart` splits pointwise chains."""
     first: dict[Node, Node] = {}
     second: dict[Node, Node] = {}

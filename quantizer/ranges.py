@@ -25,7 +25,9 @@ def headroom(count: int, bits: int) -> float:
 class Ranges:
     """`assumed` is the range of whatever calibration did not see."""
 
-    def __init__(self, graph: Graph, statistics: Statistics | None, assumed: Interval | None) -> None:
+    def __init__(
+        self, graph: Graph, statistics: Statistics | None, assumed: Interval | None
+    ) -> None:
         self.summaries = statistics.summaries if statistics else {}
         self._assumed = assumed
         self._bounds = Bounds()

@@ -62,7 +62,9 @@ def output_sqnr(quantized: Quantized, sample: Iterable[Sequence[Array]]) -> floa
     real, integer = Executor(quantized.source, KERNELS), Executor(quantized.graph, KERNELS)
     totals = np.zeros((len(quantized.outputs), 2))
     for batch in sample:
-        results = zip(quantized.outputs, real.run(batch), integer.run(_quantize_inputs(quantized, batch)))
+        results = zip(
+            quantized.outputs, real.run(batch), integer.run(_quantize_inputs(quantized, batch))
+        )
         for index, (grid, expected, actual) in enumerate(results):
             if expected.dtype.kind == "f":
                 totals[index] += _energies(expected, grid.dequantize(actual) if grid else actual)
@@ -108,7 +110,9 @@ def layer_errors(quantized: Quantized, sample: Iterable[Sequence[Array]]) -> lis
         if old := by_name.get(name):
             worse = min(old, new, key=lambda layer: layer.own_sqnr)
             together = decibels(1, 10 ** (-old.own_sqnr / 10) + 10 ** (-new.own_sqnr / 10))
-            new = replace(new, op=worse.op, own_sqnr=together, clipped=max(old.clipped, new.clipped))
+            new = replace(
+                new, op=worse.op, own_sqnr=together, clipped=max(old.clipped, new.clipped)
+            )
         by_name[name] = new
     return list(by_name.values())
 
@@ -118,6 +122,8 @@ def _main_origin(node: Node, quantized: Quantized) -> Origin | None:
     if node.op == "INPUT":
         return Origin(node.name, "input")
     steps = [*ordered(node.inputs, quantized.layers), node]
-    work = [step for step in steps if step.dtype.is_float and step.inputs and step.op not in MOVEMENT]
+    work = [
+        step for step in steps if step.dtype.is_float and step.inputs and step.op not in MOVEMENT
+    ]
     products = [step for step in work if step.op in CONVOLUTIONS or step.op == "MATMUL"]
     return next((step.origins[0] for step in reversed(products or work) if step.origins), None)

@@ -116,7 +116,9 @@ def inverse_root(total: Fixed, target: Target, fine: bool) -> Fixed:
 def reciprocal(total: Fixed, least: float, target: Target, fine: bool) -> Fixed:
     """1 / total, for a total that is never below `least`."""
     terms = total.worst / least
-    if terms <= _MOST_TERMS_TO_DIVIDE and not objection(make("INTDIV", total.node, total.node), target):
+    if terms <= _MOST_TERMS_TO_DIVIDE and not objection(
+        make("INTDIV", total.node, total.node), target
+    ):
         # The divisor and the quotient share 30 bits.
         total = widened(total, max(total.scale, least * np.sqrt(terms) / 2**15))
         node = make("INTDIV", int32(1 << 30, total.node), total.node)

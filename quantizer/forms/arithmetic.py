@@ -63,7 +63,9 @@ def multiply(b: Builder, node: Node) -> Fixed:
             x = _negated(x) if factor < 0 else x
             return replace(x, scale=x.scale * min(abs(factor), 1e38))
     if pair := split_constant(node):
-        return _times_constant(b, _factor(b, pair[0]), next(v for v in node.inputs if v is not pair[0]))
+        return _times_constant(
+            b, _factor(b, pair[0]), next(v for v in node.inputs if v is not pair[0])
+        )
     x, y = (_factor(b, operand) for operand in node.inputs)
     if not x.dtype is y.dtype is DType.INT16:
         x, y = plain(x), plain(y)

@@ -37,6 +37,9 @@ def join(b: Builder, node: Node) -> Fixed:
         parts = b.aligned(floats, b.ranges.depths.get(node, 0))
     else:
         parts = [b.exactly(operand, grid) for operand in floats]
+    if grid and grid.bits == 16 and node.op == "CONCAT":
+        # The specification has CONCAT of int16, but Arm's profile check refuses it.
+        parts = [plain(part) for part in parts]
     new = {operand: part.node for operand, part in zip(floats, parts)}
     joined = rebuilt(node, tuple(new.get(v) or b.real(v) for v in node.inputs))
     return max(parts, key=lambda part: part.peak).holding(joined)
@@ -63,7 +66,9 @@ def gather(b: Builder, node: Node) -> Fixed:
         rows = np.s_[:, start : start + 1024]
         levels[rows] = np.rint(values[rows] * (127 / unit / factors[rows]).astype(np.float32))
     whole = np.broadcast_to(levels, table.shape), np.broadcast_to(factors, (*table.shape[:2], 1))
-    rows, scales = (make("GATHER", const(a, t), indices) for a, t in zip(whole, (DType.INT8, DType.INT16)))
+    rows, scales = (
+        make("GATHER", const(a, t), indices) for a, t in zip(whole, (DType.INT8, DType.INT16))
+    )
     product = make("MUL", build("CAST", rows, out_type=DType.INT16), scales)
     return Fixed(product, unit / 127, 0, 127 * 32767)
 
@@ -105,7 +110,9 @@ def _between(b: Builder, x: Fixed, low: float, high: float) -> Fixed:
 @form("PIN")
 def pin(b: Builder, node: Node) -> Fixed:
     grid = Grid.of_pin(node)
-    low, high = ((node.attrs[end] - node.attrs["zero_point"]) * grid.scale for end in ("low", "high"))
+    low, high = (
+        (node.attrs[end] - node.attrs["zero_point"]) * grid.scale for end in ("low", "high")
+    )
     return _between(b, b.exactly(node.inputs[0], grid), low, high)
 
 

@@ -77,7 +77,9 @@ def norm(b: Builder, node: Node) -> Fixed:
     fine = b.plan.grids.get(node) is not None and bool(b.plan.pins)
     # Rounding the squares down can make the result a little larger than its exact bound.
     worst = 1.5 * math.sqrt(math.prod(lengths))
-    return multiplied(x, inverse_root(total, b.target, fine), worst, 2.0**15 - 1 if worst < 64 else _WIDEST)
+    return multiplied(
+        x, inverse_root(total, b.target, fine), worst, 2.0**15 - 1 if worst < 64 else _WIDEST
+    )
 
 
 def _is_steady(b: Builder, node: Node) -> bool:
@@ -89,10 +91,14 @@ def _is_steady(b: Builder, node: Node) -> bool:
     rows = summary.sample
     least = np.sqrt((rows.var(1) if node.attrs["center"] else np.square(rows).mean(1)).min())
     fits = node.attrs["eps"] < magnitude((summary.low, summary.high)) ** 2
-    return bool(fits and value.dtype.bits <= 16 and least * 2**13 > value.worst * math.sqrt(x.shape[-1]) * 4)
+    return bool(
+        fits and value.dtype.bits <= 16 and least * 2**13 > value.worst * math.sqrt(x.shape[-1]) * 4
+    )
 
 
-def _filling_the_word(b: Builder, x: Fixed, floor: Fixed, axes: tuple[int, ...]) -> tuple[Fixed, Fixed]:
+def _filling_the_word(
+    b: Builder, x: Fixed, floor: Fixed, axes: tuple[int, ...]
+) -> tuple[Fixed, Fixed]:
     """Each row, and sqrt(eps) with it, shifted left until the larger of the two has 29 bits."""
     sizes = x.holding(make("ABS", x.node))
     reduces_int32 = objection(make("REDUCE_MAX", sizes.node, axis=axes[0]), b.target) is None
@@ -105,5 +111,7 @@ def _filling_the_word(b: Builder, x: Fixed, floor: Fixed, axes: tuple[int, ...])
         largest = make("ADD", largest, int32(math.ceil(sizes.scale), largest))
     zeros = make("CLZ", make("MAXIMUM", largest, floor.node))
     shift = make("SUB", zeros, int32(3, zeros))
-    x, floor = (Fixed(make("LOGICAL_LEFT_SHIFT", v.node, shift), 1.0, 0, 2.0**29) for v in (x, floor))
+    x, floor = (
+        Fixed(make("LOGICAL_LEFT_SHIFT", v.node, shift), 1.0, 0, 2.0**29) for v in (x, floor)
+    )
     return x, floor

@@ -52,18 +52,27 @@ def convolution(b: Builder, node: Node) -> Fixed:
     if fused:
         return y
     y, shift = b.aligned([y, bias])
-    return Fixed(make("ADD", y.node, reshape(shift.node, (*[1] * (node.rank - 1), bias.size))), y.scale, 0, y.peak + shift.peak)
+    return Fixed(
+        make("ADD", y.node, reshape(shift.node, (*[1] * (node.rank - 1), bias.size))),
+        y.scale,
+        0,
+        y.peak + shift.peak,
+    )
 
 
 def _weights(b: Builder, node: Node, x: Fixed, limit: float, fused: bool) -> IntegerWeights:
     weight, outputs = node.inputs[1], node.shape[-1]
     if b.rehearsal:
         ones = np.ones(outputs)
-        return IntegerWeights(np.broadcast_to(np.int8(1), weight.shape), ones, ones * x.scale / 1e3, ones * 1e5)
+        return IntegerWeights(
+            np.broadcast_to(np.int8(1), weight.shape), ones, ones * x.scale / 1e3, ones * 1e5
+        )
     bias = np.broadcast_to(node.inputs[2].array if fused else 0, outputs).astype(np.float64)
     if not np.isfinite(bias).all() or not math.isfinite(weight.array.sum(dtype=np.float32)):
         where = next((origin.module or origin.node for origin in node.origins), node.op)
-        raise ValueError(f"the weights of {where!r} hold NaN or infinity, which have no integer form")
+        raise ValueError(
+            f"the weights of {where!r} hold NaN or infinity, which have no integer form"
+        )
     depthwise = node.op == "DEPTHWISE_CONV2D"
     scale = np.atleast_1d(np.asarray(x.scale, np.float32))
     if depthwise:
@@ -85,12 +94,16 @@ def _weights(b: Builder, node: Node, x: Fixed, limit: float, fused: bool) -> Int
     key = weight, x.dtype, layer.precision
     if key not in b.cache:
         peak = 2.0**x.dtype.bits - 1
-        b.cache[key] = quantized(replace(layer, bias=0 * bias, input_scale=scale / scale, input_peak=peak))
+        b.cache[key] = quantized(
+            replace(layer, bias=0 * bias, input_scale=scale / scale, input_peak=peak)
+        )
     shared: IntegerWeights = b.cache[key]
     levels = np.rint(bias / (shared.scale * x.scale))
     if (shared.peak + np.abs(levels)).max() > limit:
         return quantized(layer)
-    return IntegerWeights(shared.weight, levels, shared.scale * x.scale, shared.peak + np.abs(levels))
+    return IntegerWeights(
+        shared.weight, levels, shared.scale * x.scale, shared.peak + np.abs(levels)
+    )
 
 
 def _worst_sum(a: Fixed, b: Fixed, terms: int, limit: float) -> float:
@@ -109,13 +122,18 @@ def matmul(b: Builder, node: Node) -> Fixed:
     else:
         left = _operand(b, node, 0)
     if left.dtype is not right.dtype:
-        left, right = (x if x.dtype.bits == 16 else on_grid(x, Grid(DType.INT16, x.scale)) for x in (left, right))
+        left, right = (
+            x if x.dtype.bits == 16 else on_grid(x, Grid(DType.INT16, x.scale))
+            for x in (left, right)
+        )
     limit = 2.0**47 - 1 if left.dtype is DType.INT16 else 2.0**31 - 1
     # Calibration decides the zero points, and the claim must hold whichever they are.
     widest = [replace(x, peak=max(x.peak, 255)) for x in (left, right)]
     _worst_sum(widest[0], widest[1], node.inputs[0].shape[2], limit)
     product = make("MATMUL", left.node, right.node, a_zp=left.zero_point, b_zp=right.zero_point)
-    y = Fixed(product, left.scale * right.scale, 0, node.inputs[0].shape[2] * left.peak * right.peak)
+    y = Fixed(
+        product, left.scale * right.scale, 0, node.inputs[0].shape[2] * left.peak * right.peak
+    )
     if factor is None:
         return y
     factor = factor.holding(reshape(factor.node, (*node.shape[:2], 1)))
