@@ -81,6 +81,20 @@ def test_arm_gives_every_awkward_output():
     assert [y.tolist() for y in outputs.values()] == [[-1, -2], [-1, -2], [1, 2], [5]]
 
 
+@pytest.mark.parametrize(("first", "second"), [("1.0", "0.80"), ("0.80", "1.0")])
+def test_a_file_can_be_written_as_the_other_version(first, second):
+    y = make("RESHAPE", make("NEGATE", tensor(DType.INT8, 2), input_zp=1), shape=(2, 1))
+    model = load(write(model_of(y, version=first).graph, second))
+    assert (model.version, model.run({"x": [3, 4]})["y0"].tolist()) == (second, [[-2], [-3]])
+
+
+def test_fully_connected_becomes_a_convolution_in_1_0():
+    weight, bias = const([[1, 2], [3, -4]], DType.INT4), const([10], DType.INT32)
+    old = model_of(make("FULLY_CONNECTED", tensor(DType.INT8, 1, 2), weight, bias), version="0.80")
+    for model in (old, load(write(old.graph))):
+        assert model.run({"x": [[5, 6]]})["y0"].tolist() == [[27, 1]]
+
+
 def test_writing_is_deterministic():
     assert sample_files() == sample_files()
 
@@ -107,6 +121,17 @@ def test_views_of_one_memory_are_stored_once_aligned_and_read_in_place(version):
         np.testing.assert_array_equal(have, want)
         assert np.shares_memory(have, buffer)
         assert (have.ctypes.data - buffer.ctypes.data) % 8 == 0
+
+
+def test_a_large_file_is_mapped(tmp_path):
+    weights = np.ones(4 << 20, np.float32)
+    (tmp_path / "model.tosa").write_bytes(write(graph_of(const(weights, DType.FP32))))
+    tracemalloc.start()
+    model = load(tmp_path / "model.tosa")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < weights.nbytes / 10
+    np.testing.assert_array_equal(model.run()["y0"], weights)
 
 
 def test_equal_small_constants_are_written_once():

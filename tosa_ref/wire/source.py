@@ -13,7 +13,7 @@ from tosa_ref.wire.schema import IDENTIFIER
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Array
 
 # A smaller file is read instead, which leaves it free to be overwritten.
-_MAPPED_FROM = 64 << 20
+_MAPPED_FROM = 8 << 20
 _LOOKALIKES = {
     rb"....ET\d\d": "an ExecuTorch program (.pte)",
     rb"....TFL3": "a TensorFlow Lite model (.tflite)",

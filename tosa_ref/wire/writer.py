@@ -74,7 +74,10 @@ class _Block:
         graph = legacy.downgrade(graph) if writer.old else legacy.modernize(graph)
         self.unsigned = graph.unsigned if writer.old else frozenset()
         outputs = self._name_ports(graph, exact=title == ENTRY)
+        returned = set(graph.outputs)
         for node in graph.nodes:
+            if node.op in CONSTANTS and not graph.users[node] and node not in returned:
+                continue
             if writer.target and (reason := objection(node, writer.target)):
                 raise TosaError(f"{describe(node)}: {reason}")
             if node.op == "INPUT":
