@@ -88,12 +88,9 @@ def write(bundle: Bundle, folder: Path) -> None:
                 if name in spares and name not in added and not spares[name].exists():
                     os.replace(folder / name, spares[name])
                 os.replace(Path(staging, name), folder / name)
-        except OSError:
-            for name in added:
-                (folder / name).unlink(missing_ok=True)
-            for name, spare in spares.items():
-                if spare.exists():
-                    os.replace(spare, folder / name)
+        except BaseException:
+            if Path(staging, MANIFEST).exists():
+                _roll_back([folder / name for name in added], spares)
             raise
 
     for name, entry in earlier.items():
@@ -101,6 +98,14 @@ def write(bundle: Bundle, folder: Path) -> None:
             spares[name].unlink(missing_ok=True)
             if name not in entries and _entry((folder / name).read_bytes()) == entry:
                 (folder / name).unlink()
+
+
+def _roll_back(added: list[Path], spares: dict[str, Path]) -> None:
+    for path in added:
+        path.unlink(missing_ok=True)
+    for name, spare in spares.items():
+        if spare.exists():
+            os.replace(spare, spare.with_name(name))
 
 
 def _entry(data: bytes) -> dict[str, Any]:

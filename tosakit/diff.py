@@ -10,7 +10,7 @@ from tosa_ref import Array, Node
 from tosa_ref.ops import CONSTANTS
 from tosakit.summary import Inspected, attributes, is_operator, type_text
 
-_FIGURES = "version needs bytes weight_bytes macs peak_live_bytes inputs outputs fault".split()
+_NOT_FIGURES = ("file", "operators", "profiles", "extensions", "check", "vela")
 
 
 def difference(old: Inspected, new: Inspected) -> dict[str, Any]:
@@ -23,7 +23,11 @@ def difference(old: Inspected, new: Inspected) -> dict[str, Any]:
     (old_lines, old_wiring), (new_lines, new_wiring) = _form(old), _form(new)
     return {
         "files": [old.name, new.name],
-        "figures": {k: [before[k], after[k]] for k in _FIGURES if before[k] != after[k]},
+        "figures": {
+            key: [before[key], after[key]]
+            for key in before
+            if key not in _NOT_FIGURES and before[key] != after[key]
+        },
         "operators": {op: pair for op, pair in counts.items() if pair[0] != pair[1]},
         "lines": list(difflib.unified_diff(old_lines, new_lines, lineterm="", n=1))[2:],
         "rewired": old_lines == new_lines and old_wiring != new_wiring,

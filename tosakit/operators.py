@@ -1,6 +1,8 @@
 """Which PyTorch operators a target takes, found by lowering a call of each."""
 
+import warnings
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -27,7 +29,7 @@ these by themselves.
 Each verdict comes from lowering one small call, guessed from the operator's schema: in float32 if
 the operator takes that, with constant weights, and reading only the first result. Other shapes,
 dtypes and arguments may fare otherwise, and `print(program)` has the last word. *Untried* means
-that no valid call could be guessed, and *partly* that the overloads differ. Whatever is not
+only that no valid call could be guessed, and *partly* that the overloads differ. Whatever is not
 delegated runs in PyTorch. For the reasons, and for other targets, run `tosakit ops --target T`.
 """
 
@@ -41,11 +43,12 @@ class Support(NamedTuple):
 
 def support(target: Target, containing: str = "") -> list[Support]:
     """A row for each operator whose name contains the text."""
-    return [
-        _row(name, overloads, target)
-        for name, overloads in sorted(_operators().items())
-        if containing.lower() in name.lower()
-    ]
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        return [
+            _row(name, overloads, target)
+            for name, overloads in sorted(_operators().items())
+            if containing.lower() in name.lower()
+        ]
 
 
 def manual_page() -> str:
@@ -71,30 +74,35 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
 def _operators() -> dict[str, list[OpOverload]]:
     """The overloads worth trying of each operator: all that are lowered or core, else one."""
     found: dict[str, list[OpOverload]] = defaultdict(list)
-    core = [
-        op
-        for name in torch._C._dispatch_get_all_op_names()
-        if name.startswith("aten::")
-        for packet, _, overload in [name.removeprefix("aten::").partition(".")]
-        if torch.Tag.core
-        in (op := getattr(getattr(torch.ops.aten, packet), overload or "default")).tags
-    ]
-    for entry in (*LOWERINGS, *core):
+    for entry in (*LOWERINGS, *_core_operators()):
         if isinstance(entry, OpOverloadPacket):
             found[str(entry)] += [getattr(entry, name) for name in entry.overloads()]
         elif isinstance(entry, OpOverload):
             found[str(entry.overloadpacket)].append(entry)
         else:
             found[f"higher_order.{entry.__name__}"] = []
-    for op in sorted(decomposition_table, key=str):
-        name = str(getattr(op, "overloadpacket", ""))
+    for op in sorted((op for op in decomposition_table if isinstance(op, OpOverload)), key=str):
+        name = str(op.overloadpacket)
         public = name.startswith("aten.") and "._" not in name and "backward" not in name
         if public and _is_functional(op) and (name not in found or op._overloadname == "default"):
             found[name].append(op)
     usable = {
         name: sorted(set(filter(_is_functional, ops)), key=str) for name, ops in found.items()
     }
-    return {name: ops for name, ops in usable.items() if ops or not found[name]}
+    return {
+        name: ops
+        for name, ops in usable.items()
+        if (ops or not found[name]) and not name.startswith("prims.")
+    }
+
+
+def _core_operators() -> Iterator[OpOverload]:
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("aten::"):
+            packet, _, overload = name.removeprefix("aten::").partition(".")
+            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            if torch.Tag.core in op.tags:
+                yield op
 
 
 def _is_functional(op: OpOverload) -> bool:

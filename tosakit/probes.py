@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import warnings
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from lowering import Captured, Signature, TensorSpec
 
-_INDICES = {"index", "indices", "offsets", "target"}
+_INDICES = {"index", "indices", "offsets"}
 _MASKS = {"mask", "condition"}
 _CONSTANTS = {"weight", "bias", "running_mean", "running_var"}
 _STEPS = {"stride", "dilation", "groups", "num_groups", "group", "step", "length", "dim1", "k"}
@@ -23,8 +22,9 @@ _ZEROS = {"padding", "output_padding", "dim0", "index", "start", "source", "redu
 
 @dataclass(frozen=True)
 class _Guess:
-    """Every side of every tensor is 2, so that most operands fit each other."""
+    """All sides of all tensors are equal, so that most operands fit each other."""
 
+    side: int
     dtype: torch.dtype
     rank: int
     other_rank: int
@@ -38,10 +38,13 @@ class _Guess:
                 return None
             kind = kind.removeprefix("Optional[").removesuffix("]")
         if "Tensor" in kind:
-            rank = 1 if name in _CONSTANTS - {"weight"} else self.rank if first else self.other_rank
-            dtype = torch.long if name in _INDICES else torch.bool if name in _MASKS else self.dtype
+            flat = name in _CONSTANTS - {"weight"} or (name in _INDICES and "List" in kind)
+            rank = 1 if flat else self.rank if first else self.other_rank
+            classes = name == "target" and rank < self.rank
+            dtype = torch.long if name in _INDICES or classes else self.dtype
+            dtype = torch.bool if name in _MASKS else dtype
             count = 1 if name in _INDICES else 2
-            tensors = [torch.ones([2] * rank, dtype=dtype) for _ in range(count)]
+            tensors = [torch.ones([self.side] * rank, dtype=dtype) for _ in range(count)]
             return tensors if kind.startswith("List") else tensors[0]
         number = 1 if name in _STEPS else 0 if name in _ZEROS else 2
         if kind == "List[int]":
@@ -50,14 +53,15 @@ class _Guess:
             return [number] * (schema.N or self.length)
         if name in ("dim", "dimension", "destination"):
             return -1
-        return {"int": number, "number": number, "float": 0.5, "bool": False}[kind]
+        plain = {"float": 0.5, "bool": False, "str": "mean", "ScalarType": torch.int8}
+        return {"int": number, "number": number, **plain}[kind]
 
 
 _GUESSES = [
-    _Guess(dtype, rank, other, length)
-    for dtype in (torch.float32, torch.int32, torch.bool)
+    _Guess(side, dtype, rank, other, length)
+    for side, dtype in ((2, torch.float32), (2, torch.long), (4, torch.float32), (3, torch.float32))
     for rank in (4, 3, 2, 5, 1)
-    for other in dict.fromkeys((rank, 1, 2, 0))
+    for other in dict.fromkeys((rank, 1, 2, rank - 1))
     for length in dict.fromkeys((max(rank - 2, 1), rank, 1, 6))
 ]
 
@@ -73,14 +77,16 @@ def probe(op: OpOverload) -> Captured | None:
             given = {s.name: guess.argument(s, s is needed[0]) for s in needed}
         except KeyError:
             return None
-        form = repr(pytree.tree_map_only(torch.Tensor, lambda t: (t.ndim, t.dtype), given))
+        if "training" in given:
+            # Batch norm with neither running statistics nor training crashes PyTorch.
+            given["training"] = "momentum" in given and "running_mean" not in given
+        form = repr(pytree.tree_map_only(torch.Tensor, lambda t: (t.shape, t.dtype), given))
         if form in tried:
             continue
         tried.add(form)
         try:
-            with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-                result = op(**given)
-        except (RuntimeError, TypeError, ValueError, IndexError):
+            result = op(**given)
+        except Exception:  # PyTorch refuses arguments with errors of every kind.
             continue
         return _graph(op, given, result)
     return None

@@ -132,7 +132,7 @@ def macs(node: Node) -> int:
 
 
 def peak_live_bytes(graph: Graph) -> int:
-    """The most that the entry block's tensors hold at once, in the file's order, constants aside."""
+    """The most that the entry block's tensors hold at once, in file order, constants aside."""
     last_use = {v: node for node in graph.nodes for v in (node, *node.operands)}
     outputs = set(graph.outputs)
     sizes = {n: byte_size(n) for n in graph.nodes if n.op not in CONSTANTS and n.results is None}

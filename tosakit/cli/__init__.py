@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from inspect import cleandoc
 from typing import Annotated
 
@@ -49,7 +50,9 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="tosakit")
+        # PyTorch warns of its own use of things that it has deprecated.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            app(arguments, prog_name="tosakit")
     except Exception as error:
         if os.environ.get("TOSAKIT_TRACEBACK"):
             raise

@@ -104,7 +104,7 @@ def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
     if path.suffix == ".npy":
         if len(arrays) != 1:
             raise ValueError(f"a .npy file holds one array, and there are {len(arrays)}: use .npz")
-        np.save(buffer, *arrays.values())
+        np.save(buffer, next(iter(arrays.values())))
     else:
         # np.savez takes names as keywords, and so refuses some, such as "file".
         with zipfile.ZipFile(buffer, "w") as archive:

@@ -1,5 +1,6 @@
 """`tosakit compile`, `ops` and `demo`: the commands that need the compiler."""
 
+import os
 import zipfile
 from collections import Counter
 from contextlib import nullcontext
@@ -160,19 +161,20 @@ def ops(
       tosakit ops pool --target ethos-u55-128
     """
     chosen = Target.parse(target)
+    # Some of the operators that are tried log that they are in beta.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     with working("Trying each operator"):
         from tosakit import operators
 
-        page = operators.manual_page() if markdown else ""
-        rows = [] if markdown else operators.support(chosen, containing)
-    if markdown:
-        return say(page)
-    if not rows:
+        found = operators.manual_page() if markdown else operators.support(chosen, containing)
+    if isinstance(found, str):
+        say(found)
+        return
+    if not found:
         raise ValueError(f"no listed operator has {containing!r} in its name")
-    table(rows, ("operator", "route", "delegated", "reason"))
-    counts = Counter(row.verdict for row in rows)
+    table(found, ("operator", "route", "delegated", "reason"))
+    counts = Counter(row.verdict for row in found)
     say(f"\n{chosen}: " + ", ".join(f"{count} {word}" for word, count in counts.most_common()))
-    return None
 
 
 def demo(

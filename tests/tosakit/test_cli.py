@@ -1,0 +1,174 @@
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tosa_ref
+import tosakit
+from tests.support import INT, U55, sqnr
+from tests.tosakit.samples import FIXTURES, Accumulator, convnet, file_of, ramp
+from tosa_ref import DType, make, placeholder
+from tosakit.cli.arrays import samples
+
+IMAGE = ramp(1, 2, 6, 6)
+A, B = np.arange(6.0).reshape(2, 3), np.ones((2, 3), np.float32)
+
+
+def exported(model, *args, **kwargs):
+    torch.export.save(torch.export.export(model, args, kwargs), "model.pt2")
+    return "model.pt2"
+
+
+@pytest.fixture
+def subtraction(cli):
+    a, b = (placeholder(name, DType.FP32, (2, 3)) for name in "ab")
+    Path("sub.tosa").write_bytes(file_of([a, b], [make("SUB", a, b)], ["file"]))
+    np.save("a.npy", np.asfortranarray(A))
+    np.save("b.npy", B.astype(">f4"))
+    np.savez("ordered.npz", A, B)
+    np.savez_compressed("named.npz", b=B, a=A)
+    return "sub.tosa"
+
+
+def test_help_and_version(cli):
+    assert re.fullmatch(r"tosakit \d+\.\d+\.\d+\n", cli("--version").out)
+    for command in ("compile", "run", "inspect", "ops", "demo"):
+        assert command in cli("--help").out
+        assert f"\n    tosakit {command}" in cli(command, "--help").out
+    assert "Missing" in cli("run", status=2).err
+
+
+@pytest.mark.parametrize(
+    "arguments", ["a.npy b.npy", "b=b.npy a=a.npy", "b.npy a=a.npy", "ordered.npz", "named.npz"]
+)
+def test_run_takes_arrays_as_numpy_saves_them(cli, subtraction, arguments):
+    assert "float32[2, 3]" in cli("run", subtraction, *arguments.split(), "-o", "y.npz").out
+    np.testing.assert_array_equal(np.load("y.npz")["file"], A - B)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("a.npy", "input 'b' is missing"),
+        ("a.npy b.npy b.npy", "3 arrays were given"),
+        ("a.npy c=b.npy", "there is no input 'c': the model takes 'a', 'b'"),
+        ("named.npz a=a.npy", "'a' is given twice"),
+        ("a=named.npz b.npy", "names one input"),
+        ("a.npy absent.npy", "absent.npy: No such file"),
+        ("a.npy sub.tosa", "not a .npy or .npz file"),
+        ("a.npy objects.npy", "cannot read 'objects.npy'"),
+        ("a.npy cut.npy", "cannot read 'cut.npy'"),
+        ("a.npy words.npy", "other than arrays of numbers"),
+        ("a.npy turned.npy", "input 'b' is float32[3, 2]"),
+    ],
+)
+def test_bad_arrays_are_named_and_nothing_is_lost(cli, subtraction, arguments, message):
+    np.save("objects.npy", np.array([{}]))
+    np.save("words.npy", np.array(["a"]))
+    np.save("turned.npy", B.T)
+    Path("cut.npy").write_bytes(Path("b.npy").read_bytes()[:-4])
+    Path("y.npz").write_bytes(b"earlier")
+    assert message in cli("run", subtraction, *arguments.split(), "-o", "y.npz", status=1).err
+    assert Path("y.npz").read_bytes() == b"earlier"
+
+
+def test_run_a_program_with_timings(cli):
+    x = ramp(2, 4)
+    np.savez("x.npz", anything=x.double().numpy())
+    out = cli("run", FIXTURES / "v1_fallback", "x.npz", "-o", "y.npz", "--timings").out
+    assert re.search(r"%.*'first'.* \(samples\.py:\d+\)", out)
+    expected = tosakit.load(FIXTURES / "v1_fallback")(x)
+    np.testing.assert_equal(dict(np.load("y.npz")), {k: v.numpy() for k, v in expected.items()})
+    assert "use .npz" in cli("run", FIXTURES / "v1_fallback", "x.npz", "-o", "y.npy", status=1).err
+    np.save("whole.npy", np.ones((2, 4), np.uint8))
+    assert "is uint8" in cli("run", FIXTURES / "v1_fallback", "whole.npy", status=1).err
+
+
+def test_calibration_samples_are_stacked_or_batched():
+    data = np.arange(15).reshape(5, 3)
+    assert [x.tolist() for (x,) in samples({"x": data}, [(3,)])] == data.tolist()
+    assert [x[:, 0].tolist() for (x,) in samples({"x": data}, [(2, 3)])] == [
+        [0, 3],
+        [6, 9],
+        [12, 0],
+    ]
+    with pytest.raises(ValueError, match=r"expected \[N, 2, 4\] or \[N, 4\]"):
+        samples({"x": data}, [(2, 4)])
+    with pytest.raises(ValueError, match="5 for 'x', 4 for 'y'"):
+        samples({"x": data, "y": data[1:]}, [(3,), (3,)])
+
+
+def test_compile_for_an_npu_then_run(cli):
+    model = exported(convnet(), IMAGE)
+    assert "--calibration" in cli("compile", model, "-t", INT, "-o", "out", status=1).err
+    np.savez("data.npz", images=ramp(8, 2, 6, 6).double().numpy())
+    options = f"-t {U55} -c data.npz -o out --memory-mode Sram_Only --html page.html"
+    out = cli("compile", model, *options.split()).out
+    assert "cycles" in out and "least accurate layers" in out
+    assert "Sram_Only" in Path("page.html").read_text()
+    assert json.loads(cli("inspect", "out", "--json").out)["delegates"][0]["vela"]["cycles"] > 0
+    np.save("x.npy", IMAGE.numpy())
+    cli("run", "out", "x.npy", "-o", "y.npy")
+    assert sqnr(convnet()(IMAGE).detach(), torch.from_numpy(np.load("y.npy"))) > 25
+
+
+def test_compile_with_keywords_ids_and_precision(cli):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.head = nn.Embedding(10, 4), nn.Linear(4, 4)
+
+        def forward(self, ids, times, *, offset):
+            return self.head(self.table(ids) * times + offset)
+
+    module, ids, offsets = Model().eval(), torch.randint(10, (6, 3)), torch.randn(6, 1, 3, 4)
+    model = exported(module, ids[:1], 2, offset=offsets[0])
+    np.savez("data.npz", offset=offsets.numpy(), ids=ids.int().numpy())
+    cli("compile", model, *f"-t {INT}+int16 -c data.npz -o out --precision head=16".split())
+    assert tosakit.load("out").delegates[0].outputs[0].dtype == np.int16
+    np.savez("x.npz", ids[:1].numpy(), offset=offsets[0].numpy())
+    cli("run", "out", "x.npz", "-o", "y.npy")
+    expected = module(ids[:1], 2, offset=offsets[0]).detach()
+    assert sqnr(expected, torch.from_numpy(np.load("y.npy"))) > 25
+
+
+def test_compile_options_and_refusals(cli):
+    model = exported(Accumulator().requires_grad_(False), ramp(2, 4))
+    kept = "compile", model, "-o", "out", "--keep-on-host", "middle"
+    assert "'middle'" in cli(*kept, "--whole", status=1).err
+    assert "for an NPU" in cli(*kept, "--memory-mode", "Sram_Only", status=1).err
+    assert "PATH=16" in cli(*kept, "--precision", "first", status=1).err
+    torch.save({}, "weights.pt")
+    assert "torch.export.save" in cli("compile", "weights.pt", "-o", "out", status=1).err
+    assert not Path("out").exists()
+    assert "2 delegates, 1 operator on the host" in cli(*kept).out
+    cli("compile", exported(convnet(), IMAGE), "-o", "out", "--nhwc")
+    assert tosakit.load("out").delegates[0].inputs[0].shape == (1, 6, 6, 2)
+
+
+def test_demo(cli):
+    out = cli("demo").out
+    assert min(map(int, re.search(r"float gets (\d+) right and int8 (\d+)", out).groups())) > 180
+    assert float(re.search(r"against float is (\S+) dB", out)[1]) > 25
+    assert tosa_ref.load("demo.tosa", target=INT).graph.inputs[0].dtype is DType.INT8
+
+
+def test_ops_depend_on_the_target(cli):
+    def verdicts(text, target):
+        rows = [line.split() for line in cli("ops", text, "-t", target).out.splitlines()]
+        return {row[0]: row[2] for row in rows if row and row[0].startswith("aten.")}
+
+    assert verdicts("conv2d", INT)["aten.conv2d"] == "yes"
+    assert verdicts("bitwise_and", INT) != verdicts("bitwise_and", "TOSA-1.0+FP")
+    assert verdicts("nonzero", "TOSA-1.0+FP")["aten.nonzero"] == "no"
+    assert "no listed operator" in cli("ops", "nonesuch", status=1).err
+
+
+def test_the_operator_page_is_current(cli):
+    page = Path(__file__).parents[2] / "docs" / "operators.md"
+    stale = "run: tosakit ops --markdown > docs/operators.md"
+    assert cli("ops", "--markdown").out == page.read_text(), stale

@@ -1,0 +1,140 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.tosakit import samples
+from tests.tosakit.samples import FIXTURES, HOSTILE, convolution_file, file_of
+from tosa_ref import DType, const, make, placeholder
+from tosakit.summary import macs
+
+PUBLIC = sorted((Path(__file__).parents[3] / "shared" / "public").glob("*.tosa"))
+
+
+def written(data, name="a.tosa"):
+    Path(name).write_bytes(data)
+    return name
+
+
+@pytest.mark.parametrize(("version", "needs"), [("1.0", "TOSA-1.0+FP"), ("0.80", "TOSA-0.80+MI")])
+def test_figures(cli, version, needs):
+    summary = json.loads(cli("inspect", written(convolution_file(version=version)), "--json").out)
+    assert summary["version"].startswith(version)
+    assert summary["needs"] == needs
+    assert summary["inputs"] == [{"name": "x", "dtype": "fp32", "shape": [1, 8, 8, 3]}]
+    assert summary["outputs"] == [{"name": "y", "dtype": "fp32", "shape": [1, 6, 6, 4]}]
+    assert summary["operators"] == {"CONV2D": 1, "CLAMP": 1}
+    assert summary["macs"] == 6 * 6 * 4 * 27
+    assert 0 <= summary["weight_bytes"] - 4 * (4 * 27 + 4) <= 8  # 1.0 adds the zero points
+    assert summary["peak_live_bytes"] == 4 * (8 * 8 * 3 + 6 * 6 * 4)
+
+
+def test_macs_of_each_product():
+    def ones(*shape):
+        return const(np.ones(shape), DType.FP32)
+
+    x, window = ones(1, 5, 5, 2), {"pad": (0,) * 4, "stride": (1, 1), "dilation": (1, 1)}
+    assert macs(make("DEPTHWISE_CONV2D", x, ones(3, 3, 2, 2), ones(4), **window)) == 9 * 4 * 9
+    spread = make("TRANSPOSE_CONV2D", x, ones(4, 3, 3, 2), ones(4), out_pad=(0,) * 4, stride=(2, 2))
+    assert macs(spread) == 25 * 2 * 4 * 9
+    assert macs(make("MATMUL", ones(2, 3, 4), ones(2, 4, 5))) == 2 * 3 * 4 * 5
+
+
+def test_the_listing_has_shapes_attributes_and_origins(cli):
+    out = cli("inspect", written(convolution_file()), "--list").out
+    (line,) = [line for line in out.splitlines() if "= CONV2D(" in line]
+    assert all(part in line for part in ("[1, 6, 6, 4]", "stride=[1, 1]", "block.conv net.py:12"))
+
+
+def test_a_check_against_a_target(cli):
+    name = written(convolution_file())
+    assert "TOSA-1.0+FP takes this file" in cli("inspect", name, "-t", "TOSA-1.0+FP").out
+    refused = cli("inspect", name, "-t", "TOSA-1.0+INT", "--list", status=1)
+    assert "CONV2D 'block.conv'" in refused.out and "^^^ CLAMP of fp32 needs +FP" in refused.out
+    assert "is TOSA 1.0, not 0.80" in cli("inspect", name, "-t", "TOSA-0.80+MI", status=1).err
+    assert "unknown target" in cli("inspect", name, "-t", "gpu", status=1).err
+
+
+def test_an_invalid_file_shows_what_can_be_read(cli):
+    outcome = cli("inspect", written(samples.illegal_file()), "--list", status=1)
+    lines = outcome.out.splitlines()
+    assert "= ABS(" in lines[lines.index("  ^^^ TOSA 1.0 has no ABS of int8") - 1]
+    assert "INVALID at operator 1" in outcome.out and "a.tosa is invalid" in outcome.err
+
+    *_, last, mark = cli(
+        "inspect", written(samples.unreadable_file()), "-l", status=1
+    ).out.splitlines()
+    assert "= EXP(" in last and mark.startswith("  ^^^ reading stopped: EXP")
+    assert json.loads(cli("inspect", "a.tosa", "--json", status=1).out)["fault"]["operator"] == 1
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [(b"", "empty"), (b"PK\x03\x04....", "zip"), (convolution_file()[:40], "")],
+    ids=["empty", "zip", "cut"],
+)
+def test_other_files_get_one_line(cli, data, message):
+    outcome = cli("inspect", written(data), status=1)
+    assert outcome.err.startswith("error: ") and outcome.err.count("\n") == 1
+    assert message in outcome.err
+
+
+def test_a_diff_finds_operators_weights_and_wiring(cli):
+    def diff(old, new, *options):
+        return cli("inspect", written(old), "--diff", written(new, "b.tosa"), *options).out
+
+    base = convolution_file()
+    assert diff(base, base) == "The operators and constants are the same.\n"
+    shorter = json.loads(diff(base, convolution_file(clamped=False), "--json"))
+    assert shorter["operators"] == {"CLAMP": [1, 0]}
+    assert [line[0] for line in shorter["lines"] if "CLAMP" in line] == ["-"]
+    reweighted = diff(base, convolution_file(weight=2.0)).splitlines()
+    assert [line[0] for line in reweighted if "CONV2D" in line] == ["-", "+"]
+
+    a, b = (placeholder(name, DType.FP32, (2,)) for name in "ab")
+    swapped = (file_of([a, b], [make("SUB", *pair)]) for pair in ((a, b), (b, a)))
+    assert "connected differently" in diff(*swapped)
+
+
+def test_names_stay_text_in_the_terminal(cli):
+    name = written(convolution_file(name=HOSTILE, module=HOSTILE))
+    out = cli("inspect", name, "--list", "-t", "TOSA-1.0+INT", status=1).out
+    assert "[red]$data\\x1b[2J:smile:\\n" in out
+    assert json.loads(cli("inspect", name, "--json").out)["inputs"][0]["name"] == HOSTILE
+
+
+def test_saved_programs(cli):
+    out = cli("inspect", FIXTURES / "v1_int8").out
+    assert all(part in out for part in ("TOSA-1.0+INT", "zero point", "least accurate layers"))
+    shown = json.loads(cli("inspect", FIXTURES / "v1_fallback", "--json").out)
+    assert len(shown["delegates"]) == 2
+    assert shown["fallbacks"][0]["reason"] in cli("inspect", FIXTURES / "v1_fallback").out
+    assert "no manifest.json" in cli("inspect", ".", status=1).err
+
+
+def test_inspecting_and_running_a_file_import_no_torch(tmp_path):
+    (tmp_path / "a.tosa").write_bytes(convolution_file())
+    np.save(tmp_path / "x.npy", np.ones((1, 8, 8, 3)))
+    for arguments in (
+        ["inspect", FIXTURES / "v1_fallback", "--html", "p.html"],
+        ["run", "a.tosa", "x.npy"],
+    ):
+        command = [sys.executable, "-X", "importtime", "-m", "tosakit", *arguments]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+        imported = {line.split()[-1] for line in done.stderr.splitlines()}
+        assert "tosa_ref" in imported and "torch" not in imported
+
+
+def test_every_file_at_hand_inspects_and_runs(cli):
+    for path in [*FIXTURES.glob("*/*.tosa"), *PUBLIC]:
+        summary = json.loads(cli("inspect", path, "--json").out)
+        assert summary["inputs"]
+        if "lstm" not in path.name:
+            dtypes = {"fp32": np.float64, "int8": np.int64}
+            np.savez("x.npz", *(np.ones(p["shape"], dtypes[p["dtype"]]) for p in summary["inputs"]))
+            cli("run", path, "x.npz", "-o", "y.npz")
+            shapes = [list(array.shape) for array in np.load("y.npz").values()]
+            assert shapes == [port["shape"] for port in summary["outputs"]]
