@@ -49,7 +49,10 @@ def _trace(
     def call(*tensors: torch.Tensor) -> Any:
         given = iter(tensors)
         args, kwargs = spec.unflatten([next(given) if isinstance(v, Slot) else v for v in leaves])
-        return (operator.decompose if composite else _table()[operator])(*args, **kwargs)
+        result = (operator.decompose if composite else _table()[operator])(*args, **kwargs)
+        return (
+            tuple(result) if isinstance(result, tuple) else result
+        )  # A named one would be traced.
 
     try:
         with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), torch.no_grad():

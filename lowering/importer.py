@@ -26,6 +26,7 @@ from tosa_ref import Target, TosaError
 aten = torch.ops.aten
 _MAX_DECOMPOSITION_DEPTH = 12
 _UNFOLDED = object()
+_METADATA_CHECK = aten._assert_tensor_metadata.default
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,8 @@ class Importer:
             for node in module.graph.nodes:
                 if node.op == "get_attr":
                     known[node] = getattr(module, node.target)
-                elif node.op == "call_function":
-                    if node.target is not aten._assert_tensor_metadata.default:
-                        known[node] = self.convert(node, known.__getitem__)
+                elif node.op == "call_function" and node.target is not _METADATA_CHECK:
+                    known[node] = self.convert(node, known.__getitem__)
         finally:
             self._depth -= 1
         return fx.map_arg(module.graph.output_node().args[0], known.__getitem__)

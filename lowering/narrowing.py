@@ -16,10 +16,11 @@ aten = torch.ops.aten
 # What an integer input is taken to stay within when claiming operators. Each call is checked
 # against the widest range that its delegate can then prove exact.
 _NOMINAL = 1 << 20
-_INDEX_ARGUMENTS = frozenset({"index", "indices", "target"})
+_NOMINAL_FOR_MASKS = 1 << 4  # Leaves room to sum them in fp32.
+_INDEX_ARGUMENTS = frozenset({"index", "indices", "target", "offsets"})
 _MOVES = frozenset(
-    getattr(aten, name)
-    for name in ["cat", "stack", "clone", "repeat", "flip", "roll", "constant_pad_nd", "pad", "_to_copy", "_unsafe_view"]
+    {aten.cat, aten.stack, aten.clone, aten.repeat, aten.flip, aten.roll, aten.pad}
+    | {aten.constant_pad_nd, aten._to_copy, aten._unsafe_view}
 )
 
 
@@ -86,7 +87,9 @@ class Narrowing:
             )
             return (-_NOMINAL, _NOMINAL) if trusted else (info.min, info.max)
         seen = (int(example.min()), int(example.max())) if example.numel() else (0, 0)
-        return hull((-_NOMINAL, _NOMINAL), seen)
+        is_mask = hull(seen, (0, 1)) == (0, 1) and node not in self._state
+        nominal = _NOMINAL_FOR_MASKS if is_mask else _NOMINAL
+        return hull((-nominal, nominal), seen)
 
     def objection(self, node: fx.Node) -> str | None:
         """Why a node must keep its 64 bits, if it must."""

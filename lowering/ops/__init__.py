@@ -18,5 +18,8 @@ from lowering.ops import (  # noqa: F401
     recurrent,
     reductions,
     resizing,
+    sampling,
+    searching,
     shapes,
+    special,
 )

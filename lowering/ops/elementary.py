@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from numpy.polynomial import Chebyshev, Polynomial
 
+from lowering.build import scalar_value
 from lowering.ops.arithmetic import floor, is_odd, signbit
 from lowering.ops.exact import last_bit_matters, square_root
 from lowering.registry import Unsupported, call, lowers
@@ -91,8 +92,10 @@ def _multiplied(x: Value, count: int) -> Value:
 
 @lowers(aten.pow, prims.pow, promote=True)
 def power(base: Operand, exponent: Operand) -> Value:
-    if isinstance(exponent, Value) and exponent.array is not None and exponent.size == 1:
-        return power(base, exponent.array.item()).reshape(*call().shape)
+    if isinstance(base, Value) and isinstance(exponent, Value):
+        known = scalar_value(exponent.node)
+        if known is not None and abs(known) != 0.5:  # Only a Python 0.5 means a square root.
+            return power(base, known).with_rank(max(base.rank, exponent.rank))
     model = next(x for x in (base, exponent) if isinstance(x, Value))
     if isinstance(base, Value) and not isinstance(exponent, Value):
         if exponent == 0:

@@ -11,10 +11,10 @@ from lowering.value import Value, select
 aten = torch.ops.aten
 
 _STEPS = frozenset(
-    getattr(aten, name)
-    for name in ["floor", "ceil", "trunc", "fix", "round", "frac", "eq", "ne", "lt", "le", "gt", "ge", "remainder", "fmod"]
+    {aten.floor, aten.ceil, aten.trunc, aten.fix, aten.round, aten.frac, aten.remainder, aten.fmod}
+    | {aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
 )
-_PASSES_ON = frozenset(getattr(aten, name) for name in ["add", "sub", "neg", "abs", "clamp", "clone"])
+_PASSES_ON = frozenset({aten.add, aten.sub, aten.mul, aten.neg, aten.abs, aten.clamp, aten.clone})
 _CASTS = frozenset({aten.to, aten._to_copy, aten.type_as, torch.ops.prims.convert_element_type})
 
 

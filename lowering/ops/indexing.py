@@ -141,15 +141,14 @@ class _Selection(NamedTuple):
     """The permutation that brought the indexed axes together."""
 
 
-def _is_mask(index: Value, traced: Any) -> bool:
-    return index.dtype is DType.BOOL or traced.meta["val"].dtype is torch.uint8
-
-
 def _by_axis(indices: Sequence[Value | None]) -> dict[int, Value]:
     """The integer index of each indexed axis. A known mask stands for its true positions."""
     flat: list[Value | None] = []
-    for index, traced in zip(indices, call().node.args[1]):  # type: ignore[arg-type]
-        if index is None or not _is_mask(index, traced):
+    traced = next(operand for operand in call().node.args if isinstance(operand, list))
+    if any(v is not None and v.meta["val"].dtype is torch.uint8 for v in traced):
+        raise Unsupported("it takes a uint8 tensor as a mask")
+    for index in indices:
+        if index is None or index.dtype is not DType.BOOL:
             flat.append(index)
         elif index.array is None or index.rank == 0:
             raise Unsupported("how many elements its mask selects depends on the data")
@@ -209,3 +208,26 @@ def index_put(
 def one_hot(index: Value, num_classes: int = -1) -> Value:
     classes = constant(np.arange(num_classes), DType.INT32)
     return checked(index, num_classes).unsqueeze(-1).eq(classes)
+
+
+@lowers(aten.put.default)
+def put_flat(x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
+    how = "sum" if accumulate else None
+    y = index_reduce(x.reshape(-1), 0, from_the_end(index, x.size), source.reshape(-1), how)
+    return y.reshape(*x.shape)
+
+
+def _clamped(x: Value, indices: Sequence[Value | None]) -> list[Value | None]:
+    return [None if v is None else v.clamp(-n, n - 1) for v, n in zip(indices, x.shape)]
+
+
+@lowers(aten._unsafe_masked_index.default)
+def masked_index(x: Value, mask: Value, indices: Sequence[Value | None], fill: float) -> Value:
+    return select(mask, index(x, _clamped(x, indices)), as_result(fill))
+
+
+@lowers(aten._unsafe_masked_index_put_accumulate.default)
+def masked_index_add(
+    x: Value, mask: Value, indices: Sequence[Value | None], values: Value
+) -> Value:
+    return index_put(x, _clamped(x, indices), select(mask, values, 0), accumulate=True)

@@ -64,6 +64,20 @@ def addmm(bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) ->
     return y + bias * beta if beta else y
 
 
+@lowers(aten.addbmm.default)
+def addbmm(bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
+    a, b = a.move(0, 1).reshape(a.shape[1], -1), b.reshape(-1, b.shape[2])
+    return addmm(bias, a, b, beta, alpha)
+
+
+@lowers(aten.bilinear.default)
+def bilinear(a: Value, b: Value, weight: Value, bias: Value | None = None) -> Value:
+    outputs, left, right = weight.shape
+    rows = linear(b, weight.reshape(-1, right)).reshape(-1, outputs, left)
+    y = _product(rows, a.reshape(-1, left, 1)).reshape(*a.shape[:-1], outputs)
+    return y if bias is None else y + bias
+
+
 @lowers(aten.scaled_dot_product_attention.default)
 def attention(
     query: Value,

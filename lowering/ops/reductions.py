@@ -151,13 +151,16 @@ def _scan(x: Value, dim: int, combine: Callable[[Value, Value], Value], neutral:
     return x
 
 
-@lowers(aten.cumsum.default)
-def cumsum(x: Value, dim: int, dtype: object = None) -> Value:
-    x = as_result(x).wide()
+def running_total(x: Value, dim: int) -> Value:
     if call().quantized and x.dtype.is_float and x.rank and x.shape[dim] <= _MAX_TRIANGLE:
         triangle = constant(np.tri(x.shape[dim]).T, x.dtype)
         return matmul(x.move(dim, -1), triangle).move(-1, dim)
     return _scan(x, dim, Value.__add__, 0)
+
+
+@lowers(aten.cumsum.default)
+def cumsum(x: Value, dim: int, dtype: object = None) -> Value:
+    return running_total(as_result(x).wide(), dim)
 
 
 @lowers(aten.cumprod.default)

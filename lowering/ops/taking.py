@@ -104,9 +104,9 @@ def from_the_end(index: Value, length: int) -> Value:
     return index + (index < 0).cast(index.dtype) * length
 
 
-def _require_few(pairs: int) -> None:
+def require_few(pairs: int) -> None:
     if pairs > _MAX_PAIRS:
-        raise Unsupported("TOSA cannot scatter to repeated indices, and there are too many to test")
+        raise Unsupported(f"in TOSA it would have to test {pairs:,} pairs of elements")
 
 
 def _are_distinct(index: Value) -> bool:
@@ -136,7 +136,7 @@ def put(x: Value, index: Value, updates: Value) -> Value:
         return operator("GATHER", both, constant(sources, DType.INT32))
     if _are_distinct(index):
         return operator("SCATTER", x, index.cast(DType.INT32), updates)
-    _require_few(batch * count * count)
+    require_few(batch * count * count)
     # Each write that a later one replaces goes to a spare row of its own.
     index, order = checked(index, length), constant(np.arange(count), DType.INT32)
     again = index.unsqueeze(2).eq(index.unsqueeze(1)) & (order > order.unsqueeze(1))
@@ -168,7 +168,7 @@ def accumulate(x: Value, index: Value, updates: Value, how: str, include_self: b
     if include_self and how != "mean" and _are_distinct(index):
         old = operator("GATHER", x, index.cast(DType.INT32))
         return put(x, index, operator(combination, old, updates))
-    _require_few(length * updates.size)
+    require_few(length * updates.size)
     places = constant(np.arange(length).reshape(1, -1, 1, 1), DType.INT32)
     hits = places.eq(checked(index, length).reshape(x.shape[0], 1, -1, 1))
     y = select(hits, updates.unsqueeze(1), neutral).reduce(reduction, [2]).without([2])

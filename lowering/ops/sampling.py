@@ -1,0 +1,83 @@
+"""Sampling an image or a volume at points that a grid gives."""
+
+import math
+from itertools import product
+from typing import NamedTuple
+
+import torch
+
+from lowering.ops.arithmetic import floor, round_half_to_even
+from lowering.registry import call, lowers
+from lowering.value import Value, operator, select
+from tosa_ref import DType
+
+aten = torch.ops.aten
+_BILINEAR, _NEAREST, _BICUBIC = range(3)
+_ZEROS, _BORDER, _REFLECTION = range(3)
+_CUBIC_SLOPE = -0.75
+
+
+class _Tap(NamedTuple):
+    position: Value
+    weight: Value | None
+
+
+def _folded(at: Value, length: int, padding: int, align_corners: bool) -> Value:
+    """A coordinate, brought inside as the padding mode says."""
+    if padding == _REFLECTION and length > 1:
+        low, span = (0.0, length - 1) if align_corners else (-0.5, length)
+        at = at - low
+        at = abs(at - floor(at / (2 * span) + 0.5) * (2 * span)) + low
+    return at if padding == _ZEROS else select(at > 0, at.clamp(high=length - 1), 0)
+
+
+def _cubic_weights(t: Value) -> list[Value]:
+    def inner(d: Value) -> Value:
+        return (d * (_CUBIC_SLOPE + 2) - (_CUBIC_SLOPE + 3)) * d * d + 1
+
+    def outer(d: Value) -> Value:
+        return (((d - 5) * d + 8) * d - 4) * _CUBIC_SLOPE
+
+    return [outer(t + 1), inner(t), inner(1 - t), outer(2 - t)]
+
+
+def _taps(unit: Value, length: int, mode: int, padding: int, align_corners: bool) -> list[_Tap]:
+    at = (unit + 1) * ((length - 1) / 2) if align_corners else (unit + 1) * (length / 2) - 0.5
+    if mode == _BICUBIC:
+        below = floor(at)
+        return [
+            _Tap(_folded(below + step, length, padding, align_corners), weight)
+            for step, weight in enumerate(_cubic_weights(at - below), start=-1)
+        ]
+    at = _folded(at, length, padding, align_corners)
+    if mode == _NEAREST:
+        return [_Tap(round_half_to_even(at), None)]
+    below = floor(at)
+    return [_Tap(below, 1 - (at - below)), _Tap(below + 1, at - below)]
+
+
+def _index(position: Value, length: int) -> Value:
+    """An index into an axis that has one zero after its end, for all that lies outside."""
+    inside = (position > -0.5) & (position < length - 0.5)
+    return select(inside, position, length).clamp(0, length).cast(DType.INT32)
+
+
+@lowers(aten.grid_sampler.default, aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+def grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
+    batch, channels, *space = x.shape
+    padded = x.wide().pad([(0, 0), (0, 0), *[(0, 1)] * len(space)])
+    rows = padded.move(1, -1).reshape(batch, -1, channels)
+    points = grid.wide().reshape(batch, -1, len(space))
+    axes = []
+    for axis, length in enumerate(space):
+        unit = points.narrow(2, len(space) - 1 - axis, 1)
+        stride = math.prod(padded.shape[axis + 3 :])
+        taps = _taps(unit, length, mode, padding, align_corners)
+        axes.append([_Tap(_index(at, length) * stride, weight) for at, weight in taps])
+    terms = []
+    for corner in product(*axes):
+        index = sum((tap.position for tap in corner[1:]), corner[0].position)
+        term = operator("GATHER", rows, index.without([2]))
+        weights = [tap.weight for tap in corner if tap.weight is not None]
+        terms.append(term * math.prod(weights[1:], start=weights[0]) if weights else term)
+    return sum(terms[1:], terms[0]).move(-1, 1).reshape(*call().shape)

@@ -1,0 +1,120 @@
+"""Operators that compare or combine every pair of elements: searches, distances and bags."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowering.ops.elementary import power, root
+from lowering.ops.reductions import running_total
+from lowering.ops.taking import accumulate, require_few, take
+from lowering.registry import Unsupported, call, lowers
+from lowering.value import Operand, Value, constant, full, like, select
+from tosa_ref import DType
+
+aten = torch.ops.aten
+
+
+def _comparable(a: Operand, b: Operand) -> list[Value]:
+    floats = [x.dtype.is_float if isinstance(x, Value) else isinstance(x, float) for x in (a, b)]
+    model = full((), 0, DType.FP32 if any(floats) else DType.INT64)
+    return [like(x, model).cast(model.dtype) for x in (a, b)]
+
+
+@lowers(aten.isin)
+def isin(x: Operand, members: Operand, *, invert: bool = False, **_: Any) -> Value:
+    x, members = _comparable(x, members)
+    require_few(x.size * members.size)
+    found = x.reshape(-1, 1).eq(members.reshape(-1)).reduce("REDUCE_ANY", [1]).reshape(*x.shape)
+    return ~found if invert else found
+
+
+@lowers(aten.searchsorted)
+def searchsorted(
+    sequence: Value,
+    x: Operand,
+    *,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Value | None = None,
+    out_int32: bool = False,
+) -> Value:
+    """The position is the number of smaller entries, so their order does not matter."""
+    sequence, x = _comparable(sequence, x)
+    require_few(x.size * sequence.shape[-1])
+    sequence = sequence.reshape(-1, 1, sequence.shape[-1])
+    x = x.reshape(sequence.shape[0], -1, 1)
+    beyond = sequence > x if right or side == "right" else sequence >= x
+    return (~beyond).cast(DType.INT32).sum(2).reshape(*call().shape)
+
+
+@lowers(aten.bucketize)
+def bucketize(x: Operand, boundaries: Value, **options: Any) -> Value:
+    return searchsorted(boundaries, x, **options)
+
+
+@lowers(aten.masked_scatter.default)
+def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
+    mask = mask.expand(*call().shape).reshape(-1)
+    chosen = mask.cast(DType.INT32)
+    values = take(source.reshape(-1), 0, (running_total(chosen, 0) - 1) * chosen)
+    return select(mask, values, x.expand(*call().shape).reshape(-1)).reshape(*call().shape)
+
+
+def _norm(difference: Value, p: float) -> Value:
+    """The p-norm over the last axis."""
+    size = abs(difference.wide())
+    if p == 0:
+        return select(size > 0, 1, size).sum(-1)
+    if p == math.inf:
+        return size.reduce("REDUCE_MAX", [-1])
+    total = power(size, p).sum(-1)
+    return root(total) if p == 2 else power(total, 1 / p)
+
+
+@lowers(aten._cdist_forward.default)
+def cdist(a: Value, b: Value, p: float, compute_mode: int | None) -> Value:
+    require_few(math.prod(call().shape) * a.shape[-1])
+    return _norm(a.unsqueeze(-2) - b.unsqueeze(-3), p).without([-1])
+
+
+@lowers(aten._pdist_forward.default)
+def pdist(x: Value, p: float = 2) -> Value:
+    require_few(call().shape[0] * x.shape[1])
+    first, second = np.triu_indices(x.shape[0], 1)
+    return _norm(take(x, 0, first) - take(x, 0, second), p).without([-1])
+
+
+@lowers(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+@lowers(aten.embedding_bag)
+def embedding_bag(
+    weight: Value,
+    indices: Value,
+    offsets: Value,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Value | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> tuple[Value]:
+    if indices.rank != 1:
+        raise Unsupported("its indices are not a vector")
+    (bags, width), how = call().shape, ("sum", "mean", "amax")[mode]
+    rows = take(weight, 0, indices)
+    rows = rows if per_sample_weights is None else rows * per_sample_weights.unsqueeze(1)
+    skips = padding_idx is not None and padding_idx >= 0
+    even = np.arange(offsets.size) * (indices.size / bags)
+    if not skips and offsets.array is not None and np.array_equal(offsets.array, even):
+        rows = rows.reshape(bags, -1, width)
+        reduced = {"sum": rows.wide().sum(1), "mean": rows.mean(1)}
+        return (reduced.get(how, rows.reduce("REDUCE_MAX", [1])).without([1]),)
+    require_few(offsets.size * indices.size)
+    positions = constant(np.arange(indices.size)[:, None], offsets.dtype)
+    bag = (positions >= offsets.narrow(0, 0, bags)).cast(DType.INT32).sum(1).without([1]) - 1
+    if skips and padding_idx is not None:  # Padding goes to a spare bag.
+        bag = select(indices.eq(padding_idx), bags, bag)
+    empty = full((1, bags + 1, width), 0, rows.dtype)
+    y = accumulate(empty, bag.unsqueeze(0), rows.unsqueeze(0), how, include_self=False)
+    return (y.narrow(1, 0, bags).without([0]),)

@@ -1,0 +1,139 @@
+"""Error, gamma and Bessel functions, as polynomials fitted to PyTorch's float64 ones."""
+
+import math
+
+import torch
+from torch import Tensor, special
+
+from lowering.ops.arithmetic import floor
+from lowering.ops.elementary import exp, fitted, in_fp32, log, root
+from lowering.value import Value, select
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+def _erfcx_over_t(t: Tensor) -> Tensor:
+    return torch.div(special.erfcx(2 / t - 2), t)
+
+
+def _erfcx_of_size(x: Value) -> Value:
+    t = 2 / (abs(x) + 2)
+    return t * fitted(_erfcx_over_t, t, 0, 1, 12)
+
+
+@in_fp32(aten.special_erfcx.default, prims.erfcx)
+def erfcx(x: Value) -> Value:
+    y = _erfcx_of_size(x)
+    return select(x < 0, exp(x * x) * 2 - y, y)
+
+
+@in_fp32(aten.erfc.default, prims.erfc)
+def erfc(x: Value) -> Value:
+    y = _erfcx_of_size(x) * exp(-x * x)
+    return select(x < 0, 2 - y, y)
+
+
+def _erfinv_ratio(w: Tensor) -> Tensor:
+    """erfinv(x) / x, where w = -log(1 - x * x)."""
+    x = (-(-w).expm1()).sqrt()
+    return torch.div(special.ndtri((-w).exp() / (2 + 2 * x)), -math.sqrt(2) * x)
+
+
+def _erfinv_ratio_of_log(log_w: Tensor) -> Tensor:
+    return _erfinv_ratio(log_w.exp()) / (log_w / 2).exp()
+
+
+def _erfinv(x: Value, one_minus_square: Value) -> Value:
+    w = -log(one_minus_square)
+    tail = root(w) * fitted(_erfinv_ratio_of_log, log(w), math.log(5), math.log(104), 10)
+    ratio = select(w < 5, fitted(_erfinv_ratio, w, 0, 5, 9), tail)
+    return x * select(w.eq(math.inf), w, ratio)
+
+
+@in_fp32(aten.erfinv.default, prims.erf_inv)
+def erfinv(x: Value) -> Value:
+    return _erfinv(x, (1 - x) * (x + 1))
+
+
+@in_fp32(aten.special_ndtri.default, prims.ndtri)
+def ndtri(p: Value) -> Value:
+    return _erfinv(p * 2 - 1, p * (1 - p) * 4) * math.sqrt(2)
+
+
+def _lgamma_without_roots(x: Tensor) -> Tensor:
+    return x.lgamma() / ((x - 1) * (x - 2))
+
+
+def _sinc_of_square(square: Tensor) -> Tensor:
+    return square.sqrt().sinc()
+
+
+def _from_nearest_integer(x: Value) -> Value:
+    return select(abs(x) < 2**23, x - floor(x + 0.5), 0)
+
+
+def _sin_pi_over_pi(x: Value) -> Value:
+    """For `x` within one half of zero."""
+    return x * fitted(_sinc_of_square, x * x, 0, 0.25, 5)
+
+
+@in_fp32(aten.lgamma.default, prims.lgamma)
+def lgamma(x: Value) -> Value:
+    size = abs(x)
+    small = size < 1
+    near = select(small, size, size - 1) * select(small, size - 1, size - 2)
+    near = near * fitted(_lgamma_without_roots, select(small, size + 1, size), 1, 3, 13)
+    r = 1 / (size * size)
+    stirling = (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r / 1680))) / size
+    far = (size - 0.5) * (log(size) - 1) + (math.log(2 * math.pi) - 1) / 2 + stirling
+    y = select(size < 3, select(small, near - log(size), near), far)
+    reflected = -log(abs(_sin_pi_over_pi(_from_nearest_integer(x)))) - log(size) - y
+    return select((x < 0) & (size < math.inf), reflected, y)
+
+
+@in_fp32(aten.digamma.default, prims.digamma)
+def digamma(x: Value) -> Value:
+    start = select(x < 0, 1 - x, x)
+    far = start + 4
+    r = 1 / (far * far)
+    y = log(far) - 0.5 / far - r * (1 / 12 - r * (1 / 120 - r * (1 / 252 - r / 240)))
+    for step in reversed(range(4)):
+        y = y - 1 / (start + step if step else start)
+    turn = _from_nearest_integer(x)
+    cotangent = _sin_pi_over_pi(0.5 - abs(turn)) / _sin_pi_over_pi(turn)
+    return select(x < 0, select(turn.eq(0), math.nan, y - cotangent * math.pi), y)
+
+
+def _i0e_over_root(t: Tensor) -> Tensor:
+    return torch.div(special.i0e(4 / t - 4), t.sqrt())
+
+
+def _i1e_over_root(t: Tensor) -> Tensor:
+    return torch.div(special.i1e(4 / t - 4), t.sqrt() * (1 - t))
+
+
+@in_fp32(aten.special_i0e.default, prims.bessel_i0e)
+def i0e(x: Value) -> Value:
+    t = 4 / (abs(x) + 4)
+    return root(t) * fitted(_i0e_over_root, t, 0, 1, 19)
+
+
+@in_fp32(aten.special_i1e.default, prims.bessel_i1e)
+def i1e(x: Value) -> Value:
+    t = 4 / (abs(x) + 4)
+    return root(t) * fitted(_i1e_over_root, t, 0, 1, 19) * select(t.eq(0), 0, x * t * 0.25)
+
+
+@in_fp32(aten.i0.default, aten.special_modified_bessel_i0.default, prims.bessel_i0)
+def i0(x: Value) -> Value:
+    return i0e(x) * exp(abs(x))
+
+
+@in_fp32(aten.special_i1.default, aten.special_modified_bessel_i1.default, prims.bessel_i1)
+def i1(x: Value) -> Value:
+    return i1e(x) * exp(abs(x))
+
+
+@in_fp32(aten.angle.default)
+def angle(x: Value) -> Value:
+    return select(x < 0, math.pi, select(x >= 0, 0, x))
