@@ -59,7 +59,8 @@ class _Guess:
 
 _GUESSES = [
     _Guess(side, dtype, rank, other, length)
-    for side, dtype in ((2, torch.float32), (2, torch.long), (4, torch.float32), (3, torch.float32))
+    for side in (2, 4, 3)
+    for dtype in ((torch.float32, torch.int32, torch.int64) if side == 2 else [torch.float32])
     for rank in (4, 3, 2, 5, 1)
     for other in dict.fromkeys((rank, 1, 2, rank - 1))
     for length in dict.fromkeys((max(rank - 2, 1), rank, 1, 6))

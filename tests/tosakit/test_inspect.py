@@ -133,7 +133,7 @@ def test_every_file_at_hand_inspects_and_runs(cli):
         summary = json.loads(cli("inspect", path, "--json").out)
         assert summary["inputs"]
         if "lstm" not in path.name:
-            dtypes = {"fp32": np.float64, "int8": np.int64}
+            dtypes = {"fp32": float, "fp16": float, "int8": int}
             np.savez("x.npz", *(np.ones(p["shape"], dtypes[p["dtype"]]) for p in summary["inputs"]))
             cli("run", path, "x.npz", "-o", "y.npz")
             shapes = [list(array.shape) for array in np.load("y.npz").values()]

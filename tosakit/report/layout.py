@@ -1,6 +1,8 @@
 """Places boxes and routes edges with Graphviz's dot, which sees only numbers, never names."""
 
+import io
 import json
+from contextlib import redirect_stderr
 from typing import Any, TypeAlias
 
 import pygraphviz
@@ -22,7 +24,8 @@ def laid_out(boxes: list[Box]) -> dict[str, Any]:
     graph.edge_attr.update(arrowhead="none")
     graph.add_nodes_from(range(len(boxes)))
     graph.add_edges_from(_short_edges(boxes))
-    placed = json.loads(graph.draw(format="json0", prog="dot"))
+    with redirect_stderr(io.StringIO()):  # pygraphviz warns of any graph above 1,000 nodes.
+        placed = json.loads(graph.draw(format="json0", prog="dot"))
     _, _, width, height = map(float, placed["bb"].split(","))
 
     def point(text: str) -> list[int]:

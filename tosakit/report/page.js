@@ -102,9 +102,11 @@ const facts = (pairs) => html("dl", "", ...pairs.flatMap(([name, value]) => [htm
 const section = (title, items, ...notes) => (items.length ? [html("h2", "", title), ...notes, ...items] : []);
 const scrolling = (rows) => (rows.length ? [html("div", "rows", ...rows)] : []);
 
+const breakable = (text) => text.split(/(?<=\.)(?=\D)/).flatMap((part) => [part, html("wbr")]);
+
 function card(className, title, lines, action) {
-  const element = html(action ? "button" : "div", `card ${className}`, html("b", "", title),
-    ...lines.filter(Boolean).map((line) => html("span", "", line)));
+  const element = html(action ? "button" : "div", `card ${className}`, html("b", "", ...breakable(title)),
+    ...lines.filter(Boolean).map((line) => html("span", "", ...breakable(line))));
   element.onclick = action;
   return element;
 }
@@ -112,7 +114,7 @@ function card(className, title, lines, action) {
 function bar(className, name, share, figure, tip, action) {
   const fill = html("span", "bar");
   fill.style.width = `${100 * clamp(share, 0, 1)}%`;
-  const row = html("button", `row ${className}`, html("span", "name", name), html("span", "", fill), html("span", "figure", figure));
+  const row = html("button", `row ${className}`, html("span", "name", html("bdi", "", name)), html("span", "figure", figure), fill);
   return Object.assign(row, { title: tip, onclick: action });
 }
 
@@ -129,7 +131,7 @@ function select(box) {
   const errors = data.errors.filter((layer) => cameFrom(box, layer.name));
   const pairs = Object.entries(box.facts ?? { type: box.type }).filter(([, value]) => value);
   byId("detail").replaceChildren(
-    html("h3", box.family, box.op), html("p", "", box.label),
+    html("h3", box.family, box.op), html("p", "", ...breakable(box.label)),
     box.fault ? html("p", "alert", box.fault) : "",
     ...section("From PyTorch", origins.map((o) => card("", o.module || o.node || o.op, [o.op, place(o)]))),
     ...section("Error against float", errors.map((layer) => card("convert", layer.name, [errorText(layer)]))),
@@ -143,7 +145,8 @@ function select(box) {
 function reveal(where, box) {
   draw(where);
   select(box);
-  centreOn(box.at, Math.max(view.scale, 0.8));
+  const scale = Math.max(view.scale, 0.8), width = drawing.size[0];
+  centreOn([width * scale < graph.clientWidth ? width / 2 : box.at[0], box.at[1]], scale);
 }
 
 const cameFrom = (box, name) => (box.origins ?? []).some((o) => o.module === name || o.node === name);
