@@ -22,7 +22,7 @@ def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     fused = bias is not None and bias.array is not None and bias.shape == (outputs,)
     y = operator(
         "CONV2D",
-        x.reshape(1, -1, 1, inputs),
+        x.reshape(1, 1, -1, inputs),
         weight.reshape(outputs, 1, 1, inputs),
         bias if fused and bias is not None else zeros(outputs, x.dtype),
         pad=(0, 0, 0, 0),
