@@ -7,6 +7,7 @@ import torch
 
 from lowering import input_limits, legalize, narrowed, optimize, tidy
 from lowering.build import rebuilt, transpose
+from lowering.npu_tuning import tune
 from partitioner.delegate import Delegate
 from partitioner.plan import Region
 from partitioner.ports import Port
@@ -109,7 +110,7 @@ def emit(
         graph = quantized.graph
         inputs = tuple(map(_on_grid, inputs, graph.inputs, quantized.inputs))
         outputs = tuple(map(_on_grid, outputs, graph.outputs, quantized.outputs))
-    graph = tidy(legalize(graph, target), target)
+    graph = tune(tidy(legalize(graph, target), target), target)
 
     variables: dict[int, Variable] = {}
     for index, (_, first) in state.items() if "variable" in target.extensions else ():

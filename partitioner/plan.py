@@ -101,7 +101,7 @@ class Plan:
         inputs = [
             node
             for node in captured.placeholders
-            if any(user in claimed for user in node.users)
+            if (node in lowered.values and any(user in claimed for user in node.users))
             or (lowered.is_port(node) and not any(user in lowered.refusals for user in node.users))
         ]
         if outputs := [node for node in captured.results if is_port(node)]:

@@ -18,7 +18,7 @@ _SAMPLED_OUTPUTS = 48
 _MIN_ROWS = 64
 # A channel that calibration found idle may wake up, so none gets less range than this share.
 _LEAST_SHARE = 1 / 32
-_INPUT_POWERS, _WEIGHT_POWERS = (0.0, 0.25, 0.5, 0.75), (0.0, 0.25, 0.5)
+_POWERS = (0.0, 0.25, 0.5, 0.75)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,9 @@ class Balance:
         self._low = -_likely_reach(-summary.channel_low, -tails[0::2])
         self._high = _likely_reach(summary.channel_high, tails[1::2])
         self._readers = [_Reader.of(conv) for conv in convs]
-        self._variance = summary.sample.var(0, dtype=np.float64)
+        variance = summary.sample.var(0, dtype=np.float64)
+        # A small sample misses a channel that is seldom active, so each is drawn towards the rest.
+        self._variance = variance + np.quantile(variance, 0.75) / 2
         self._gain = sum(reader.gain for reader in self._readers) + np.float64(1e-30)
         self._weight_levels = (1 << weight_bits - 1) - 1
 
@@ -92,10 +94,13 @@ class Balance:
         spread = np.ones(len(self._gain))
         rows = self._summary.count // len(spread)
         if by_channel and rows >= _MIN_ROWS:
-            sizes = np.maximum(-self._low, self._high).astype(np.float64)
-            sizes = np.maximum(sizes, sizes.max() * _LEAST_SHARE + 1e-30)
-            gains = np.sqrt(np.maximum(self._gain, self._gain.max() * _LEAST_SHARE**2))
-            spreads = [sizes**a / gains**b for a, b in product(_INPUT_POWERS, _WEIGHT_POWERS)]
+            # Eight bits are short of range; sixteen only have the weights' error to care for.
+            sizes = np.maximum(-self._low, self._high) if bits == 8 else np.sqrt(self._variance)
+            sizes, gains = (
+                np.maximum(v, v.max() * _LEAST_SHARE + 1e-30, dtype=np.float64)
+                for v in (sizes, np.sqrt(self._gain))
+            )
+            spreads = [sizes**a / gains**b for a, b in product(_POWERS, _POWERS)]
             spread = min(spreads, key=lambda s: self._input_noise(s, bits) + self._weight_noise(s))
             spread /= spread.max()
         low, high = (end * headroom(self._summary.count, bits) for end in self._interval(spread))

@@ -101,6 +101,9 @@ class Plan:
             by_channel = self._joins_unlike_scales(node)
         else:
             by_channel = node.op not in ("INPUT", "CONST", "PIN")
+        # An NPU has a multiplier for each channel only at the end of a convolution.
+        if self.target.npu and node.op not in PASSING and node.op not in CONVOLUTIONS:
+            by_channel = False
         if by_channel and node not in self.ranges.depths:
             self._by_channel.add(node)
 
@@ -222,6 +225,8 @@ class Plan:
             )
         if node.op == "FUNCTION":
             return self._table_input(node)
+        if node.op == "AVG_POOL2D":
+            return self._required(x, self.product_bits(node))
         factor = max(scalar_value(v) or 0 for v in node.inputs) if node.op == "MUL" else 0
         if own and factor > 0 and x not in self.ranges.depths and math.isfinite(factor):
             return Grid(own.dtype, own.scale / factor, own.zero_point)

@@ -24,19 +24,19 @@ def prepare(
 
 
 def _substituted(graph: Graph, target: Target, replaced: dict[Node, Node]) -> Graph:
+    pinned = any(node.op == "PIN" for node in graph.nodes)
+
     def convert(node: Node, inputs: tuple[Node, ...]) -> Node:
         new = rebuilt(node, inputs)
         with originating(node.origins):
             if node.op == "AVG_POOL2D":
-                new = _average(
-                    Value(inputs[0]), *(node.attrs[k] for k in ("kernel", "stride", "pad"))
-                )
-            elif (
-                node.op == "MEAN" and target.npu and node.rank == 4 and node.attrs["axes"] == (1, 2)
-            ):
-                # An NPU sums over other axes than the last only after a transpose.
-                if max(window := inputs[0].shape[1:3]) <= _MAX_NPU_WINDOW:
-                    new = _average(Value(inputs[0]), window, (1, 1), (0, 0, 0, 0))
+                window = (node.attrs[name] for name in ("kernel", "stride", "pad"))
+                new = _average(Value(inputs[0]), *window)
+            elif target.npu and _is_global_pool(node):
+                # An NPU sums along the last axis only, but it pools quickly.
+                x, window = Value(inputs[0]), (inputs[0].shape[1:3], (1, 1), (0, 0, 0, 0))
+                attrs = dict(zip(("kernel", "stride", "pad"), window))
+                new = _average(x, *window) if pinned else x.apply("AVG_POOL2D", **attrs).node
             elif node.op == "REDUCE_PRODUCT" and node.dtype.is_float:
                 new = _product(Value(inputs[0]), node.attrs["axis"]).node
             elif node.op == "POW" and all(scalar_value(v) is None for v in inputs):
@@ -46,6 +46,11 @@ def _substituted(graph: Graph, target: Target, replaced: dict[Node, Node]) -> Gr
         return new
 
     return graph.mapped(convert)
+
+
+def _is_global_pool(node: Node) -> bool:
+    spatial = node.op == "MEAN" and node.rank == 4 and node.attrs["axes"] == (1, 2)
+    return spatial and node.shape[0] == 1 and max(node.inputs[0].shape[1:3]) <= _MAX_NPU_WINDOW
 
 
 def _average(

@@ -67,7 +67,9 @@ def wide_lookup(x: Fixed, function: Function, largest: float, target: Target) ->
         entries = np.rint(levels(np.arange(-256, 257) * 128.0))
         if np.abs(np.diff(entries)).max() > 32767:  # TABLE cannot climb further in one segment.
             entries, step = np.trunc(entries / 2), step * 2
-        return Fixed(_table(x.node, entries), step / 128, 0, float(np.abs(entries).max() * 128 + 1))
+        y = Fixed(_table(x.node, entries), step / 128, 0, float(np.abs(entries).max() * 128 + 1))
+        # An NPU's table gives int16 in one pass, and anything else in two.
+        return on_grid(y, Grid(DType.INT16, step)) if target.npu else y
 
     # Three int8 tables give the two bytes of the value at the nearest knot, and the slope there.
     knots = np.arange(-128, 128) * 256.0
@@ -136,6 +138,7 @@ def logarithm(total: Fixed, target: Target) -> Fixed:
     """log(total), for any total of at least one step."""
     m, quarters = _normalized(total)
     part = _of_mantissa(m, lambda v: np.log(np.maximum(v, 0.24)), 1.5, target, fine=True)
+    part = plain(part)
     whole = make("MUL", quarters, int32(round(np.log(4) / part.scale), quarters))
     offset = np.log(2.0**31 * total.scale) / part.scale
     node = make("ADD", make("SUB", part.node, whole), int32(round(offset), whole))

@@ -8,7 +8,7 @@ from lowering.bounds import Bounds, magnitude
 from lowering.build import cast, rebuilt, scalar_value, split_constant
 from lowering.registry import Unsupported
 from quantizer.builder import Builder, form
-from quantizer.fixed import Fixed, clamped, int32, on_grid, plain, summed
+from quantizer.fixed import Fixed, clamped, int32, on_grid, plain, requantized, summed
 from quantizer.grids import Grid
 from quantizer.tables import narrow_lookup, wide_lookup
 from tosa_ref import DType, Node, const, make
@@ -18,8 +18,30 @@ _FACTOR_PEAK = 2.0**15
 
 @form("ADD", "SUB")
 def add(b: Builder, node: Node) -> Fixed:
-    x, y = b.aligned(node.inputs, b.ranges.depths.get(node, 0))
+    x, y = _npu_summands(b, node) or b.aligned(node.inputs, b.ranges.depths.get(node, 0))
     return Fixed(make(node.op, x.node, y.node), x.scale, 0, x.peak + y.peak)
+
+
+def _npu_summands(b: Builder, node: Node) -> list[Fixed] | None:
+    """Operands scaled just as an Ethos-U's adder scales them, so that the sum takes one pass."""
+    if not b.target.npu:
+        return None
+    bits = max(b.wide(v).dtype.bits for v in node.inputs if v.op != "CONST")
+    values = [b.narrow(v, min(bits, 16)) if v.op == "CONST" else b.wide(v) for v in node.inputs]
+    if bits > 16 or any(np.ndim(x.scale) for x in values):
+        return None
+    coarsest = max(x.scale for x in values)
+    alike = all(x.scale == coarsest for x in values)
+    scale = coarsest / 2 ** (14 if bits == 16 or alike else 19)
+    return [
+        Fixed(
+            requantized(x.node, x.scale / scale, DType.INT32, x.zero_point),
+            scale,
+            0,
+            x.peak * x.scale / scale + 1,
+        )
+        for x in values
+    ]
 
 
 @form("MAXIMUM", "MINIMUM", "SELECT")

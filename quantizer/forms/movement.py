@@ -19,6 +19,14 @@ def move(b: Builder, node: Node) -> Fixed:
     return x.holding(rebuilt(node, (x.node,)))
 
 
+@form("AVG_POOL2D")
+def average(b: Builder, node: Node) -> Fixed:
+    x = b.operand(node)
+    window = {name: node.attrs[name] for name in ("kernel", "stride", "pad")}
+    zero_points = {"input_zp": x.zero_point, "output_zp": x.zero_point}
+    return x.holding(make("AVG_POOL2D", x.node, **window, **zero_points))
+
+
 @form("PAD")
 def pad(b: Builder, node: Node) -> Fixed:
     fill, grid = node.attrs["pad_const"], b.plan.grids[node]

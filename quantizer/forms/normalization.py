@@ -10,7 +10,14 @@ from quantizer.builder import Builder, form
 from quantizer.fixed import Fixed, int32, multiplied, on_grid, plain, summed, widened
 from quantizer.forms.arithmetic import averaged, below_the_greatest
 from quantizer.grids import Grid
-from quantizer.tables import inverse_root, logarithm, narrow_lookup, reciprocal, wide_lookup
+from quantizer.tables import (
+    has_wide_table,
+    inverse_root,
+    logarithm,
+    narrow_lookup,
+    reciprocal,
+    wide_lookup,
+)
 from tosa_ref import DType, Node, make, objection
 
 _WIDEST = 2.0**28
@@ -25,17 +32,17 @@ def exponentials(b: Builder, softmax: Node, bits: int | None) -> tuple[Fixed, Fi
 
 def _exponential(b: Builder, x: Fixed, bits: int | None) -> Fixed:
     # Each table reaches down to where its result rounds to zero.
-    if bits == 8:
+    if bits == 8 and (b.target.npu or not has_wide_table(b.target)):
         return narrow_lookup(on_grid(x, Grid.spanning(-6.5, 0, 8)), np.exp, Grid.spanning(0, 1, 8))
     e = wide_lookup(on_grid(x, Grid.spanning(-12, 0, 16)), np.exp, 1.06, b.target)
-    return on_grid(e, Grid.spanning(0, 1, 16)) if bits else e
+    return on_grid(e, Grid.spanning(0, 1, bits)) if bits else e
 
 
 @form("SOFTMAX")
 def softmax(b: Builder, node: Node) -> Fixed:
     if not node.attrs["log"]:
         e, factor = exponentials(b, node, None)
-        return multiplied(e, factor, worst=1.1)
+        return multiplied(plain(e), factor, worst=1.1)
     x = below_the_greatest(b.wide(node.inputs[0]), node.attrs["axis"])
     total = logarithm(summed(_exponential(b, x, None), node.attrs["axis"]), b.target)
     x, total = b.aligned([x, total])

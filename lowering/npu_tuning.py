@@ -1,0 +1,123 @@
+"""Rewrites that keep every bit, and that Vela's per-layer figures show to take fewer cycles."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from lowering.build import CONVOLUTIONS, VIEWS, rebuilt, reshape, scalar, transpose
+from lowering.views import Step, applied, shortest
+from tosa_ref import DType, Graph, Node, Target, const, make, objection, ordered, originating
+
+_SMALL = 1024
+_CHANNEL_BLOCK = 8
+# These take the RESCALE that follows them into their own pass over the data.
+_ABSORB_RESCALE = CONVOLUTIONS | {"MATMUL", "REDUCE_SUM", "ADD", "SUB", "ABS", "RESIZE", "TABLE"}
+
+
+def tune(graph: Graph, target: Target) -> Graph:
+    if target.npu is None:
+        return graph
+    is_u85, graph = target.npu.family == "u85", _with_unshared_widening(graph)
+
+    def better(old: Node, node: Node) -> Node | None:
+        if node.op == "CONV2D":
+            # On a U85 the new shape costs a copy, which only a large kernel pays for.
+            return _fuller_channels(node, least_taps=25 if is_u85 else 9)
+        if node.op == "REDUCE_MAX":
+            return _max_in_two_steps(node)
+        if node.op == "MATMUL" and is_u85:
+            return _with_last_transpose_apart(node)
+        if node.op == "RESCALE" and is_u85 and not _is_absorbed(old, graph):
+            return _after_idle_arithmetic(node)
+        return None
+
+    def tuned(old: Node, inputs: tuple[Node, ...]) -> Node:
+        node = rebuilt(old, inputs)
+        with originating(old.origins):
+            new = better(old, node)
+        parts = ordered([new], inputs) if new else []
+        return new if new and not any(objection(v, target) for v in parts if v.inputs) else node
+
+    return graph.mapped(tuned)
+
+
+def _widens(node: Node) -> bool:
+    return node.op == "RESCALE" and node.dtype is DType.INT32 and node.inputs[0].dtype.bits <= 16
+
+
+def _with_unshared_widening(graph: Graph) -> Graph:
+    """An adder scales its own operands, but only if no other operator reads the scaled ones."""
+
+    def unshared(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if node.op in ("ADD", "SUB", "MUL") and all(map(_widens, inputs)):
+            inputs = tuple(replace(operand) for operand in inputs)
+        return rebuilt(node, inputs)
+
+    return graph.mapped(unshared)
+
+
+def _with_last_transpose_apart(matmul: Node) -> Node | None:
+    """Vela transposes the right operand itself, which undoes a transpose that stands alone."""
+    a, b = matmul.inputs
+    steps, source = [Step("TRANSPOSE", (0, 2, 1))], b
+    while source.op in VIEWS:
+        steps.insert(0, Step.of(source))
+        source = source.inputs[0]
+    short = shortest(source.shape, steps)
+    moves_channels = any(op == "TRANSPOSE" and to[-1] != len(to) - 1 for op, to in short)
+    if source is b or moves_channels:
+        return None
+    return rebuilt(matmul, (a, transpose(applied(source, short), (0, 2, 1))))
+
+
+def _fuller_channels(conv: Node, least_taps: int) -> Node | None:
+    """The MACs take eight channels at a time, so neighbouring pixels of an image share them."""
+    x, weight, bias = conv.inputs
+    (stride_y, fold), (top, bottom, left, _) = conv.attrs["stride"], conv.attrs["pad"]
+    outputs, height, width, channels = weight.shape
+    fits = 1 < fold <= _CHANNEL_BLOCK // channels and x.shape[2] % fold == 0
+    plain = weight.op == "CONST" and conv.attrs["dilation"] == (1, 1)
+    if not fits or not plain or height * width < least_taps:
+        return None
+    before = -left % fold
+    padding = [(0, 0), (0, 0), (before, -(before + width) % fold), (0, 0)]
+    taps = np.pad(weight.array, padding, constant_values=conv.attrs["weight_zp"])
+    taps = taps.reshape(outputs, height, -1, fold * channels)
+    x = reshape(x, (*x.shape[:2], x.shape[2] // fold, fold * channels))
+    left = (left + before) // fold
+    right = conv.shape[2] - 1 + taps.shape[2] - left - x.shape[2]
+    if right < 0:
+        return None
+    inputs = (x, const(taps, weight.dtype), bias)
+    return rebuilt(conv, inputs, stride=(stride_y, 1), pad=(top, bottom, left, right))
+
+
+def _max_in_two_steps(node: Node) -> Node | None:
+    """Pooling across channels uses one lane, so most of the work is done along another axis."""
+    x = node.inputs[0]
+    lanes = math.gcd(x.shape[-1], _CHANNEL_BLOCK)
+    if node.attrs["axis"] != x.rank - 1 or x.size < _SMALL or not 1 < lanes < x.shape[-1]:
+        return None
+    rows = rebuilt(node, (reshape(x, (node.size, x.shape[-1] // lanes, lanes)),), axis=1)
+    return reshape(rebuilt(node, (rows,), axis=2), node.shape)
+
+
+def _is_absorbed(rescale: Node, graph: Graph) -> bool:
+    x, readers = rescale.inputs[0], graph.users[rescale]
+    narrow_product = x.op == "MUL" and all(v.dtype.bits <= 16 or _widens(v) for v in x.inputs)
+    if len(graph.users[x]) == 1 and (x.op in _ABSORB_RESCALE or narrow_product):
+        return True
+    return len(readers) == 1 and all(map(_widens, readers[0].inputs))
+
+
+def _after_idle_arithmetic(rescale: Node) -> Node | None:
+    """Alone, a RESCALE takes several times as long as at the end of an elementwise operator."""
+    x = rescale.inputs[0]
+    if x.size < _SMALL or rescale.attrs["per_channel"] or rescale.attrs["input_zp"]:
+        return None
+    if x.dtype is DType.INT32:
+        return rebuilt(rescale, (make("ADD", x, scalar(0, x.dtype, x.rank)),))
+    if x.dtype in (DType.INT8, DType.INT16):
+        return rebuilt(rescale, (make("MUL", x, scalar(1, x.dtype, x.rank)),))
+    return None
