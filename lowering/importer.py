@@ -57,6 +57,7 @@ class Importer:
 
     def convert(self, node: fx.Node, known: Callable[[fx.Node], Any]) -> Any:
         """The node's result: constant tensors where it folds, otherwise values."""
+        args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), known)
         if node.target is operator.getitem:
             return args[0][args[1]]
@@ -92,7 +93,7 @@ class Importer:
         return fx.map_arg(module.graph.output_node().args[0], known.__getitem__)
 
     def _lower(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        expected = node.meta.get("val")
+        expected: Any = node.meta.get("val")
         several = isinstance(expected, tuple | list)
         specs = list(expected) if several else [expected]
         wanted = _wanted(node, len(specs)) if several else frozenset({0})

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from lowering.registry import lowers
+from lowering.registry import call, lowers
 from lowering.value import Operand, Value, elementwise, full, like, maximum, minimum, select
 from tosa_ref import DType
 
@@ -20,8 +20,8 @@ def _widened_for(x: Operand, factor: Operand) -> Operand:
 
 @lowers(aten.add.Tensor, aten.add.Scalar, prims.add, promote=True)
 def add(a: Value, b: Operand, alpha: float = 1) -> Value:
-    if isinstance(a, Value) and a.dtype is DType.BOOL:
-        return a | b if alpha else a | like(b, a) & False
+    if call().dtype is DType.BOOL:
+        return elementwise("LOGICAL_OR", a, b if alpha else False).expand(*call().shape)
     return a + (b if alpha == 1 else b * alpha)
 
 
@@ -37,8 +37,8 @@ def rsub(a: Value, b: Operand, alpha: float = 1) -> Value:
 
 @lowers(aten.mul.Tensor, aten.mul.Scalar, prims.mul, promote=True)
 def mul(a: Operand, b: Operand) -> Value:
-    is_bool = any(isinstance(x, Value) and x.dtype is DType.BOOL for x in (a, b))
-    return elementwise("LOGICAL_AND" if is_bool else "MUL", _widened_for(a, b), _widened_for(b, a))
+    op = "LOGICAL_AND" if call().dtype is DType.BOOL else "MUL"
+    return elementwise(op, _widened_for(a, b), _widened_for(b, a))
 
 
 @lowers(aten.neg.default, prims.neg)

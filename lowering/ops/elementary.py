@@ -11,8 +11,20 @@ from numpy.polynomial import Chebyshev, Polynomial
 from lowering.build import scalar_value
 from lowering.ops.arithmetic import floor, is_odd, signbit
 from lowering.ops.exact import last_bit_matters, square_root
+from lowering.ops.taking import take
 from lowering.registry import Unsupported, call, lowers
-from lowering.value import Operand, Value, elementwise, full, like, maximum, minimum, select
+from lowering.value import (
+    Operand,
+    Value,
+    constant,
+    elementwise,
+    full,
+    like,
+    maximum,
+    minimum,
+    select,
+)
+from tosa_ref import DType
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Function = Callable[..., Value]
@@ -146,9 +158,10 @@ def _logarithm(x: Value, base: float) -> Value:
     y = log(x) * (1 / math.log(base))
     if not last_bit_matters():
         return y
-    nearest = floor(y + 0.5)
-    is_power = elementwise("POW", base, select(abs(nearest) < 200, nearest, 0)).eq(x)
-    return select(is_power, nearest, y)
+    most = int(126 / math.log2(base))
+    nearest = floor(select(abs(y) < most, y, 0) + 0.5).clamp(-most, most)
+    powers = constant([base**exponent for exponent in range(-most, most + 1)], x.dtype)
+    return select(take(powers, 0, (nearest + most).cast(DType.INT32)).eq(x), nearest, y)
 
 
 @in_fp32(aten.log2.default)

@@ -136,7 +136,7 @@ class _Selection(NamedTuple):
     source: Value
     """The tensor, with the indexed axes merged into one."""
     axis: int
-    index: Value
+    positions: Value
     order: list[int]
     """The permutation that brought the indexed axes together."""
 

@@ -45,7 +45,7 @@ def _erfinv_ratio_of_log(log_w: Tensor) -> Tensor:
 
 def _erfinv(x: Value, one_minus_square: Value) -> Value:
     w = -log(one_minus_square)
-    tail = root(w) * fitted(_erfinv_ratio_of_log, log(w), math.log(5), math.log(104), 10)
+    tail = root(w) * fitted(_erfinv_ratio_of_log, log(w), math.log(5), math.log(104), 12)
     ratio = select(w < 5, fitted(_erfinv_ratio, w, 0, 5, 9), tail)
     return x * select(w.eq(math.inf), w, ratio)
 

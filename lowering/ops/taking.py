@@ -91,6 +91,10 @@ def checked(index: Value, length: int, wrap: bool = False) -> Value:
     low, high = call().bounds[index.node]
     if low >= 0 and high < length:
         return index.cast(DType.INT32)
+    if length > _MAX_TABLE:
+        index = from_the_end(index, length) if wrap else index
+        inside = index.clamp(0, length - 1)
+        return (inside + take(constant([0], index.dtype), 0, index - inside)).cast(DType.INT32)
     table = constant(np.arange(first, length) % length, DType.INT32)
     return take(table, 0, index - first if wrap else index)
 
