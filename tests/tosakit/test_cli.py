@@ -1,15 +1,18 @@
+import importlib
 import json
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 import tosa_ref
 import tosakit
-from tests.support import INT, U55, sqnr
+from tests.support import INT, U55, module_of, sqnr
 from tests.tosakit.samples import FIXTURES, Accumulator, convnet, file_of, ramp
 from tosa_ref import DType, make, placeholder
 from tosakit.cli.arrays import samples
@@ -141,13 +144,31 @@ def test_compile_options_and_refusals(cli):
     kept = "compile", model, "-o", "out", "--keep-on-host", "middle"
     assert "'middle'" in cli(*kept, "--whole", status=1).err
     assert "for an NPU" in cli(*kept, "--memory-mode", "Sram_Only", status=1).err
-    assert "PATH=16" in cli(*kept, "--precision", "first", status=1).err
+    assert "NAME=16" in cli(*kept, "--precision", "first", status=1).err
     torch.save({}, "weights.pt")
     assert "torch.export.save" in cli("compile", "weights.pt", "-o", "out", status=1).err
+    Path("cut.pt2").write_bytes(Path(model).read_bytes()[:2000])
+    assert "not a whole .pt2 file" in cli("compile", "cut.pt2", "-o", "out", status=1).err
     assert not Path("out").exists()
     assert "2 delegates, 1 operator on the host" in cli(*kept).out
     cli("compile", exported(convnet(), IMAGE), "-o", "out", "--nhwc")
     assert tosakit.load("out").delegates[0].inputs[0].shape == (1, 6, 6, 2)
+
+
+def test_a_model_whose_output_class_must_be_imported(cli, monkeypatch):
+    Path("results.py").write_text(
+        "import dataclasses, torch\n"
+        "Result = dataclasses.make_dataclass('Result', ['y'])\n"
+        "torch.export.register_dataclass(Result, serialized_type_name='results.Result')\n"
+    )
+    monkeypatch.syspath_prepend(".")
+    result = importlib.import_module("results").Result
+    model = exported(module_of(lambda x: result(x + 1)), IMAGE)
+    pytree._deregister_pytree_node(result)
+    del sys.modules["results"]
+    error = cli("compile", model, "-o", "out", status=1).err
+    assert "results.Result" in error and "--import" in error
+    assert "1 delegate" in cli("compile", model, "-o", "out", "--import", "results").out
 
 
 def test_demo(cli):

@@ -3,40 +3,19 @@
 import os
 import sys
 import warnings
-from inspect import cleandoc
-from typing import Annotated
 
-import typer
+import click
 
 from tosakit.cli import compiling, inspecting, running
 from tosakit.cli.terminal import say
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+
+@click.group(
+    commands=[compiling.compile, running.run, inspecting.inspect, compiling.ops, compiling.demo],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (compiling.compile, running.run, inspecting.inspect, compiling.ops, compiling.demo):
-    # A line of \b keeps the paragraph after it from being wrapped.
-    app.command(help=cleandoc(command.__doc__ or "").replace("Examples:", "\b\nExamples:"))(command)
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        say(f"tosakit {version('tosakit')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
+@click.version_option(package_name="tosakit", message="%(prog)s %(version)s")
+def app() -> None:
     """Compile PyTorch models to TOSA, and run and inspect the result.
 
     \b

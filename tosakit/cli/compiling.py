@@ -1,61 +1,65 @@
 """`tosakit compile`, `ops` and `demo`: the commands that need the compiler."""
 
+import logging
 import os
 import zipfile
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 import tosakit
 from tosa_ref import Target
+from tosakit.cli import options
 from tosakit.cli.arrays import read_inputs, samples, to_tensor, write_file
 from tosakit.cli.inspecting import show_errors
+from tosakit.cli.options import PATH
 from tosakit.cli.terminal import say, table, working
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-TargetName = Annotated[
-    str,
-    typer.Option(
-        "--target", "-t", help="Such as TOSA-1.0+FP, TOSA-1.0+INT, TOSA-0.80+BI or ethos-u55-128."
-    ),
-]
-Page = Annotated[Path | None, typer.Option(help="Also write a report, as one page.")]
-Names = list[str] | None
 
-
+@click.command()
+@click.argument("model", type=PATH)
+@click.option("-o", "--output", type=PATH, required=True, help="The folder to save in.")
+@options.target
+@click.option("-c", "--calibration", multiple=True, metavar="FILE", help="Samples: .npz or .npy.")
+@click.option("--keep-on-host", multiple=True, metavar="NAME", help="Leave this in PyTorch.")
+@click.option("--precision", multiple=True, metavar="NAME=BITS", help="8, 16 or float for this.")
+@click.option("--whole", is_flag=True, help="Fail rather than leave anything in PyTorch.")
+@click.option("--nhwc", is_flag=True, help="Make the file's 4-D ports channels-last.")
+@click.option("--integer-io", is_flag=True, help="Take and give the ports' integers.")
+@click.option("--system-config", help="Vela's system, for an Ethos-U.")
+@click.option("--memory-mode", help="Vela's memory mode, for an Ethos-U.")
+@click.option("--no-errors", is_flag=True, help="Do not measure each quantized layer's error.")
+@options.html
+@options.imports
 def compile(
-    model: Annotated[Path, typer.Argument(help="A .pt2 file, from torch.export.save.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to save in.")],
-    target: TargetName = "TOSA-1.0+FP",
-    calibration: Annotated[
-        Names, typer.Option("--calibration", "-c", help="Samples: data.npz, x.npy or name=x.npy.")
-    ] = None,
-    keep_on_host: Annotated[
-        Names, typer.Option(help="A module path or an operator to leave in PyTorch.")
-    ] = None,
-    precision: Annotated[
-        Names, typer.Option(help="PATH=8, PATH=16 or PATH=float, for a module or an operator.")
-    ] = None,
-    whole: Annotated[bool, typer.Option("--whole", help="Fail if anything falls back.")] = False,
-    nhwc: Annotated[bool, typer.Option("--nhwc", help="Make 4-D ports channels-last.")] = False,
-    integer_io: Annotated[
-        bool, typer.Option("--integer-io", help="Take and give the ports' integers.")
-    ] = False,
-    system_config: Annotated[str | None, typer.Option(help="Vela's system, for an NPU.")] = None,
-    memory_mode: Annotated[str | None, typer.Option(help="Vela's memory mode.")] = None,
-    errors: Annotated[bool, typer.Option(help="Measure each quantized layer's error.")] = True,
-    html: Page = None,
+    model: Path,
+    output: Path,
+    target: str,
+    calibration: tuple[str, ...],
+    keep_on_host: tuple[str, ...],
+    precision: tuple[str, ...],
+    whole: bool,
+    nhwc: bool,
+    integer_io: bool,
+    system_config: str | None,
+    memory_mode: str | None,
+    no_errors: bool,
+    html: Path | None,
 ) -> None:
     """Compile an exported model, and save the program.
 
-    --calibration, --keep-on-host and --precision may be repeated.
+    MODEL is a .pt2 file from torch.export.save. A NAME is a module's path, such as layer1.0, or an
+    operator, such as aten.sigmoid. -c, --keep-on-host and --precision may be repeated.
 
+    \b
     Examples:
       tosakit compile model.pt2 -o out
       tosakit compile model.pt2 -t TOSA-1.0+INT -c data.npz -o out --html report.html
@@ -66,7 +70,7 @@ def compile(
         if not chosen.npu:
             raise ValueError(f"--system-config and --memory-mode are for an NPU, not {chosen}")
         chosen = Target.ethos_u(target, system_config, memory_mode)
-    precisions = dict(map(_precision, precision or ()))
+    precisions = dict(map(_precision, precision))
     with working(f"Loading {model}"):
         exported = _load(model)
         batches = _batches(exported, calibration) if calibration else None
@@ -77,7 +81,7 @@ def compile(
                 exported,
                 target=chosen,
                 calibration=batches,
-                keep_on_host=keep_on_host or (),
+                keep_on_host=keep_on_host,
                 whole=whole,
                 precision=precisions,
                 integer_io=integer_io,
@@ -89,7 +93,7 @@ def compile(
             raise ValueError(
                 f"{chosen} needs calibration data: add --calibration data.npz"
             ) from error
-    if errors and batches and program.partition.calibration:
+    if not no_errors and batches and program.partition.calibration:
         with working("Measuring each layer's error"):
             program.error_report()
     program.save(output)
@@ -102,27 +106,41 @@ def compile(
 def _precision(argument: str) -> tuple[str, int | str]:
     path, equals, bits = argument.rpartition("=")
     if not equals or bits not in ("8", "16", "float"):
-        raise ValueError(f"--precision takes PATH=8, PATH=16 or PATH=float, not {argument!r}")
+        raise ValueError(f"--precision takes NAME=8, NAME=16 or NAME=float, not {argument!r}")
     return path, bits if bits == "float" else int(bits)
 
 
 def _load(path: Path) -> "ExportedProgram":
     with path.open("rb") as file:
-        names = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
-        if not any(name.endswith(("archive_format", "exported_program.json")) for name in names):
-            raise ValueError(
-                f"'{path}' is not an exported program: write one with "
-                "torch.export.save(torch.export.export(model, example_inputs), 'model.pt2')"
-            )
+        if not zipfile.is_zipfile(file):
+            raise ValueError(f"'{path}' is not a whole .pt2 file, as torch.export.save writes")
         import torch
 
         import lowering  # noqa: F401  (registers the operators of quantized models)
 
-        file.seek(0)
-        return torch.export.load(file)
+        # On failure, torch logs the cause with a traceback, and raises an error that lacks it.
+        log, causes = logging.getLogger("torch.export"), []
+
+        def withhold(record: logging.LogRecord) -> bool:
+            if record.exc_info:
+                causes.append(record.exc_info[1])
+            return not record.exc_info
+
+        log.addFilter(withhold)
+        try:
+            file.seek(0)
+            return torch.export.load(file)
+        except RuntimeError as error:
+            raise ValueError(
+                f"cannot load '{path}': {causes[0] if causes else error}\n"
+                "It must come from torch.export.save. If it uses custom operators or output "
+                "classes, name their module, as in --import transformers.modeling_outputs"
+            ) from error
+        finally:
+            log.removeFilter(withhold)
 
 
-def _batches(exported: "ExportedProgram", arguments: list[str]) -> list[Any]:
+def _batches(exported: "ExportedProgram", arguments: Sequence[str]) -> list[Any]:
     import torch
     from torch.export.graph_signature import InputKind
 
@@ -145,17 +163,17 @@ def _write_page(program: "tosakit.Program", path: Path | None) -> None:
         say(f"wrote {path}", stderr=True)
 
 
-def ops(
-    containing: Annotated[str, typer.Argument(help="Only operators with this in their name.")] = "",
-    target: TargetName = "TOSA-1.0+FP",
-    markdown: Annotated[
-        bool, typer.Option("--markdown", help="Print the manual's page, for the main targets.")
-    ] = False,
-) -> None:
+@click.command()
+@click.argument("containing", default="")
+@options.target
+@click.option("--markdown", is_flag=True, help="Print the manual's page, for the main targets.")
+@options.imports
+def ops(containing: str, target: str, markdown: bool) -> None:
     """List the PyTorch operators that a target takes.
 
     Each verdict comes from lowering one small call. Other shapes and arguments may fare otherwise.
 
+    \b
     Examples:
       tosakit ops --target TOSA-1.0+INT
       tosakit ops pool --target ethos-u55-128
@@ -177,14 +195,13 @@ def ops(
     say(f"\n{chosen}: " + ", ".join(f"{count} {word}" for word, count in counts.most_common()))
 
 
-def demo(
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where to leave the file.")] = Path(
-        "demo.tosa"
-    ),
-    html: Page = None,
-) -> None:
-    """Compile a small built-in network to int8, and compare it with float.
+@click.command()
+@click.option("-o", "--output", type=PATH, default="demo.tosa", help="Where to leave the file.")
+@options.html
+def demo(output: Path, html: Path | None) -> None:
+    """Compare a small built-in network in float and int8.
 
+    \b
     Examples:
       tosakit demo
       tosakit demo --html report.html

@@ -2,39 +2,45 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from tosa_ref import Target, listing
 from tosa_ref.text import printable
 from tosa_ref.wire.source import tosa_bytes
 from tosakit import bundle, report
+from tosakit.cli import options
 from tosakit.cli.arrays import write_file
+from tosakit.cli.options import PATH
 from tosakit.cli.terminal import line, say, size_text, table, working
 from tosakit.diff import difference
 from tosakit.summary import Inspected, delegates_of, layer_errors
 
-LAYERS_SHOWN = 10
+_LAYERS_SHOWN = 10
 _OBJECTIONS_SHOWN = 20
 
 
+@click.command()
+@click.argument("path", type=PATH)
+@click.option("-l", "--list", "list_operators", is_flag=True, help="List every operator.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("-t", "--target", metavar="TARGET", help="Check that this target takes the file.")
+@click.option("--diff", type=PATH, help="Compare with this file or program.")
+@options.html
 def inspect(
-    path: Annotated[Path, typer.Argument(help="A .tosa file, or a saved program's folder.")],
-    list_operators: Annotated[
-        bool, typer.Option("--list", "-l", help="List operators: shapes, attributes and origins.")
-    ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    target: Annotated[
-        str | None, typer.Option("--target", "-t", help="Check that this target takes the file.")
-    ] = None,
-    diff: Annotated[Path | None, typer.Option(help="Compare with this file or program.")] = None,
-    html: Annotated[Path | None, typer.Option(help="Write a page with the graph.")] = None,
+    path: Path,
+    list_operators: bool,
+    as_json: bool,
+    target: str | None,
+    diff: Path | None,
+    html: Path | None,
 ) -> None:
     """Show what a TOSA file or a saved program holds.
 
     The exit status is 1 if a file is invalid, or if the target does not take it.
 
+    \b
     Examples:
       tosakit inspect model.tosa --list
       tosakit inspect model.tosa --target ethos-u55-128
@@ -117,7 +123,7 @@ def show_errors(layers: list[dict[str, Any]]) -> None:
             *(f"{float(layer[key]):.1f}" for key in ("own_sqnr", "sqnr")),
             f"{float(layer['clipped']):.2%}",
         )
-        for layer in layers[:LAYERS_SHOWN]
+        for layer in layers[:_LAYERS_SHOWN]
     ]
     if rows:
         say()
@@ -185,7 +191,7 @@ def _show_difference(changes: dict[str, Any]) -> None:
 
     pairs = {**changes["figures"], **changes["operators"]}
     if pairs:
-        rows = [(name.replace("_", " "), *map(text, pair)) for name, pair in pairs.items()]
+        rows = [(name, *map(text, pair)) for name, pair in pairs.items()]
         table(rows, ("", *changes["files"]))
         say()
     for entry in changes["lines"]:

@@ -2,15 +2,16 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
 
+import click
 import numpy as np
-import typer
 
 import tosa_ref
 from tosa_ref import Array, Node
 from tosa_ref.text import describe
+from tosakit.cli import options
 from tosakit.cli.arrays import read_inputs, to_tensor, write_outputs
+from tosakit.cli.options import PATH
 from tosakit.cli.terminal import say, table, working
 from tosakit.summary import type_text
 
@@ -18,20 +19,19 @@ _SLOWEST_SHOWN = 15
 Results = tuple[dict[str, Array], dict[Node, float]]
 
 
-def run(
-    path: Annotated[Path, typer.Argument(help="A saved program's folder, or a .tosa file.")],
-    inputs: Annotated[
-        list[str] | None, typer.Argument(help="x.npy by position, name=x.npy, or an .npz file.")
-    ] = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write the results, as .npz or .npy.")
-    ] = None,
-    timings: Annotated[bool, typer.Option("--timings", help="Time each TOSA operator.")] = False,
-) -> None:
+@click.command()
+@click.argument("path", type=PATH)
+@click.argument("inputs", nargs=-1)
+@click.option("-o", "--output", type=PATH, help="Write the results, as .npz or .npy.")
+@click.option("--timings", is_flag=True, help="Time each TOSA operator.")
+@options.imports
+def run(path: Path, inputs: tuple[str, ...], output: Path | None, timings: bool) -> None:
     """Run a saved program or a TOSA file on NumPy arrays.
 
-    A program takes and gives what the model did. A bare file takes and gives its own ports' types.
+    INPUTS are x.npy by position, name=x.npy, or an .npz file. A program takes and gives what the
+    model did. A bare file takes and gives its own ports' types.
 
+    \b
     Examples:
       tosakit run out x.npy -o y.npz
       tosakit run out ids=tokens.npy mask=mask.npy -o y.npz
@@ -39,7 +39,7 @@ def run(
     """
     with working(f"Running {path}"):
         outputs, seconds = (_run_program if path.is_dir() else _run_file)(
-            path, inputs or [], timings
+            path, list(inputs), timings
         )
     if output:
         write_outputs(output, outputs)

@@ -1,0 +1,33 @@
+"""The options that several commands share."""
+
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import click
+
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def _import(context: click.Context, option: click.Parameter, modules: tuple[str, ...]) -> None:
+    for module in modules:
+        sys.path.append(".")  # An installed script does not look in the current folder.
+        import_module(module)
+
+
+target = click.option(
+    "-t",
+    "--target",
+    default="TOSA-1.0+FP",
+    metavar="TARGET",
+    help="TOSA-1.0+FP (the default), TOSA-1.0+INT, TOSA-0.80+BI, ethos-u55-128, ...",
+)
+html = click.option("--html", type=PATH, help="Also write a report, as one page.")
+imports = click.option(
+    "--import",
+    multiple=True,
+    metavar="MODULE",
+    callback=_import,
+    expose_value=False,
+    help="First import a module that defines custom operators or output classes.",
+)
