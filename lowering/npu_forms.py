@@ -1,7 +1,153 @@
 """Equal forms for operators that an Ethos-U lacks."""
 
-from tosa_ref import Node, Target
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+
+from lowering.build import CONVOLUTIONS, rebuilt
+from lowering.value import Value, concat, constant, operator
+from tosa_ref import DType, Node, Target
+
+_MAX_STRIDE = 3
+_MOST_SLICES = 256
+
+
+def other_convolution(node: Node, target: Target) -> Node | None:
+    """A float convolution that the NPU lacks, by way of one that it has."""
+    if not target.npu or node.op not in CONVOLUTIONS or not target.npu.objection(node):
+        return None
+    x, weight, bias = map(Value, node.inputs)
+    if weight.array is None:
+        return None
+    attrs = node.attrs
+    if node.op == "TRANSPOSE_CONV2D":
+        return _spread_out(x, weight, bias, attrs["stride"], attrs["out_pad"]).node
+    pad, stride, dilation = (attrs[name] for name in ("pad", "stride", "dilation"))
+    if node.op == "CONV2D" or node.op == "DEPTHWISE_CONV2D":
+        return _planar(node.op, x, weight, bias, pad, stride, dilation).node
+    # Each tap in depth becomes more channels, and each output depth one more image.
+    x = x.pad_axis(1, *pad[:2])
+    taps = [x.strided(1, k * dilation[0], node.shape[1], stride[0]) for k in range(weight.shape[1])]
+    images = concat(taps, -1).reshape(-1, *x.shape[2:4], len(taps) * x.shape[4])
+    weight = weight.move(1, 3).reshape(weight.shape[0], *weight.shape[2:4], -1)
+    y = _planar("CONV2D", images, weight, bias, pad[2:], stride[1:], dilation[1:])
+    return y.reshape(*node.shape).node
+
+
+def _planar(
+    op: str,
+    x: Value,
+    weight: Value,
+    bias: Value,
+    pad: tuple[int, ...],
+    stride: tuple[int, ...],
+    dilation: tuple[int, ...],
+) -> Value:
+    """A long stride works only on a plain convolution; otherwise outputs are skipped afterwards."""
+    if max(stride) <= _MAX_STRIDE:
+        return operator(op, x, weight, bias, pad=pad, stride=stride, dilation=dilation)
+    if op == "CONV2D" and max(dilation) == 1:
+        x = x.pad([(0, 0), (pad[0], pad[1]), (pad[2], pad[3]), (0, 0)])
+        return operator(op, x, weight, bias, pad=(0, 0, 0, 0), stride=stride, dilation=dilation)
+    short = [max(n for n in range(1, _MAX_STRIDE + 1) if step % n == 0) for step in stride]
+    y = operator(op, x, weight, bias, pad=pad, stride=short, dilation=dilation)
+    for axis, skip in enumerate((step // n for step, n in zip(stride, short)), start=1):
+        y = y.strided(axis, 0, (y.shape[axis] - 1) // skip + 1, skip)
+    return y
+
+
+def _spread_out(
+    x: Value, weight: Value, bias: Value, stride: tuple[int, ...], out_pad: tuple[int, ...]
+) -> Value:
+    """A transposed convolution is a plain one, mirrored, on an input with zeros put between."""
+    for axis, step in enumerate(stride, start=1):
+        length = x.shape[axis]
+        rows = x.reshape(math.prod(x.shape[:axis]), length, 1, -1).pad_axis(2, 0, step - 1)
+        x = rows.reshape(*x.shape_with(axis, length * step)).narrow(
+            axis, 0, (length - 1) * step + 1
+        )
+        weight = weight.apply("REVERSE", axis=axis)
+    pad = [amount + weight.shape[1 + side // 2] - 1 for side, amount in enumerate(out_pad)]
+    return operator("CONV2D", x, weight, bias, pad=pad, stride=(1, 1), dilation=(1, 1))
 
 
 def equivalent(node: Node, target: Target) -> Node | None:
-    return None
+    """An integer operator that the NPU lacks, by way of others."""
+    if (
+        node.op not in _FORMS
+        or not node.dtype.is_int
+        or not (target.npu and target.npu.objection(node))
+    ):
+        return None
+    value = _FORMS[node.op](node, *map(Value, node.inputs))
+    return None if value is None else value.node
+
+
+def _joined(parts: list[Value], axis: int) -> Value:
+    # Arm's profile check refuses CONCAT of int16.
+    dtype = parts[0].dtype
+    carrier = DType.INT32 if dtype is DType.INT16 and len(parts) > 1 else dtype
+    return concat([part.cast(carrier) for part in parts], axis).cast(dtype)
+
+
+def _padded_pool(node: Node, x: Value) -> Value:
+    top, bottom, left, right = node.attrs["pad"]
+    x = x.pad([(0, 0), (top, bottom), (left, right), (0, 0)], x.dtype.limits[0])
+    return Value(rebuilt(node, (x.node,), pad=(0, 0, 0, 0)))
+
+
+def _in_halves(node: Node, x: Value) -> Value:
+    axis = int(np.argmax(x.shape))
+    if node.op == "REDUCE_SUM" and x.shape[axis] <= node.size:
+        axis = int(np.argmax(node.shape))
+    half = x.shape[axis] // 2
+    pieces = (x.narrow(axis, 0, half), x.narrow(axis, half, x.shape[axis] - half))
+    first, second = (Value(rebuilt(node, (piece.node,))) for piece in pieces)
+    if node.op == "TRANSPOSE":
+        return _joined([first, second], node.attrs["perms"].index(axis))
+    return first + second if axis == node.attrs["axis"] else _joined([first, second], axis)
+
+
+def _reverse_as_an_image(node: Node, x: Value) -> Value:
+    axis = node.attrs["axis"]
+    image = x.reshape(1, math.prod(x.shape[:axis]), x.shape[axis], -1)
+    return image.apply("REVERSE", axis=2).reshape(*x.shape)
+
+
+def _argmax_last(node: Node, x: Value) -> Value | None:
+    axis = node.attrs["axis"]
+    return None if axis == x.rank - 1 else x.move(axis, -1).apply("ARGMAX", axis=x.rank - 1)
+
+
+def _select_by_arithmetic(node: Node, condition: Value, a: Value, b: Value) -> Value | None:
+    if condition.array is None or node.dtype is not DType.INT32:
+        return None
+    return a * constant(condition.array, a.dtype) + b * constant(~condition.array, a.dtype)
+
+
+def _gather_by_slices(node: Node, values: Value, indices: Value) -> Value | None:
+    known = indices.array
+    if (
+        known is None
+        or (known != known[0]).any()
+        or not 0 <= known.min() <= known.max() < values.shape[1]
+    ):
+        return None
+    row = known[0].tolist()
+    cuts = [0, *(at for at in range(1, len(row)) if row[at] != row[at - 1] + 1), len(row)]
+    if len(cuts) > _MOST_SLICES:
+        return None
+    return _joined([values.narrow(1, row[start], end - start) for start, end in pairwise(cuts)], 1)
+
+
+_FORMS: dict[str, Callable[..., Value | None]] = {
+    "MAX_POOL2D": _padded_pool,
+    "TRANSPOSE": _in_halves,
+    "REDUCE_SUM": _in_halves,
+    "REVERSE": _reverse_as_an_image,
+    "ARGMAX": _argmax_last,
+    "SELECT": _select_by_arithmetic,
+    "GATHER": _gather_by_slices,
+}

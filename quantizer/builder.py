@@ -60,7 +60,11 @@ class Builder:
         if node.op not in FORMS:
             raise Unsupported(f"{node.op} has no integer form")
         value = FORMS[node.op](self, node)
-        return _at_most(value, grid) if grid and isinstance(value, Fixed) else value
+        if not isinstance(value, Fixed):
+            return value
+        if grid is None and self.target.npu:
+            grid = Grid.spanning(-value.worst, value.worst, 16)
+        return _at_most(value, grid) if grid else value
 
     def real(self, node: Node) -> Node:
         """A node in its own type, for an operator that is not quantized."""

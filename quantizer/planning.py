@@ -248,7 +248,13 @@ class Plan:
 
     def product_bits(self, node: Node) -> int:
         pins = [self.pins.get(v) for v in node.inputs]
-        if all(pin and pin.bits == 8 for pin in pins):
+        npu = self.target.npu
+        lacks_16 = npu and npu.family != "u85" and node.op in ("MATMUL", "TRANSPOSE_CONV2D")
+        if (
+            lacks_16
+            or self.precision(node).weight_bits == 4
+            or all(p and p.bits == 8 for p in pins)
+        ):
             return 8
         return int(self.precision(node).bits or self.default_bits)
 
@@ -271,7 +277,7 @@ class Plan:
 
     def _conv_input(self, conv: Node) -> Grid:
         x, choice = conv.inputs[0], self.precision(conv)
-        bits = 8 if choice.weight_bits == 4 else int(choice.bits or self.default_bits)
+        bits = self.product_bits(conv)
         summary = self.ranges.summaries.get(x)
         if x in self.pins or summary is None or summary.whole or conv.inputs[1].op != "CONST":
             return self._required(x, bits)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lowering import npu_forms
 from lowering.build import rebuilt, scalar_value
 from lowering.value import Value, constant, operator, zeros
 from quantizer.functions import collapse_chains
@@ -20,7 +21,7 @@ def prepare(
     first: dict[Node, Node] = {}
     second: dict[Node, Node] = {}
     graph = collapse_chains(_substituted(graph, target, first), second, apart)
-    return graph, {old: second[new] for old, new in first.items()}
+    return graph, {old: second[new] for old, new in first.items() if new in second}
 
 
 def _substituted(graph: Graph, target: Target, replaced: dict[Node, Node]) -> Graph:
@@ -29,14 +30,18 @@ def _substituted(graph: Graph, target: Target, replaced: dict[Node, Node]) -> Gr
     def convert(node: Node, inputs: tuple[Node, ...]) -> Node:
         new = rebuilt(node, inputs)
         with originating(node.origins):
-            if node.op == "AVG_POOL2D":
+            if target.npu and (form := npu_forms.other_convolution(new, target)):
+                new = form
+            elif node.op == "AVG_POOL2D":
                 window = (node.attrs[name] for name in ("kernel", "stride", "pad"))
-                new = _average(Value(inputs[0]), *window)
+                new = _average(Value(inputs[0]), *window, target)
             elif target.npu and _is_global_pool(node):
                 # An NPU sums along the last axis only, but it pools quickly.
                 x, window = Value(inputs[0]), (inputs[0].shape[1:3], (1, 1), (0, 0, 0, 0))
                 attrs = dict(zip(("kernel", "stride", "pad"), window))
-                new = _average(x, *window) if pinned else x.apply("AVG_POOL2D", **attrs).node
+                new = (
+                    _average(x, *window, target) if pinned else x.apply("AVG_POOL2D", **attrs).node
+                )
             elif node.op == "REDUCE_PRODUCT" and node.dtype.is_float:
                 new = _product(Value(inputs[0]), node.attrs["axis"]).node
             elif node.op == "POW" and all(scalar_value(v) is None for v in inputs):
@@ -54,13 +59,14 @@ def _is_global_pool(node: Node) -> bool:
 
 
 def _average(
-    x: Value, kernel: tuple[int, ...], stride: tuple[int, ...], pad: tuple[int, ...]
+    x: Value, kernel: tuple[int, ...], stride: tuple[int, ...], pad: tuple[int, ...], target: Target
 ) -> Node:
     """AVG_POOL2D rounds to its input's scale, though an average spans far less. A sum does not."""
     channels = x.shape[3]
     weight = constant(np.full((*kernel, channels, 1), 1 / np.prod(kernel)), DType.FP32)
     attrs = {"pad": pad, "stride": stride, "dilation": (1, 1)}
     y = operator("DEPTHWISE_CONV2D", x, weight, zeros(channels, DType.FP32), **attrs)
+    y = Value(npu_forms.other_convolution(y.node, target) or y.node)
     if not any(pad):
         return y.node
     # Padding does not count towards the average.

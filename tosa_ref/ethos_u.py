@@ -1,9 +1,15 @@
-"""Arm's Ethos-U NPUs: their sizes, and what each takes beyond the rules of TOSA."""
+"""Arm's Ethos-U NPUs: their sizes, and what each takes beyond the rules of TOSA.
+
+The limits are those of Vela 5.2, which itself splits kernels, batches and tensors that are too
+large for the hardware.
+"""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
+from tosa_ref.dtypes import DType
 from tosa_ref.ir import Node
 
 _FAMILIES = {
@@ -34,4 +40,79 @@ class Npu:
 
     def objection(self, node: Node) -> str | None:
         """Why this NPU cannot run an operator that TOSA allows, if it cannot."""
+        reason = _any_npu(node) or (None if self.family == "u85" else _u55(node))
+        return reason and f"Ethos-{self.family.upper()} has no {reason}"
+
+
+_LONGEST = 1 << 16
+_LONGEST_INT32 = 1 << 14
+_MAX_STRIDE = 3
+_CONVOLUTIONS = ("CONV2D", "CONV3D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
+_U55_LACKS = frozenset(
+    """BITWISE_AND BITWISE_OR BITWISE_XOR BITWISE_NOT INTDIV LOGICAL_AND LOGICAL_OR LOGICAL_XOR
+    LOGICAL_NOT LOGICAL_RIGHT_SHIFT SELECT EQUAL GREATER GREATER_EQUAL REDUCE_ALL REDUCE_ANY GATHER
+    SCATTER CONV3D""".split()
+)
+_U55_LACKS_TYPES = {
+    **dict.fromkeys(("TABLE", "MATMUL", "ARGMAX", "TRANSPOSE_CONV2D"), DType.INT16),
+    **dict.fromkeys(("REDUCE_MAX", "REDUCE_MIN"), DType.INT32),
+}
+
+
+def _any_npu(node: Node) -> str | None:
+    if node.op in _CONVOLUTIONS and node.inputs[1].size // node.shape[-1] > _LONGEST:
+        return f"{node.op} with more than {_LONGEST} weights for an output"
+    if node.op in ("CONV3D", "TRANSPOSE_CONV2D") and node.inputs[1].op != "CONST":
+        return f"{node.op} with computed weights"
+    if node.op == "MATMUL" and max(node.inputs[1].shape[1:]) > _LONGEST:
+        return f"MATMUL with a side above {_LONGEST}"
+    return None
+
+
+def _u55(node: Node) -> str | None:
+    """Ethos-U55 and U65 have the same operators."""
+    op, attrs = node.op, node.attrs
+    if op in _U55_LACKS:
+        return op
+    if any(value.dtype is DType.BOOL for value in (node, *node.inputs)):
+        return "booleans"
+    if not node.inputs:
         return None
+    x = node.inputs[0]
+    if _U55_LACKS_TYPES.get(op) is x.dtype:
+        return f"{op} of {x.dtype}"
+    if op in _CONVOLUTIONS and node.inputs[1].op != "CONST":
+        return f"{op} with computed weights"
+    if op == "TRANSPOSE_CONV2D":
+        return None if attrs["stride"] in ((1, 1), (2, 2)) else f"{op} of stride {attrs['stride']}"
+    if max(attrs.get("stride", (1,))) > _MAX_STRIDE:
+        plain = not any(attrs["pad"]) and max(attrs.get("dilation", (1,))) == 1
+        return None if plain and op != "DEPTHWISE_CONV2D" else f"such {op} of stride above 3"
+    if op == "RESIZE" and not _u55_resizes(node):
+        return "RESIZE but the nearest pixel at 2, 4 or 8 times the size"
+    if op == "ARGMAX" and (
+        attrs["axis"] != x.rank - 1 or x.shape[-1] > 127 or node.size > _LONGEST
+    ):
+        return "ARGMAX but over a last axis of at most 127"
+    if op == "REVERSE" and (x.rank != 4 or x.shape[0] > 1 or attrs["axis"] not in (1, 2)):
+        return "REVERSE but of the rows or columns of one image"
+    if op == "TRANSPOSE" and not _u55_transposes(x):
+        return f"TRANSPOSE of {x.type}"
+    if op == "REDUCE_SUM" and attrs["axis"] != x.rank - 1:
+        sides = (x.shape[: attrs["axis"]], x.shape[attrs["axis"] + 1 :])
+        if max(x.shape[attrs["axis"]], *map(math.prod, sides)) > _LONGEST_INT32:
+            return f"REDUCE_SUM across {x.type}"
+    return None
+
+
+def _u55_resizes(node: Node) -> bool:
+    up, down, *across = node.attrs["scale"]
+    doubles = [up, down] == across and up / down in (2, 4, 8) and node.shape[0] == 1
+    offsets = node.attrs["offset"]
+    centred = offsets[0] == offsets[1] and (down, offsets[0]) in ((1, 0), (2, 1 - up // 2))
+    return bool(node.attrs["mode"] == "NEAREST" and doubles and centred)
+
+
+def _u55_transposes(x: Node) -> bool:
+    longest = _LONGEST_INT32 if x.dtype is DType.INT32 else _LONGEST
+    return max(x.shape) <= longest and math.prod(sorted(x.shape)[2:]) <= longest
