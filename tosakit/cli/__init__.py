@@ -38,5 +38,7 @@ def main(arguments: list[str] | None = None) -> None:
         cause = str(error) or type(error).__name__
         if isinstance(error, OSError) and error.filename:
             cause = f"{error.filename}: {error.strerror}"
+        elif isinstance(error, LookupError | AssertionError | AttributeError):
+            cause = f"unexpected {error!r}; set TOSAKIT_TRACEBACK=1 to see where"
         say(f"error: {cause}", "red", stderr=True)
         sys.exit(1)
