@@ -57,8 +57,6 @@ def _in_another_type(node: Node, target: Target) -> Node | None:
         carrier = DType.FP32
     elif node.op in ("GATHER", "SCATTER") and node.dtype is DType.BOOL:
         carrier = DType.INT8 if supports(target, node.op, DType.INT8) else DType.FP32
-    elif node.op == "CONCAT" and node.dtype is DType.INT16:
-        carrier = DType.INT32
     else:
         return None
     index = {"GATHER": 1, "SCATTER": 1, "SELECT": 0}.get(node.op)

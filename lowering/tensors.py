@@ -38,9 +38,12 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 
 
 def from_numpy(array: Array) -> torch.Tensor:
+    array = np.asarray(array)
+    if any(stride < 0 for stride in array.strides):  # PyTorch has no reversed views.
+        array = array.copy()
     if array.dtype == DType.BF16.numpy:
-        return torch.from_numpy(np.asarray(array).view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(np.asarray(array))
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def constant_value(tensor: torch.Tensor, quantized: bool) -> Value:

@@ -25,14 +25,11 @@ def all_pairs(values):
 
 # Each function, the largest argument tried, and its error relative to float64.
 ACCURACY = {
-    **dict.fromkeys(
-        (
-            *(torch.sqrt, torch.log1p, torch.log2, torch.log10, torch.expm1, torch.exp2),
-            *(torch.atan, torch.asin, torch.acos, torch.asinh, torch.acosh, torch.atanh),
-            *(torch.sinh, torch.cosh, torch.erfinv, special.ndtri, special.i0e, special.i1e),
-        ),
-        (1e30, 6e-07),
-    ),
+    **dict.fromkeys((torch.sqrt, torch.log1p, torch.log2, torch.log10), (1e30, 6e-7)),
+    **dict.fromkeys((torch.expm1, torch.exp2, torch.sinh, torch.cosh), (1e30, 6e-7)),
+    **dict.fromkeys((torch.atan, torch.asin, torch.acos), (1e30, 6e-7)),
+    **dict.fromkeys((torch.asinh, torch.acosh, torch.atanh), (1e30, 6e-7)),
+    **dict.fromkeys((torch.erfinv, special.ndtri, special.i0e, special.i1e), (1e30, 6e-7)),
     torch.tan: (1e4, 6e-7),
     torch.i0: (80, 1e-6),
     special.i1: (80, 1e-6),
