@@ -25,6 +25,7 @@ from tosa_ref import Target, TosaError
 
 aten = torch.ops.aten
 _MAX_DECOMPOSITION_DEPTH = 12
+_NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)
 _UNFOLDED = object()
 _METADATA_CHECK = aten._assert_tensor_metadata.default
 
@@ -119,7 +120,10 @@ class Importer:
     def _apply(self, lowering: registry.Lowering, call: Call, args: Any, kwargs: Any) -> Any:
         args, kwargs = fx.node.map_aggregate((args, kwargs), self.value)
         if lowering.promote:
-            common = ir_type(_common_type(call.node), self.quantized)
+            torch_type = _common_type(call.node)
+            if torch_type in _NARROW_INTEGERS:
+                self._require_within(pytree.tree_leaves(args), torch_type, "an operand")
+            common = ir_type(torch_type, self.quantized)
             args, kwargs = fx.node.map_aggregate(
                 (args, kwargs), lambda v: v.cast(common) if isinstance(v, Value) else v
             )
@@ -160,11 +164,17 @@ class Importer:
         if isinstance(result, torch.Tensor):
             return result.to(expected.dtype)
         result = result.cast(ir_type(expected.dtype, self.quantized))
-        if expected.dtype in (torch.int8, torch.uint8, torch.int16):
-            (low, high), info = self.bounds[result.node], torch.iinfo(expected.dtype)
-            if low < info.min or high > info.max:
-                raise Unsupported(f"its result may wrap around in {info.dtype}")
+        if expected.dtype in _NARROW_INTEGERS:
+            self._require_within([result], expected.dtype, "its result")
         return result
+
+    def _require_within(self, values: Sequence[Any], dtype: torch.dtype, what: str) -> None:
+        info = torch.iinfo(dtype)
+        for value in values:
+            if isinstance(value, Value | int):
+                low, high = self.bounds[value.node] if isinstance(value, Value) else (value, value)
+                if low < info.min or high > info.max:
+                    raise Unsupported(f"{what} may wrap around in {info.dtype}")
 
 
 _signature = cache(inspect.signature)

@@ -1,12 +1,13 @@
-"""Activation functions."""
+"""Activation functions, and the layers that are random only in training."""
 
 import math
 
 import torch
 
 from lowering.ops.elementary import exp, expm1, in_fp32, log1p
-from lowering.registry import call, lowers
-from lowering.value import Value, select
+from lowering.registry import Unsupported, call, lowers
+from lowering.value import Value, full, select
+from tosa_ref import DType
 
 aten = torch.ops.aten
 
@@ -82,3 +83,23 @@ def mish(x: Value) -> Value:
 @in_fp32(aten.log_sigmoid.default)
 def log_sigmoid(x: Value) -> Value:
     return x.clamp(high=0) - log1p(exp(-abs(x)))
+
+
+@lowers(aten.dropout.default, aten.feature_dropout.default)
+@lowers(aten.alpha_dropout.default, aten.feature_alpha_dropout.default)
+def dropout(x: Value, p: float, train: bool) -> Value:
+    if train and p:
+        raise Unsupported("TOSA has no random numbers")
+    return x
+
+
+@lowers(aten.native_dropout.default)
+def native_dropout(x: Value, p: float, train: bool | None) -> tuple[Value, Value]:
+    return dropout(x, p, train is not False), full(x.shape, True, DType.BOOL)
+
+
+@lowers(aten.rrelu.default)
+def rrelu(
+    x: Value, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: object
+) -> Value:
+    return leaky_relu(dropout(x, 1, training), (lower + upper) / 2)

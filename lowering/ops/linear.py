@@ -114,6 +114,21 @@ def attention(
     return y if live.array is not None and live.array.all() else y * live.cast(y.dtype)
 
 
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def flash_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> tuple[Value]:
+    if is_causal and attn_mask is not None:
+        raise Unsupported("it is both causal and masked")
+    return (attention(query, key, value, attn_mask, dropout_p, is_causal, scale, True),)
+
+
 def _needed(mask: Value) -> Value | None:
     """The mask before it was broadcast, or None if it is known to change nothing."""
     if mask.node.op == "TILE":

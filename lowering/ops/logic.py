@@ -71,6 +71,7 @@ def _register_connective(name: str) -> None:
         return elementwise(f"LOGICAL_{name.upper()}", a.cast(DType.BOOL), b.cast(DType.BOOL))
 
     @lowers(getattr(aten, f"bitwise_{name}"), getattr(prims, f"bitwise_{name}"))
+    @lowers(getattr(aten, f"__{name}__"))
     def bitwise(a: Operand, b: Operand) -> Value:
         kind = "LOGICAL" if call().dtype is DType.BOOL else "BITWISE"
         return elementwise(f"{kind}_{name.upper()}", as_result(a), as_result(b))

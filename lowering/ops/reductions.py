@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lowering.ops.arithmetic import larger, smaller
-from lowering.ops.elementary import exp, log, logaddexp, root
+from lowering.ops.elementary import exp, log, logaddexp, power, root
 from lowering.ops.linear import matmul
 from lowering.ops.logic import as_result
 from lowering.registry import call, lowers
@@ -129,6 +129,20 @@ def std_mean(x: Value, dim: Dims = None, **options: Any) -> tuple[Value, Value]:
 @lowers(aten.std.correction)
 def std(x: Value, dim: Dims = None, **options: Any) -> Value:
     return std_mean(x, dim, **options)[0]
+
+
+@lowers(aten.linalg_vector_norm.default, promote=True)
+def vector_norm(
+    x: Value, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: object = None
+) -> Value:
+    x, axes = x.wide(), _axes(x, dim)
+    if ord == 0:
+        return _shaped((~x.eq(0)).cast(x.dtype).sum(*axes))
+    if math.isinf(ord) or x.size == math.prod(call().shape):
+        return (amax if ord > 0 else amin)(abs(x), dim)
+    if ord == 2:
+        return _shaped(root((x * x).sum(*axes)))
+    return _shaped(power(power(abs(x), ord).sum(*axes), 1 / ord))
 
 
 @lowers(aten.logsumexp.default, promote=True)

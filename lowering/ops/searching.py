@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowering.ops.elementary import power, root
-from lowering.ops.reductions import running_total
+from lowering.ops.reductions import running_total, vector_norm
 from lowering.ops.taking import accumulate, require_few, take
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Operand, Value, constant, full, like, select
 from tosa_ref import DType
 
 aten = torch.ops.aten
+_MAX_DIRECT_ROWS = 25  # Beyond it, PyTorch finds Euclidean distances by a matrix product.
 
 
 def _comparable(a: Operand, b: Operand) -> list[Value]:
@@ -62,28 +62,20 @@ def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     return select(mask, values, x.expand(*call().shape).reshape(-1)).reshape(*call().shape)
 
 
-def _norm(difference: Value, p: float) -> Value:
-    """The p-norm over the last axis."""
-    size = abs(difference.wide())
-    if p == 0:
-        return select(size > 0, 1, size).sum(-1)
-    if p == math.inf:
-        return size.reduce("REDUCE_MAX", [-1])
-    total = power(size, p).sum(-1)
-    return root(total) if p == 2 else power(total, 1 / p)
-
-
-@lowers(aten._cdist_forward.default)
-def cdist(a: Value, b: Value, p: float, compute_mode: int | None) -> Value:
+@lowers(aten.cdist.default, aten._cdist_forward.default)
+def cdist(a: Value, b: Value, p: float = 2, compute_mode: int | None = None) -> Any:
+    by_product = p == 2 and compute_mode != 2 and max(a.shape[-2], b.shape[-2]) > _MAX_DIRECT_ROWS
+    if by_product and call().node.target is aten.cdist.default:
+        return NotImplemented
     require_few(math.prod(call().shape) * a.shape[-1])
-    return _norm(a.unsqueeze(-2) - b.unsqueeze(-3), p).without([-1])
+    return vector_norm(a.wide().unsqueeze(-2) - b.wide().unsqueeze(-3), p, -1)
 
 
 @lowers(aten._pdist_forward.default)
 def pdist(x: Value, p: float = 2) -> Value:
     require_few(call().shape[0] * x.shape[1])
     first, second = np.triu_indices(x.shape[0], 1)
-    return _norm(take(x, 0, first) - take(x, 0, second), p).without([-1])
+    return vector_norm(take(x.wide(), 0, first) - take(x.wide(), 0, second), p, -1)
 
 
 @lowers(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)

@@ -27,13 +27,6 @@ def reshape(x: Value, *_: Any, **__: Any) -> Value:
     return x.reshape(*call().shape)
 
 
-@lowers(aten.dropout.default)
-def dropout(x: Value, p: float, train: bool) -> Value:
-    if train and p:
-        raise Unsupported("TOSA has no random numbers")
-    return x
-
-
 @lowers(aten.permute.default, aten.permute_copy.default, prims.transpose)
 def permute(x: Value, dims: Sequence[int]) -> Value:
     return x.permute(*dims)
@@ -72,6 +65,11 @@ def slice_(
 ) -> Value:
     positions = range(x.shape[dim])[start:end:step]
     return x.strided(dim, positions.start, len(positions), step)
+
+
+@lowers(aten.narrow.default, aten.narrow_copy.default)
+def narrow(x: Value, dim: int, start: int, length: int) -> Value:
+    return x.narrow(dim, start % x.shape[dim], length)
 
 
 @lowers(aten.select.int, aten.select_copy.int)

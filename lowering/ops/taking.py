@@ -75,7 +75,7 @@ def as_indices(index: Value, *shape: int) -> Value:
 
 
 def _require_within(positions: Array, low: int, length: int) -> None:
-    if positions.min() < low or positions.max() >= length:
+    if ((positions < low) | (positions >= length)).any():
         raise Unsupported(f"an index is out of range for an axis of length {length}")
 
 

@@ -91,6 +91,7 @@ def test_an_id_beyond_int32_does_not_wrap_to_a_valid_one():
         (lambda x: x * x, tensor([3, 4])),
         (lambda x: x.long(), tensor([1e12, -2.5])),
         (lambda x: x + 200, tensor([100, 3], dtype=torch.uint8)),
+        (lambda x: x > -1, tensor([255, 3], dtype=torch.uint8)),
         (lambda x: x.abs(), tensor([-128, 3], dtype=torch.int8)),
         (lambda x: x.double() + 1, randn(2)),
     ],

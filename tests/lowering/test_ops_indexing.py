@@ -154,3 +154,15 @@ def test_large_constants_are_not_written_out():
 
 def test_sorting_stays_on_the_host():
     check_float(lambda x: (x + 1).argsort(), randn(7), host=["aten.argsort.default"])
+
+
+def test_writes_into_a_fresh_tensor():
+    def filled(x):
+        y = torch.zeros_like(x)
+        y[0] = 1
+        y[:, 1:3] += 2
+        y[[1, 2], [0, 3]] = 5
+        y[3] = x[0]
+        return y
+
+    check_float(filled, randn(4, 4))

@@ -157,3 +157,20 @@ def test_gradients_through_a_layer(middle):
     program, loss = tosakit.compile(joint, (x,), FP, whole=True), model(x)
     check_with_arm(program, x)
     torch.testing.assert_close(program(x), (loss, *torch.autograd.grad(loss, [*body.parameters()])))
+
+
+@pytest.mark.parametrize(
+    "kind", [nn.Dropout, nn.Dropout2d, nn.AlphaDropout, nn.FeatureAlphaDropout, nn.RReLU]
+)
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_random_layer_is_delegated_only_in_eval_mode(kind, inplace):
+    model, x = nn.Sequential(nn.Tanh(), kind(inplace=inplace)), randn(2, 3, 4, 5)
+    check_float(model.eval(), x)
+    assert "random" in tosakit.compile(model.train(), (x,), FP).fallbacks[0].reason
+
+
+def test_attention_in_a_decomposed_program():
+    model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    x = randn(2, 5, 8)
+    program = tosakit.compile(torch.export.export(model, (x,)).run_decompositions(), whole=True)
+    torch.testing.assert_close(program(x), model(x))
