@@ -25,6 +25,10 @@ from tosa_ref import Target, TosaError
 
 aten = torch.ops.aten
 _MAX_DECOMPOSITION_DEPTH = 12
+UNINITIALIZED = frozenset(
+    {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted}
+    | {aten.new_empty, aten.new_empty_strided}
+)
 _NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)
 _UNFOLDED = object()
 _METADATA_CHECK = aten._assert_tensor_metadata.default
@@ -212,7 +216,10 @@ def _run(node: fx.Node, args: Any, kwargs: Any) -> Any:
     # A constant need not lie in memory as the traced tensor did.
     is_reshape = node.target in (aten.view.default, aten._unsafe_view.default)
     with torch.no_grad():
-        return (aten.reshape.default if is_reshape else node.target)(*args, **kwargs)
+        result = (aten.reshape.default if is_reshape else node.target)(*args, **kwargs)
+    # Uninitialized memory would reach the file, and the ranges that are calibrated.
+    is_empty = getattr(node.target, "overloadpacket", None) in UNINITIALIZED
+    return result.zero_() if is_empty else result
 
 
 def _stored_elements(tensor: torch.Tensor) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lowering.importer import UNINITIALIZED
 from lowering.ops.logic import as_result
 from lowering.ops.taking import take
 from lowering.registry import call, lowers
@@ -21,8 +22,7 @@ def _filled(fill: Operand) -> Value | torch.Tensor:
     return torch.full((), fill, dtype=call().node.meta["val"].dtype).expand(call().shape)
 
 
-@lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero.default)
-@lowers(aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided)
+@lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero.default, *UNINITIALIZED)
 def zeros(*_: Any, **__: Any) -> Value | torch.Tensor:
     return _filled(0)
 

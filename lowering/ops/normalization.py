@@ -28,8 +28,6 @@ def channel_affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
 
 
 def standardized(x: Value, axes: Sequence[int], eps: float, center: bool = True) -> Value:
-    if eps < 0 and call().quantized:
-        raise Unsupported("its negative eps has no integer form")
     return x.wide().apply("NORM", axes=tuple(axes), eps=eps, center=center)
 
 

@@ -96,16 +96,19 @@ def embedding_bag(
     (bags, width), how = call().shape, ("sum", "mean", "amax")[mode]
     rows = take(weight, 0, indices)
     rows = rows if per_sample_weights is None else rows * per_sample_weights.unsqueeze(1)
-    skips = padding_idx is not None and padding_idx >= 0
+    if padding_idx is not None and padding_idx < 0:
+        # The public operator counts from the end; the private ones mean that there is none.
+        is_public = call().node.target is aten.embedding_bag.padding_idx
+        padding_idx = padding_idx + weight.shape[0] if is_public else None
     even = np.arange(offsets.size) * (indices.size / bags)
-    if not skips and offsets.array is not None and np.array_equal(offsets.array, even):
+    if padding_idx is None and offsets.array is not None and np.array_equal(offsets.array, even):
         rows = rows.reshape(bags, -1, width)
         reduced = {"sum": rows.wide().sum(1), "mean": rows.mean(1)}
         return (reduced.get(how, rows.reduce("REDUCE_MAX", [1])).without([1]),)
     require_few(offsets.size * indices.size)
     positions = constant(np.arange(indices.size)[:, None], offsets.dtype)
     bag = (positions >= offsets.narrow(0, 0, bags)).cast(DType.INT32).sum(1).without([1]) - 1
-    if skips and padding_idx is not None:  # Padding goes to a spare bag.
+    if padding_idx is not None:  # Padding goes to a spare bag.
         bag = select(indices.eq(padding_idx), bags, bag)
     empty = full((1, bags + 1, width), 0, rows.dtype)
     y = accumulate(empty, bag.unsqueeze(0), rows.unsqueeze(0), how, include_self=False)

@@ -136,7 +136,7 @@ def test_variance_with_a_large_mean():
 def test_searches_and_bags():
     def searches(model, x, ids, offsets):
         bags = [F.embedding_bag(ids, model.table, offsets, mode=m) for m in ("sum", "mean", "max")]
-        padded = F.embedding_bag(ids.view(2, 3), model.table, padding_idx=1)
+        padded = F.embedding_bag(ids.view(2, 3), model.table, padding_idx=-4)
         buckets = [torch.bucketize(x, model.edges, right=right) for right in (False, True)]
         return *bags, padded, *buckets, torch.isin(x, model.edges)
 
@@ -166,3 +166,10 @@ def test_writes_into_a_fresh_tensor():
         return y
 
     check_float(filled, randn(4, 4))
+
+
+def test_uninitialized_memory_is_folded_as_zeros():
+    torch.full((40, 40), 7.0)  # Leaves a freed block of the same size.
+    x = randn(40, 40)
+    program = tosakit.compile(module_of(lambda x: torch.cat([x, torch.empty(40, 40)])), (x,))
+    assert not program(x)[40:].any()
