@@ -10,7 +10,7 @@ import torch
 
 from lowering.ops.linear import matmul
 from lowering.ops.taking import take
-from lowering.registry import call, lowers
+from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value, constant
 from tosa_ref import Array, TosaError, objection
 
@@ -164,6 +164,8 @@ def linear(x: Value, output_size: Any, align_corners: bool, *scales: Any, **name
 def filtered(x: Value, output_size: Any, align_corners: bool, *scales: Any, **named: Any) -> Any:
     if not x.dtype.is_float:
         return NotImplemented
+    if "_aa" in str(call().node.target) and call().shape[3] == 1 < call().shape[2] != x.shape[2]:
+        raise Unsupported("PyTorch's antialiasing to a width of one is not separable")
     for axis, scale in enumerate(_scales(x, scales, named), start=2):
         # The weights are PyTorch's response to a one at each position.
         old, new = x.shape[axis], call().shape[axis]

@@ -76,6 +76,11 @@ def test_interpolation(options, is_resize):
     assert ("RESIZE" in counts(program)) == is_resize
 
 
+def test_antialiasing_to_a_width_of_one_is_left_to_pytorch():
+    resize = partial(F.interpolate, size=(9, 1), mode="bilinear", antialias=True)
+    check_float(resize, randn(1, 2, 5, 3), host=["aten._upsample_bilinear2d_aa.vec"])
+
+
 def test_interpolation_on_one_and_three_axes():
     def resized(line, volume):
         linear = F.interpolate(line, scale_factor=2.5, mode="linear")
