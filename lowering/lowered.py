@@ -8,7 +8,8 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from lowering.capture import Captured, storage_of
+from lowering.capture import Captured
+from lowering.functionalize import storage_of
 from lowering.importer import Importer, is_static
 from lowering.integers import excess, narrowed
 from lowering.legalize import legalize

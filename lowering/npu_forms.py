@@ -116,9 +116,10 @@ def _reverse_as_an_image(node: Node, x: Value) -> Value:
     return image.apply("REVERSE", axis=2).reshape(*x.shape)
 
 
-def _argmax_last(node: Node, x: Value) -> Value | None:
+def _argmax_of_rows(node: Node, x: Value) -> Value | None:
     axis = node.attrs["axis"]
-    return None if axis == x.rank - 1 else x.move(axis, -1).apply("ARGMAX", axis=x.rank - 1)
+    rows = x.move(axis, -1).reshape(-1, x.shape[axis])
+    return None if rows.node is x.node else rows.apply("ARGMAX", axis=1).reshape(*node.shape)
 
 
 def _select_by_arithmetic(node: Node, condition: Value, a: Value, b: Value) -> Value | None:
@@ -147,7 +148,7 @@ _FORMS: dict[str, Callable[..., Value | None]] = {
     "TRANSPOSE": _in_halves,
     "REDUCE_SUM": _in_halves,
     "REVERSE": _reverse_as_an_image,
-    "ARGMAX": _argmax_last,
+    "ARGMAX": _argmax_of_rows,
     "SELECT": _select_by_arithmetic,
     "GATHER": _gather_by_slices,
 }

@@ -20,26 +20,27 @@ def tune(graph: Graph, target: Target) -> Graph:
         return graph
     is_u85, graph = target.npu.family == "u85", _with_unshared_widening(graph)
 
-    def better(old: Node, node: Node) -> Node | None:
-        if node.op == "CONV2D":
-            # On a U85 the new shape costs a copy, which only a large kernel pays for.
-            return _fuller_channels(node, least_taps=25 if is_u85 else 9)
-        if node.op == "REDUCE_MAX":
-            return _max_in_two_steps(node)
-        if node.op == "MATMUL" and is_u85:
-            return _with_last_transpose_apart(node)
-        if node.op == "RESCALE" and is_u85 and not _is_absorbed(old, graph):
-            return _after_idle_arithmetic(node)
-        return None
-
-    def tuned(old: Node, inputs: tuple[Node, ...]) -> Node:
+    def visit(old: Node, inputs: tuple[Node, ...]) -> Node:
         node = rebuilt(old, inputs)
+        if old.op == "RESCALE" and _is_absorbed(old, graph):
+            return node
         with originating(old.origins):
-            new = better(old, node)
+            new = _tuned(node, is_u85)
         parts = ordered([new], inputs) if new else []
         return new if new and not any(objection(v, target) for v in parts if v.inputs) else node
 
-    return graph.mapped(tuned)
+    return graph.mapped(visit)
+
+
+def _tuned(node: Node, is_u85: bool) -> Node | None:
+    if node.op == "CONV2D":
+        # On a U85 the new shape costs a copy, which only a large kernel pays for.
+        return _fuller_channels(node, least_taps=25 if is_u85 else 9)
+    if node.op == "REDUCE_MAX":
+        return _max_in_two_steps(node)
+    if node.op == "MATMUL" and is_u85:
+        return _with_last_transpose_apart(node)
+    return _after_idle_arithmetic(node) if node.op == "RESCALE" and is_u85 else None
 
 
 def _widens(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -80,6 +81,11 @@ def _by_axis(runs: list[_Run], shape: Shape) -> list[list[_Run]] | None:
 
 def shortest(shape: Shape, steps: Sequence[Step]) -> list[Step]:
     """The cheapest steps that move the elements as these do."""
+    return list(_shortest(shape, tuple(steps)))
+
+
+@lru_cache(maxsize=4096)
+def _shortest(shape: Shape, steps: tuple[Step, ...]) -> list[Step]:
     runs, current = _merged([_Run(math.prod(shape), 1)]), shape
     for done, step in enumerate(steps):
         if step.op == "TRANSPOSE":

@@ -9,6 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from lowering import Lowered, Value, capture
+from lowering.functionalize import functional
 from lowering.tensors import to_numpy
 from partitioner.calibration import run_batches
 from partitioner.ports import dtype_named
@@ -31,12 +32,13 @@ _WEIGHTS = {
 def pin_scales(
     program: ExportedProgram, target: Target, calibration: Iterable[Any]
 ) -> fx.GraphModule:
-    """A module that rounds wherever the integer graph will. `program` must be functional.
+    """A module that rounds wherever the integer graph will.
 
     Batch norm needs no folding first: it scales each output channel, as a weight's scale does.
     """
     if target.npu or not target.has_integer:
         target = Target.parse("TOSA-1.0+INT" if target.version == "1.0" else "TOSA-0.80+BI")
+    program, _ = functional(program)
     captured = capture(program)
     lowered = Lowered(captured, target, True, rehearse)
     values = {n: v.node for n, v in lowered.values.items() if isinstance(v, Value)}

@@ -15,8 +15,32 @@ from tosa_ref import Array, DType, Graph, Node, define, make, ordered
 _TORCH: dict[str, Callable[..., torch.Tensor]] = {
     **{
         op: getattr(torch, op.lower())
-        for op in "ABS ADD CEIL COS ERF EXP FLOOR GREATER GREATER_EQUAL LOG LOGICAL_AND LOGICAL_NOT "
-        "LOGICAL_OR LOGICAL_XOR MAXIMUM MINIMUM MUL POW RECIPROCAL RSQRT SIGMOID SIN SUB TANH".split()
+        for op in [
+            "ABS",
+            "ADD",
+            "CEIL",
+            "COS",
+            "ERF",
+            "EXP",
+            "FLOOR",
+            "GREATER",
+            "GREATER_EQUAL",
+            "LOG",
+            "LOGICAL_AND",
+            "LOGICAL_NOT",
+            "LOGICAL_OR",
+            "LOGICAL_XOR",
+            "MAXIMUM",
+            "MINIMUM",
+            "MUL",
+            "POW",
+            "RECIPROCAL",
+            "RSQRT",
+            "SIGMOID",
+            "SIN",
+            "SUB",
+            "TANH",
+        ]
     },
     "EQUAL": torch.eq,
     "NEGATE": torch.neg,

@@ -51,12 +51,12 @@ def mask_depths(
         if not node.dtype.is_float:
             continue
         least, greatest = ordinary[node]
-        if node.op in MOVEMENT and node.inputs[0] in masked:
-            masked.add(node)
-        # A softmax may be masked although calibration never set the mask.
-        elif (least, greatest) != _UNMASKED and (
-            not masked.isdisjoint(node.inputs)
-            or not all(least < value < greatest for value in _own_extremes(node))
+        if (node.op in MOVEMENT and node.inputs[0] in masked) or (
+            (least, greatest) != _UNMASKED
+            and (
+                not masked.isdisjoint(node.inputs)
+                or not all(least < value < greatest for value in _own_extremes(node))
+            )
         ):
             masked.add(node)
     depths: dict[Node, float] = defaultdict(float)

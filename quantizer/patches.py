@@ -10,7 +10,7 @@ from tosa_ref import Array, Graph, Node
 
 _BLOCK = 144
 _ROWS_PER_BATCH = 128
-_TEST_ROWS, _TEST_ROWS_PER_BATCH = 48, 4
+_TEST_BATCHES = 12
 
 
 def geometry(conv: Node, graph: Graph) -> Hashable | None:
@@ -42,6 +42,8 @@ class PatchStatistics:
         self.width = max(n for n in range(1, most + 1) if channels % n == 0)
         """Channels in a block."""
         self.rows = 0
+        # A depthwise window has few elements to relate, and many channels to pay for.
+        self._per_batch = _ROWS_PER_BATCH // (4 if conv.op == "DEPTHWISE_CONV2D" else 1)
         self._conv = conv
         self._offsets = np.indices(kernel).reshape(len(kernel), -1)
         blocks, size = channels // self.width, self.taps * self.width
@@ -55,9 +57,10 @@ class PatchStatistics:
         windows = self._windows(x, random)
         if not np.isfinite(windows).all():
             return
-        if len(self._test) * _TEST_ROWS_PER_BATCH < _TEST_ROWS and windows.shape[1] >= 16:
-            self._test.append(windows[:, :_TEST_ROWS_PER_BATCH].copy())
-            windows = windows[:, _TEST_ROWS_PER_BATCH:]
+        if len(self._test) < _TEST_BATCHES and windows.shape[1] >= 16:
+            held_out = self._per_batch // 32
+            self._test.append(windows[:, :held_out].copy())
+            windows = windows[:, held_out:]
         if self._centre is None:
             # Products about a value near the mean do not cancel in float32.
             self._centre = windows.mean(1, keepdims=True)
@@ -71,7 +74,7 @@ class PatchStatistics:
         """Some windows, as [block, window, tap and channel]."""
         attrs, grid = self._conv.attrs, self._conv.shape[:-1]
         count = math.prod(grid)
-        chosen = random.choice(count, min(count, _ROWS_PER_BATCH), replace=False)
+        chosen = random.choice(count, min(count, self._per_batch), replace=False)
         batch, *places = np.unravel_index(chosen, grid)
         index, inside = batch[:, None], np.True_
         for axis, place in enumerate(places):

@@ -80,16 +80,14 @@ class Plan:
     def _look_ahead(self, node: Node) -> None:
         """Note what follows from a tensor's operands."""
         x = node.inputs[0] if node.inputs else node
-        pins = [self.pins.get(v) for v in node.inputs if v.dtype.is_float]
         if node.op == "PIN":
             self.pins[node] = Grid.of_pin(node)
-        elif (
-            (node.op in PASSING or node.op == "CONCAT")
-            and pins[0]
-            and not node.attrs.get("pad_const")
-        ):
-            if all(map(pins[0].matches, pins)):
-                self.pins[node] = pins[0]
+        elif node.op in PASSING or node.op == "CONCAT":
+            # Zero is on every grid.
+            sources = [v for v in node.inputs if v.op != "CONST" or v.array.any()]
+            pin, *others = [self.pins.get(v) for v in sources if v.dtype.is_float] or [None]
+            if pin and all(map(pin.matches, others)) and not node.attrs.get("pad_const"):
+                self.pins[node] = pin
         elif node.op == "FUNCTION" and self._wants_interpolation(node):
             self.interpolated.add(node)
 

@@ -91,9 +91,9 @@ def _u55(node: Node) -> str | None:
     if op == "RESIZE" and not _u55_resizes(node):
         return "RESIZE but the nearest pixel at 2, 4 or 8 times the size"
     if op == "ARGMAX" and (
-        attrs["axis"] != x.rank - 1 or x.shape[-1] > 127 or node.size > _LONGEST
+        attrs["axis"] != 1 or x.rank != 2 or x.shape[1] > 127 or node.size > _LONGEST
     ):
-        return "ARGMAX but over a last axis of at most 127"
+        return "ARGMAX but over rows of at most 127"
     if op == "REVERSE" and (x.rank != 4 or x.shape[0] > 1 or attrs["axis"] not in (1, 2)):
         return "REVERSE but of the rows or columns of one image"
     if op == "TRANSPOSE" and not _u55_transposes(x):

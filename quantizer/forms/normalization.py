@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from lowering.bounds import magnitude
+from lowering.registry import Unsupported
 from quantizer.builder import Builder, form
 from quantizer.fixed import Fixed, int32, multiplied, on_grid, plain, summed, widened
 from quantizer.forms.arithmetic import averaged, below_the_greatest
@@ -51,11 +52,13 @@ def softmax(b: Builder, node: Node) -> Fixed:
 
 @form("NORM")
 def norm(b: Builder, node: Node) -> Fixed:
+    if node.attrs["eps"] < 0:
+        raise Unsupported("a negative eps has no integer form")
     axes, root_eps = node.attrs["axes"], math.sqrt(node.attrs["eps"])
     x = b.wide(node.inputs[0])
     steady = _is_steady(b, node)
     if steady:
-        x = plain(x)
+        x = widened(x, x.scale / 2 ** (16 - x.dtype.bits))
     elif not (x.is_plain and 2**20 < x.peak <= _WIDEST / 2):
         x = widened(x, max(x.worst, 1e-30) / (_WIDEST / 2 - 2**16))
     if root_eps / x.scale > _WIDEST:
@@ -81,7 +84,8 @@ def norm(b: Builder, node: Node) -> Fixed:
         factor = int32(round(2.0**shift / variance.scale * 2**20), x.node)
         extra = make("MUL", make("MUL", floor.node, floor.node, shift=shift), factor, shift=20)
     total = Fixed(make("ADD", variance.node, extra), variance.scale, 0, 2.0**31)
-    fine = b.plan.grids.get(node) is not None and bool(b.plan.pins)
+    # A model that holds its own scales is matched step for step.
+    fine = bool(b.plan.pins)
     # Rounding the squares down can make the result a little larger than its exact bound.
     worst = 1.5 * math.sqrt(math.prod(lengths))
     return multiplied(

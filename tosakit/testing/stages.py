@@ -6,6 +6,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 import tosakit
+from lowering.functionalize import decomposed
 from tosakit.program import Program
 
 
@@ -59,11 +61,19 @@ def of_program(artifact: Any, program: Program) -> Stage:
     return Stage(artifact, program.partition.module.graph, fresh, program)
 
 
-def to_core_aten(exported: ExportedProgram) -> ExportedProgram:
-    table = torch.export.default_decompositions()
+@cache
+def _core_table() -> dict[Any, Any]:
+    table: dict[Any, Any] = torch.export.default_decompositions().materialize()
     # Attention stays whole: its decomposition tests for infinities, which integers do not have.
     del table[torch.ops.aten.scaled_dot_product_attention.default]
-    return exported.run_decompositions(table)
+    return table
+
+
+def to_core_aten(exported: ExportedProgram) -> ExportedProgram:
+    graphs = [m.graph for m in exported.graph_module.modules() if isinstance(m, fx.GraphModule)]
+    if any(node.target in _core_table() for graph in graphs for node in graph.nodes):
+        return decomposed(exported, dict(_core_table()))
+    return exported
 
 
 def serialized(program: Program) -> Stage:

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 import tosa_ref
 from lowering import export
+from lowering.functionalize import decomposed
 from partitioner import partition
 from partitioner.pinning import pin_scales
 from quantizer import CalibrationError
@@ -90,19 +91,16 @@ class ArmTester:
             )
         return program
 
-    def _export(self, module: torch.nn.Module) -> ExportedProgram:
-        return export(module, self.example_inputs).run_decompositions({})
-
     def quantize(self, calibration: Iterable[Any] | None = None) -> Self:
         """Write scales into the graph, from the calibration data or else the example inputs."""
-        exported = self._export(self._previous("quantize").artifact)
+        exported = export(self._previous("quantize").artifact, self.example_inputs)
         self._calibration = [self.example_inputs] if calibration is None else list(calibration)
         module = pin_scales(exported, self.compile_spec.target, self._calibration)
         self._stages["quantize"] = stages.of_module(module)
         return self
 
     def export(self) -> Self:
-        exported = self._export(self._previous("export").artifact)
+        exported = decomposed(export(self._previous("export").artifact, self.example_inputs), {})
         self._stages["export"] = stages.of_export(exported, exported)
         return self
 

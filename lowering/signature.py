@@ -1,0 +1,70 @@
+"""How a call of the model maps to the tensors of its flat graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The graph takes the tensors among `inputs`, then the state. It gives the model's outputs,
+    then the new state, then the new value of each input in `written_inputs`.
+    """
+
+    in_spec: pytree.TreeSpec
+    out_spec: pytree.TreeSpec
+    inputs: tuple[Any, ...]
+    """For each leaf of (args, kwargs): a `TensorSpec`, or the plain value that export fixed."""
+    state: Mapping[str, torch.Tensor]
+    """Each buffer that the model writes, with its first value."""
+    written_inputs: tuple[int, ...]
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+        """The tensors of a call, checked against those that the model was compiled for."""
+        keywords = self.in_spec.child(1).context
+        if set(kwargs) == set(keywords):
+            kwargs = {name: kwargs[name] for name in keywords}
+        try:
+            leaves = self.in_spec.flatten_up_to((tuple(args), dict(kwargs)))
+        except ValueError:
+            want = self.in_spec.unflatten([_describe(spec) for spec in self.inputs])
+            got = pytree.tree_map(_describe, (tuple(args), dict(kwargs)))
+            raise ValueError(
+                f"the model takes {_call_text(*want)}, but was given {_call_text(*got)}"
+            ) from None
+        for spec, leaf in zip(self.inputs, leaves):
+            if not isinstance(spec, TensorSpec):
+                if isinstance(leaf, torch.Tensor) or leaf != spec:
+                    raise ValueError(f"an argument was fixed to {spec!r} at export, not {leaf!r}")
+            elif not isinstance(leaf, torch.Tensor) or leaf.dtype != spec.dtype:
+                raise TypeError(
+                    f"input {spec.name!r} has the wrong dtype: "
+                    f"expected {_describe(spec)}, got {_describe(leaf)}"
+                )
+            elif leaf.shape != spec.shape:
+                raise ValueError(
+                    f"input {spec.name!r} has the wrong shape: expected {spec.shape}, "
+                    f"got {tuple(leaf.shape)}. TOSA shapes are fixed when compiling"
+                )
+        return [leaf for spec, leaf in zip(self.inputs, leaves) if isinstance(spec, TensorSpec)]
+
+
+def _describe(leaf: Any) -> str:
+    if isinstance(leaf, TensorSpec | torch.Tensor):
+        return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+    return repr(leaf) if isinstance(leaf, int | float | str | None) else type(leaf).__name__
+
+
+def _call_text(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    parts = [*map(str, args), *(f"{name}={value}" for name, value in kwargs.items())]
+    return "(" + ", ".join(parts).replace("'", "") + ")"
