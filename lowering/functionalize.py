@@ -40,7 +40,8 @@ def decomposed(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgr
                 node.target, node.args = aten.alias.default, node.args[:1]
             module.recompile()
             program = program._update(module, program.graph_signature)
-        return program.run_decompositions(table)
+        result: ExportedProgram = program.run_decompositions(table)
+    return result
 
 
 def storage_of(node: fx.Node) -> int | None:

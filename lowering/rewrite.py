@@ -116,7 +116,7 @@ def _identity(node: Node) -> Hashable:
 def _hashable(value: Any) -> Hashable:
     if not isinstance(value, np.ndarray):
         # 0.0 and -0.0 are equal, but not the same.
-        return repr(value) if isinstance(value, float) else value  # type: ignore[no-any-return]
+        return repr(value) if isinstance(value, float) else value
     if value.size <= _SMALL_CONSTANT:
         return value.shape, value.tobytes()
     return value.shape, value.strides, _address(value)

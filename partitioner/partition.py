@@ -86,7 +86,7 @@ def partition(
         choices = {node.name: choice for node, choice in precision.items()}
         calibrated = calibrate(plan, prepared, captured.signature, calibration, target, choices)
 
-    buffers = dict(zip(captured.placeholders[::-1], reversed(captured.signature.state.values())))
+    buffers = dict(zip(captured.placeholders[::-1], [*captured.signature.state.values()][::-1]))
     delegates, variables = [], []
     for index, region in enumerate(plan.regions):
         state = {i: (out, buffers[region.inputs[i]]) for i, out in region.state.items()}

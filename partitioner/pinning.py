@@ -8,7 +8,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from lowering import Lowered, Value, capture
+from lowering import Lowered, TensorSpec, Value, capture
 from lowering.functionalize import functional
 from lowering.tensors import to_numpy
 from partitioner.calibration import run_batches
@@ -70,6 +70,10 @@ def pin_scales(
     module = program.module(check_guards=False)
     assert isinstance(module, fx.GraphModule)
     nodes = {node.name: node for node in module.graph.nodes}
+    # The module renames an argument called `input`.
+    for spec, node in zip(captured.signature.inputs, module.graph.find_nodes(op="placeholder")):
+        if isinstance(spec, TensorSpec):
+            nodes[spec.name] = node
     for node, value in values.items():
         ir = quantizer.prepared.get(value)
         if ir in builder.values and ir is not None and node.name in nodes and value.dtype.is_float:
@@ -118,9 +122,12 @@ def _rounded(node: fx.Node, grid: Grid) -> fx.Node:
 def _pin_weight(
     module: fx.GraphModule, node: fx.Node | None, source: fx.Node, lowered: Lowered
 ) -> None:
-    position, axis = _WEIGHTS.get(getattr(source.target, "overloadpacket", None), (0, None))
-    weight = lowered.constants.get(source.args[position]) if axis is not None else None  # type: ignore[arg-type]
-    if node is None or weight is None or axis is None or source in lowered.refusals:
+    packet: Any = getattr(source.target, "overloadpacket", None)
+    if node is None or packet not in _WEIGHTS or source in lowered.refusals:
+        return
+    position, axis = _WEIGHTS[packet]
+    operand: Any = source.args[position]
+    if (weight := lowered.constants.get(operand)) is None:
         return
     if axis == -1 and weight.dim() != 2:
         return
@@ -132,8 +139,8 @@ def _pin_weight(
     with module.graph.inserting_before(node):
         stored = []
         for suffix, tensor in (("levels", levels), ("scales", scales), ("zeros", zero_points)):
-            module.register_buffer(f"{source.args[position]}_{axis}_{suffix}", tensor)
-            stored.append(module.graph.get_attr(f"{source.args[position]}_{axis}_{suffix}"))
+            module.register_buffer(f"{operand}_{axis}_{suffix}", tensor)
+            stored.append(module.graph.get_attr(f"{operand}_{axis}_{suffix}"))
         real = module.graph.call_function(
             quantized.dequantize_per_channel.default,
             (*stored, *arguments),

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -84,7 +85,7 @@ class Plan:
             else:
                 self.steps += stage.claimed  # There is nothing to compute.
 
-    @property
+    @cached_property
     def regions(self) -> list[Region]:
         return [step for step in self.steps if isinstance(step, Region)]
 
@@ -186,7 +187,7 @@ def _restrided(graph: fx.Graph, node: fx.Node, traced: torch.Tensor) -> fx.Node:
     """The tensor, laid out in memory as it was when traced."""
     if traced.is_contiguous():
         return node
-    order = sorted(range(traced.dim()), key=lambda axis: -traced.stride(axis))
+    order = sorted(range(traced.dim()), key=traced.stride().__getitem__, reverse=True)
     node = graph.call_function(aten.permute.default, (node, order))
     node = graph.call_function(aten.contiguous.default, (node,))
     return graph.call_function(

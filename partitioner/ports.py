@@ -55,8 +55,10 @@ class Port:
 
     def to_tensor(self, array: Array) -> torch.Tensor:
         if self._converts:
-            array = (array.astype(np.float32) - self.zero_point) * np.float32(self.scale)
-        tensor = from_numpy(np.require(array, requirements="CW")).to(self.host_dtype)
+            array = (array.astype(np.float32) - np.float32(self.zero_point)) * np.float32(
+                self.scale
+            )
+        tensor = from_numpy(array).to(self.host_dtype)
         return (tensor.permute(0, 3, 1, 2) if self.nhwc else tensor).contiguous()
 
     def to_json(self) -> dict[str, Any]:

@@ -60,7 +60,7 @@ class Balance:
         variance = summary.sample.var(0, dtype=np.float64)
         # A small sample misses a channel that is seldom active, so each is drawn towards the rest.
         self._variance = variance + np.quantile(variance, 0.75) / 2
-        self._gain = sum(reader.gain for reader in self._readers) + np.float64(1e-30)
+        self._gain: Array = np.sum([r.gain for r in self._readers], 0, np.float64) + 1e-30
         self._weight_levels = (1 << weight_bits - 1) - 1
 
     def _interval(self, spread: Array) -> tuple[float, float]:
@@ -90,7 +90,7 @@ class Balance:
         return self._input_noise(flat, 8) > max(0.05 * self._weight_noise(flat), 1e-6 * signal)
 
     def grid(self, bits: int, by_channel: bool, ceiling: float) -> Grid:
-        """The best grid for the input, which comes from a clamp between zero and `ceiling`, if finite."""
+        """The best grid for the input. A finite `ceiling` is the top of a clamp from zero."""
         spread = np.ones(len(self._gain))
         rows = self._summary.count // len(spread)
         if by_channel and rows >= _MIN_ROWS:

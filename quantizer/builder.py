@@ -82,13 +82,16 @@ class Builder:
     def constant(self, node: Node) -> Any:
         return self.ranges.values(node, self.ranges.depths.get(node, 1e30))
 
+    def within(self, node: Node, grid: Grid) -> Fixed:
+        """A float tensor on the given grid, unless it is as narrow already."""
+        value = self.values[node]
+        return _at_most(value, grid) if isinstance(value, Fixed) else self.exactly(node, grid)
+
     def operand(self, node: Node, position: int = 0) -> Fixed:
-        """An operand on the grid that was planned, unless it is as narrow already."""
+        """An operand, as the plan asked for it."""
         x = node.inputs[position]
-        grid, value = self.plan.asked[node, x], self.values[x]
-        if grid is None:
-            return self.wide(x)
-        return _at_most(value, grid) if isinstance(value, Fixed) else self.exactly(x, grid)
+        grid = self.plan.asked[node, x]
+        return self.wide(x) if grid is None else self.within(x, grid)
 
     def wide(self, node: Node) -> Fixed:
         """A float tensor as finely as it is held, in up to 48 bits and perhaps by channel."""

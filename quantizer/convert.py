@@ -80,39 +80,34 @@ class Quantizer:
         builder = Builder(plan, self._statistics.patches if self._statistics else {}, rehearsal)
         self._statistics = None
 
-        def output(node: Node) -> Fixed | Node:
-            if not node.dtype.is_float or node in plan.floats:
-                return builder.real(node)
-            value, grid = builder.values[node], plan.ports[node]
-            with originating(node.origins):
-                if grid is None:
-                    return builder.narrow(node, 16)
-                as_narrow = (
-                    isinstance(value, Fixed)
-                    and value.dtype is grid.dtype
-                    and not value.grid.per_channel
-                )
-                return (
-                    value
-                    if as_narrow and node not in self._state.values()
-                    else builder.exactly(node, grid)
-                )
-
         inputs = [builder.values[node] for node in self.graph.inputs]
-        outputs = [output(node) for node in self.graph.outputs]
-        nodes = (
-            tuple(v.node if isinstance(v, Fixed) else v for v in side) for side in (inputs, outputs)
-        )
-        grids = (
-            tuple(v.grid if isinstance(v, Fixed) else None for v in side)
-            for side in (inputs, outputs)
-        )
+        outputs = [self._output(builder, node) for node in self.graph.outputs]
         layers = {
             node: value
             for node, value in builder.values.items()
             if isinstance(value, Fixed) and not plan.is_interior(node)
         }
-        return Quantized(Graph(*nodes, self.graph.output_names), *grids, self.graph, layers)
+        graph = Graph(_nodes(inputs), _nodes(outputs), self.graph.output_names)
+        return Quantized(graph, _grids(inputs), _grids(outputs), self.graph, layers)
+
+    def _output(self, builder: Builder, node: Node) -> Fixed | Node:
+        if not node.dtype.is_float or node in builder.plan.floats:
+            return builder.real(node)
+        grid = builder.plan.ports[node]
+        with originating(node.origins):
+            if grid is None:
+                return builder.narrow(node, 16)
+            if node in self._state.values():
+                return builder.exactly(node, grid)
+            return builder.within(node, grid)
+
+
+def _nodes(values: list[Fixed | Node]) -> tuple[Node, ...]:
+    return tuple(value.node if isinstance(value, Fixed) else value for value in values)
+
+
+def _grids(values: list[Fixed | Node]) -> tuple[Grid | None, ...]:
+    return tuple(value.grid if isinstance(value, Fixed) else None for value in values)
 
 
 def rehearse(graph: Graph, target: Target) -> None:

@@ -9,7 +9,7 @@ from lowering import npu_forms
 from lowering.build import rebuilt, scalar_value
 from lowering.value import Value, constant, operator, zeros
 from quantizer.functions import collapse_chains
-from tosa_ref import DType, Graph, Node, Target, originating
+from tosa_ref import DType, Graph, Node, Target, make, originating
 
 _MAX_NPU_WINDOW = 64
 
@@ -33,15 +33,12 @@ def _substituted(graph: Graph, target: Target, replaced: dict[Node, Node]) -> Gr
             if target.npu and (form := npu_forms.other_convolution(new, target)):
                 new = form
             elif node.op == "AVG_POOL2D":
-                window = (node.attrs[name] for name in ("kernel", "stride", "pad"))
-                new = _average(Value(inputs[0]), *window, target)
+                new = _average(new, target)
             elif target.npu and _is_global_pool(node):
                 # An NPU sums along the last axis only, but it pools quickly.
-                x, window = Value(inputs[0]), (inputs[0].shape[1:3], (1, 1), (0, 0, 0, 0))
-                attrs = dict(zip(("kernel", "stride", "pad"), window))
-                new = (
-                    _average(x, *window, target) if pinned else x.apply("AVG_POOL2D", **attrs).node
-                )
+                window = {"kernel": inputs[0].shape[1:3], "stride": (1, 1), "pad": (0, 0, 0, 0)}
+                pool = make("AVG_POOL2D", *inputs, **window)
+                new = _average(pool, target) if pinned else pool
             elif node.op == "REDUCE_PRODUCT" and node.dtype.is_float:
                 new = _product(Value(inputs[0]), node.attrs["axis"]).node
             elif node.op == "POW" and all(scalar_value(v) is None for v in inputs):
@@ -58,11 +55,10 @@ def _is_global_pool(node: Node) -> bool:
     return spatial and node.shape[0] == 1 and max(node.inputs[0].shape[1:3]) <= _MAX_NPU_WINDOW
 
 
-def _average(
-    x: Value, kernel: tuple[int, ...], stride: tuple[int, ...], pad: tuple[int, ...], target: Target
-) -> Node:
+def _average(pool: Node, target: Target) -> Node:
     """AVG_POOL2D rounds to its input's scale, though an average spans far less. A sum does not."""
-    channels = x.shape[3]
+    x, channels = Value(pool.inputs[0]), pool.shape[3]
+    kernel, stride, pad = (pool.attrs[name] for name in ("kernel", "stride", "pad"))
     weight = constant(np.full((*kernel, channels, 1), 1 / np.prod(kernel)), DType.FP32)
     attrs = {"pad": pad, "stride": stride, "dilation": (1, 1)}
     y = operator("DEPTHWISE_CONV2D", x, weight, zeros(channels, DType.FP32), **attrs)

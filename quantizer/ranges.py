@@ -43,6 +43,8 @@ class Ranges:
 
     def seen(self, node: Node) -> Interval | None:
         """The least and greatest value seen, masks aside."""
+        if node.op == "GATHER" and node.inputs[0].op == "CONST":
+            node = node.inputs[0]  # Any row of an embedding may come, seen or not.
         if node.op == "CONST":
             values = self.values(node, 0)
             return float(values.min()), float(values.max())
@@ -79,10 +81,10 @@ class Ranges:
         grid = Grid.spanning(*interval, bits)
         if summary is None or node in self.depths:
             return grid
-        if summary.whole and 0 < grid.scale <= 1 and summary.low < summary.high:
+        if summary.whole and 0 < grid.scale <= 1:
             # Counts and masks stay exact.
             scale = 1 / math.floor(1 / grid.scale)
-            zero_point = -128 - math.floor(min(interval[0], 0) / scale) if bits == 8 else 0
+            zero_point = -128 - round(grid.span[0] / scale) if bits == 8 else 0
             return Grid(TYPES[bits], scale, zero_point)
         if clip and bits == 8:
             return Grid.spanning(*clipped(summary, interval)[0], bits)

@@ -84,7 +84,7 @@ def layer_errors(quantized: Quantized, sample: Iterable[Sequence[Array]]) -> lis
         local: dict[Node, Array] = {}
         for node in source.nodes:
             if not node.inputs or not node.dtype.is_float or node.results is not None:
-                local[node] = exact.get(node, node.attrs.get("value"))
+                local[node] = node.array if node.op == "CONST" else exact.get(node, np.empty(0))
             elif node.op in KERNELS:
                 local[node] = KERNELS[node.op](local[node.inputs[0]], **node.attrs)
             else:

@@ -119,20 +119,18 @@ class Statistics:
         self._graph = graph
         self._random = np.random.default_rng(0)
         self._readers: dict[Node, list[PatchStatistics]] = {}
-        ordinary = ordinary_values(graph)
+        ordinary, outputs = ordinary_values(graph), set(graph.outputs)
         for node in graph.nodes:
             users = graph.users[node]
             by_channel = any(
                 user.op == "NORM" or (user.op in CONVOLUTIONS and user.inputs[0] is node)
                 for user in users
             )
-            # A view has the range of its source, and a clamp decides the range of what it alone reads.
-            known = node.op in VIEWS or (
-                [v.op for v in users] == ["CLAMP"] and node.op in CONVOLUTIONS
-            )
-            if node.dtype.is_float and node.op != "CONST" and node.results is None:
-                if by_channel or not known or node in graph.outputs:
-                    self.summaries[node] = Summary(by_channel, ordinary[node])
+            # A view has its source's range, and a clamp decides that of what it alone reads.
+            clamped = node.op in CONVOLUTIONS and [user.op for user in users] == ["CLAMP"]
+            needed = by_channel or node in outputs or not (clamped or node.op in VIEWS)
+            if needed and node.dtype.is_float and node.op != "CONST" and node.results is None:
+                self.summaries[node] = Summary(by_channel, ordinary[node])
             if (key := geometry(node, graph)) and key not in self.patches:
                 self.patches[key] = PatchStatistics(node)
                 self._readers.setdefault(node.inputs[0], []).append(self.patches[key])

@@ -166,7 +166,7 @@ class _Rounder:
 
 
 def _feedback(covariance: Array, rows: int) -> Array | None:
-    """How much of each earlier weight's error each weight should take on: [block, this, earlier]."""
+    """How much of each earlier weight's error a weight takes on: [block, this, earlier]."""
     matrix = torch.from_numpy(np.ascontiguousarray(covariance[:, ::-1, ::-1], np.float32))
     diagonal = matrix.diagonal(dim1=1, dim2=2)
     # Few rows give a noisy covariance, which is trusted less. A quarter step is rounding noise.

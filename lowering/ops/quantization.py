@@ -38,4 +38,5 @@ def dequantize(
     grid = _grid(scale, zero_point, low, high)
     if x.node.op == "QUANTIZE" and x.node.attrs == grid:
         return Value(x.node.inputs[0]).apply("PIN", **grid)
-    return ((x.cast(DType.FP32) - grid["zero_point"]) * grid["scale"]).apply("PIN", **grid)
+    real: Value = (x.cast(DType.FP32) - grid["zero_point"]) * grid["scale"]
+    return real.apply("PIN", **grid)

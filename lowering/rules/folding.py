@@ -100,12 +100,11 @@ def fold_padding(conv: Node, graph: Pass) -> Node | None:
 def recognize_rms_norm(node: Node, _: Pass) -> Node | None:
     """`x * rsqrt(mean(x * x) + eps)`, as language models spell it."""
     for x, root in (node.inputs, node.inputs[::-1]):
-        total = root.inputs[0] if root.op == "RSQRT" else root
-        if root.op != "RSQRT" or total.op != "ADD":
+        if root.op != "RSQRT" or (total := root.inputs[0]).op != "ADD":
             continue
-        for mean, eps in (total.inputs, total.inputs[::-1]):
-            square, value = mean.inputs[0] if mean.op == "MEAN" else mean, scalar_value(eps)
-            if mean.op == "MEAN" and square.op == "MUL" and square.inputs == (x, x):
-                if value is not None and value >= 0:
-                    return make("NORM", x, axes=mean.attrs["axes"], eps=value, center=False)
+        for mean, constant in (total.inputs, total.inputs[::-1]):
+            if mean.op != "MEAN" or (eps := scalar_value(constant)) is None or eps < 0:
+                continue
+            if mean.inputs[0].op == "MUL" and mean.inputs[0].inputs == (x, x):
+                return make("NORM", x, axes=mean.attrs["axes"], eps=eps, center=False)
     return None

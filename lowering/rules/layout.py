@@ -48,10 +48,11 @@ class _Layout:
         changed: dict[str, Any] = {}
         for name, value in node.attrs.items():
             if name in ("axis", "axes"):
-                axes = [self._axis(axis) for axis in (value if name == "axes" else [value])]
-                if None in axes:
+                moved = [self._axis(axis) for axis in (value if name == "axes" else [value])]
+                axes = sorted(axis for axis in moved if axis is not None)
+                if len(axes) < len(moved):
                     return None
-                changed[name] = tuple(sorted(axes)) if name == "axes" else axes[0]  # type: ignore[type-var]
+                changed[name] = tuple(axes) if name == "axes" else axes[0]
             elif name in ("start", "size", "multiples"):
                 changed[name] = self.step.shape(value)
             elif name == "padding":
@@ -76,21 +77,24 @@ class _Edge:
         shape = self.tensor.shape
         if not self.entering:
             return shortest(step.shape(shape), [step.undo(shape), *steps])
-        first = self.views[0] if self.views else self.tensor
+        if self.views:
+            return shortest(self.views[0].inputs[0].shape, [*steps, step])
         # A view that others read stays, but undoing it costs nothing.
-        if first.op in VIEWS and not self.views:
-            if not shortest(first.inputs[0].shape, [Step.of(first), step]):
-                return []
-        return shortest(first.inputs[0].shape if self.views else shape, [*steps, step])
+        return [] if _undoes(step, self.tensor) else shortest(shape, [step])
+
+
+def _undoes(step: Step, x: Node) -> bool:
+    return x.op in VIEWS and not shortest(x.inputs[0].shape, [Step.of(x), step])
 
 
 def relayout(graph: Graph) -> Graph | None:
     """The graph with better layouts, or None if no region has one."""
+    outputs = set(graph.outputs)
     for kind, members in (("TRANSPOSE", _TRANSPOSABLE), ("RESHAPE", _RESHAPEABLE)):
         chosen: dict[Node, _Layout] = {}
         taken: set[Node] = set()
         for region in _regions(graph, members):
-            edges = list(_edges(graph, region))
+            edges = list(_edges(graph, outputs, region))
             views = {view for edge in edges for view in edge.views}
             # Two regions cannot both absorb the view between them.
             if taken.isdisjoint(views) and (layout := _best(kind, region, edges)):
@@ -109,7 +113,7 @@ def _regions(graph: Graph, ops: frozenset[str]) -> Iterator[dict[Node, None]]:
         if node.op in ops and not any(v.dtype.is_int for v in (node, *node.inputs))
     }
     while free:
-        stack, region = [free.popitem()[0]], {}
+        stack, region = [free.popitem()[0]], dict[Node, None]()
         while stack:
             node = stack.pop()
             region[node] = None
@@ -120,13 +124,13 @@ def _regions(graph: Graph, ops: frozenset[str]) -> Iterator[dict[Node, None]]:
         yield region
 
 
-def _edges(graph: Graph, region: dict[Node, None]) -> Iterator[_Edge]:
+def _edges(graph: Graph, outputs: set[Node], region: dict[Node, None]) -> Iterator[_Edge]:
     def private(node: Node) -> bool:
-        return len(graph.users[node]) == 1 and node not in graph.outputs
+        return len(graph.users[node]) == 1 and node not in outputs
 
     for tensor in dict.fromkeys(v for node in region for v in node.inputs if v not in region):
         views: list[Node] = []
-        if tensor not in graph.outputs and all(user in region for user in graph.users[tensor]):
+        if tensor not in outputs and all(user in region for user in graph.users[tensor]):
             node = tensor
             while node.op in VIEWS and (node is tensor or private(node)):
                 views.insert(0, node)
@@ -134,7 +138,7 @@ def _edges(graph: Graph, region: dict[Node, None]) -> Iterator[_Edge]:
         yield _Edge(tensor, tuple(views), entering=True)
     for tensor in region:
         outside = [user for user in graph.users[tensor] if user not in region]
-        if tensor in graph.outputs or any(user.op not in VIEWS for user in outside):
+        if tensor in outputs or any(user.op not in VIEWS for user in outside):
             yield _Edge(tensor, (), entering=False)
         for user in outside:
             views = [user]
@@ -179,13 +183,10 @@ def _applied(graph: Graph, chosen: dict[Node, _Layout]) -> Graph:
         steps = [layout.step_for(value.shape) for value in (node, *inputs)]
         own, *others = filter(None, steps)
         with originating(node.origins):
-            moved = tuple(_stepped(x, step) for x, step in zip(inputs, others))
+            moved = tuple(
+                x.inputs[0] if _undoes(step, x) else applied(x, [step])
+                for x, step in zip(inputs, others)
+            )
             return applied(rebuilt(node, moved, **layout.attrs(node) or {}), [own.undo(node.shape)])
 
     return graph.mapped(wrap)
-
-
-def _stepped(x: Node, step: Step) -> Node:
-    if x.op in VIEWS and not shortest(x.inputs[0].shape, [Step.of(x), step]):
-        return x.inputs[0]
-    return applied(x, [step])

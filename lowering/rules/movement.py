@@ -16,13 +16,13 @@ sinking = RuleSet()
 def shorten_views(node: Node, graph: Pass) -> Node | None:
     """A chain of reshapes and transposes takes its shortest form."""
     steps, source, dying = [Step.of(node)], node.inputs[0], 1
-    best, best_price = None, price(steps)
+    best, best_saving = None, [0, 0]
     while True:
         short = shortest(source.shape, steps)
         # Views that others read stay, so the new chain must beat those that die.
-        saving = tuple(a - b for a, b in zip(price(short), price(steps[-dying:])))
-        if saving < (0, 0) and (best is None or saving <= best_price):
-            best, best_price = (source, short), saving
+        saving = [a - b for a, b in zip(price(steps[-dying:]), price(short))]
+        if saving > [0, 0] and saving >= best_saving:
+            best, best_saving = (source, short), saving
         if source.op not in VIEWS or len(steps) > 8:
             break
         dying += dying == len(steps) and graph.sole(source)

@@ -57,11 +57,10 @@ def join(b: Builder, node: Node) -> Fixed:
 def gather(b: Builder, node: Node) -> Fixed:
     table, indices = node.inputs[0], b.real(node.inputs[1])
     planned = b.plan.grids[node]
-    narrow = (b.plan.precision(node).bits or b.plan.default_bits) == 8
     if table.op != "CONST" or (planned and planned.bits == 8):
         x = b.movable(node)
         return x.holding(make("GATHER", x.node, indices))
-    if not narrow or table.size < _LARGE_TABLE or table.shape[2] < 16:
+    if b.plan.bits(node) == 16 or table.size < _LARGE_TABLE or table.shape[2] < 16:
         x = b.narrow(table, 16)
         return x.holding(make("GATHER", x.node, indices))
     # A large embedding is int8 with a scale for each row, which is looked up beside it.
@@ -71,8 +70,8 @@ def gather(b: Builder, node: Node) -> Fixed:
     factors = np.maximum(np.ceil(sizes / np.float32(unit)), 1).clip(max=32767)
     levels = np.empty(values.shape, np.int8)
     for start in range(0, values.shape[1], 1024):
-        rows = np.s_[:, start : start + 1024]
-        levels[rows] = np.rint(values[rows] * (127 / unit / factors[rows]).astype(np.float32))
+        part = np.s_[:, start : start + 1024]
+        levels[part] = np.rint(values[part] * (127 / unit / factors[part]).astype(np.float32))
     whole = np.broadcast_to(levels, table.shape), np.broadcast_to(factors, (*table.shape[:2], 1))
     rows, scales = (
         make("GATHER", const(a, t), indices) for a, t in zip(whole, (DType.INT8, DType.INT16))

@@ -7,10 +7,11 @@ import numpy as np
 
 from lowering.build import CONVOLUTIONS, reshape
 from lowering.registry import Unsupported
+from lowering.value import Value
 from quantizer.builder import Builder, form
 from quantizer.fixed import Fixed, multiplied, on_grid, plain
 from quantizer.forms.normalization import exponentials
-from quantizer.grids import Grid
+from quantizer.grids import Grid, Scale
 from quantizer.patches import geometry
 from quantizer.weights import IntegerWeights, Layer, quantize_weights
 from tosa_ref import DType, Node, const, make, supports
@@ -40,7 +41,8 @@ def convolution(b: Builder, node: Node) -> Fixed:
         integers = _weights(b, node, x, limit, fused)
         choice = b.plan.precision(node)
         levels = const(integers.weight, DType.INT4 if choice.weight_bits == 4 else DType.INT8)
-        scale, peak = integers.scale, integers.peak
+        scale: Scale = integers.scale
+        peak: Scale = integers.peak
         if np.ptp(scale) == 0:
             scale, peak = float(scale[0]), float(peak.max())
         y = Fixed(_convolve(node, x, levels, const(integers.bias, accumulator)), scale, 0, peak)
@@ -52,12 +54,8 @@ def convolution(b: Builder, node: Node) -> Fixed:
     if fused:
         return y
     y, shift = b.aligned([y, bias])
-    return Fixed(
-        make("ADD", y.node, reshape(shift.node, (*[1] * (node.rank - 1), bias.size))),
-        y.scale,
-        0,
-        y.peak + shift.peak,
-    )
+    total = make("ADD", y.node, Value(shift.node).with_rank(node.rank).node)
+    return Fixed(total, y.scale, 0, y.peak + shift.peak)
 
 
 def _weights(b: Builder, node: Node, x: Fixed, limit: float, fused: bool) -> IntegerWeights:
@@ -117,7 +115,7 @@ def matmul(b: Builder, node: Node) -> Fixed:
     right, softmax, factor = _operand(b, node, 1), b.plan.attention(node), None
     if softmax:
         # The exponentials fill their grid in every row, which probabilities do not.
-        left, factor = exponentials(b, softmax, b.plan.product_bits(node))
+        left, factor = exponentials(b, softmax, right.dtype.bits)
         left = left.holding(reshape(left.node, node.inputs[0].shape))
     else:
         left = _operand(b, node, 0)

@@ -136,7 +136,7 @@ RULES = {
     ),
     "layout of a residual block": (
         residual,
-        "TRANSPOSE CONV2D TRANSPOSE TRANSPOSE CONV2D TRANSPOSE ADD CLAMP TRANSPOSE CONV2D TRANSPOSE",
+        "TRANSPOSE CONV2D TRANSPOSE " * 2 + "ADD CLAMP TRANSPOSE CONV2D TRANSPOSE",
         "TRANSPOSE CONV2D CONV2D ADD CLAMP CONV2D TRANSPOSE",
     ),
     "layout of a transformer block": (

@@ -45,6 +45,7 @@ MODELS = {
     "gate": lambda: (module_of(lambda x: x * x.mean((2, 3), True).sigmoid()), randn(2, 4, 6, 6)),
     "normalize": lambda: (module_of(F.normalize), randn(12, 30)),
     "product": lambda: (module_of(lambda x: x.prod(1)), torch.rand(20, 5) + 0.5),
+    "bilinear": lambda: (nn.Upsample(scale_factor=2, mode="bilinear"), randn(1, 4, 8, 8)),
     "wide_pool": lambda: (nn.AvgPool2d(5, 4, 2), randn(2, 3, 17, 17) + 1),
     "computed_weights": lambda: (module_of(lambda x: x @ x.t() @ x), randn(6, 10)),
 }
@@ -54,7 +55,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_accurate_in_range_and_defined_outside_it(name, target):
     model, x = MODELS[name]()
-    program = check_integer(model.eval(), x, target=target, decibels=35 if target == INT16 else 22)
+    program = check_integer(model.eval(), x, target=target, decibels=35 if target == INT16 else 25)
     one_hot = torch.zeros_like(x).flatten().index_fill(0, torch.tensor([1]), 1e9).view_as(x)
     # Our interpreter and Arm's both refuse any overflow.
     for extreme in (x * 0, x * 0 + 1e9, x * 0 - 1e9, x.sign() * 1e9, one_hot, -one_hot):
@@ -101,7 +102,8 @@ def test_masks_never_enter_a_range(name, target):
     q, k, keep = randn(2, 12, 16), randn(2, 12, 16), (torch.arange(12) < 7).long()
     check_integer(model, q, k, keep, target=target, decibels=28)
     if name != "add_log":
-        unmasked = [(q, k, torch.ones_like(keep))]
+        # The sharper queries give outputs as large as those that fewer keys will.
+        unmasked = [(q * factor, k, torch.ones_like(keep)) for factor in (1, 3)]
         check_integer(model, q, k, keep, target=target, decibels=28, calibration=unmasked)
 
 

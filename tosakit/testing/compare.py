@@ -57,8 +57,8 @@ def require_close(
         worst = tuple(int(i) for i in np.unravel_index(int(errors.argmax()), errors.shape))
         raise AssertionError(
             f"{what}: {int(wrong.sum())} of {wrong.numel()} elements are beyond "
-            f"atol={tolerance:.3g}, rtol={rtol:.3g}; worst at {list(worst)}, {float(got[worst]):.6g} "
-            f"where {float(want[worst]):.6g} was expected; SQNR {sqnr(got, want):.1f} dB"
+            f"atol={tolerance:.3g}, rtol={rtol:.3g}; worst at {list(worst)}, "
+            f"{got[worst]:.6g} where {want[worst]:.6g} was expected; SQNR {sqnr(got, want):.1f} dB"
         )
 
 

@@ -43,9 +43,10 @@ def matcher(name: Any) -> Callable[[Any], bool]:
     for namespace in known:
         if rest.rstrip("._") == namespace:
             return lambda target: spelling(target).startswith(f"torch.ops.{namespace}.")
-        if rest[: len(namespace) + 1] in (f"{namespace}.", f"{namespace}_"):
-            if found := _overloads(namespace, rest[len(namespace) + 1 :], "edge" in prefix):
-                return found.__contains__
+        head, tail = rest[: len(namespace) + 1], rest[len(namespace) + 1 :]
+        inside = head in (f"{namespace}.", f"{namespace}_")
+        if inside and (found := _overloads(namespace, tail, "edge" in prefix)):
+            return found.__contains__
     raise ValueError(
         f"{name!r} is neither an operator nor a namespace: expected a name such as "
         "'torch.ops.aten.add.Tensor' or 'executorch_exir_dialects_edge__ops_aten_add_Tensor'"

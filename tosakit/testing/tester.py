@@ -307,7 +307,7 @@ def _table(counts: Counter[str]) -> str:
 
 
 def _output_steps(graph: fx.Graph) -> list[float]:
-    """Each output's step. For one that the host computes, that of the nearest rounding before it."""
+    """Each output's step. One that the host computes has that of the last rounding before it."""
     dequantize = torch.ops.quantized_decomposed.dequantize_per_tensor.default
     steps: dict[Any, float] = {}
     for node in graph.nodes:

@@ -1,0 +1,62 @@
+PYTHON ?= python3
+BIN := .venv/bin
+VELA_4 := .venv-vela4/bin/vela
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test lint conformance opinfo fuzz bench package-check
+
+demo: .venv/.runtime
+	$(BIN)/tosakit demo
+
+test: lint $(VELA_4)
+	OMP_NUM_THREADS=1 VELA_4=$(CURDIR)/$(VELA_4) $(BIN)/pytest -q -n auto
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+conformance: .venv/.dev
+	$(BIN)/python -m tests.tosa_ref.conformance $(SUITE)
+
+opinfo: .venv/.dev
+	$(BIN)/python -m tests.opinfo_sweep $(or $(ARGS),--samples 5 --seeds 0 1 2)
+
+fuzz: .venv/.dev
+	$(BIN)/pip install -q atheris
+	$(BIN)/python -m tests.tosa_ref.fuzz $(CORPUS) -max_total_time=900
+
+# PEER=1 measures ExecuTorch too.
+bench: .venv/.bench $(if $(PEER),.venv-executorch/.ready)
+	$(BIN)/python -m benchmarks.run $(if $(PEER),--peer .venv-executorch/bin/python) $(MODELS)
+
+# Installs the last commit as a user would, and runs it outside the checkout.
+package-check: .venv/.runtime
+	folder=$$(mktemp -d) && \
+	$(BIN)/pip install -q --no-deps --target "$$folder/site" "git+file://$(CURDIR)" && \
+	cd "$$folder" && PYTHONPATH=site site/bin/tosakit demo --html report.html && rm -r "$$folder"
+
+.venv/.runtime: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0 -e .
+	touch $@
+
+.venv/.dev: .venv/.runtime
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+.venv/.bench: .venv/.dev
+	$(BIN)/pip install -q -e ".[dev,bench]"
+	touch $@
+
+# The last Vela that reads TOSA 0.80 cannot share a venv with the current one.
+$(VELA_4):
+	$(PYTHON) -m venv .venv-vela4
+	.venv-vela4/bin/pip install -q ethos-u-vela==4.1.0
+
+.venv-executorch/.ready:
+	$(PYTHON) -m venv .venv-executorch
+	.venv-executorch/bin/pip install -q torch==2.13.0 "executorch[ethos-u]==1.4.1" \
+		transformers scikit-image scikit-learn
+	touch $@

@@ -1,0 +1,107 @@
+"""Measures one model, in a process of its own, and prints the figures as one line of JSON."""
+
+import ctypes
+import gc
+import json
+import re
+import resource
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import tosa_ref
+import tosakit
+from benchmarks import models
+from tosa_ref.arm import check_profile, run_reference_model
+
+FP, INT = "TOSA-1.0+FP", "TOSA-1.0+INT"
+TARGETS = [FP, "TOSA-0.80+MI", INT, "TOSA-1.0+INT+int16", "TOSA-0.80+BI"]
+NPUS = {
+    "resnet18": ["ethos-u55-128", "ethos-u85-256"],
+    "mobilenet_v2": ["ethos-u55-128", "ethos-u85-256"],
+    "minilm": ["ethos-u85-256"],
+}
+
+
+def cpu_seconds():
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def timed(function, repeats=1):
+    """The median CPU time, and the last result."""
+    times = []
+    for _ in range(repeats):
+        result, start = None, cpu_seconds()
+        result = function()
+        times.append(cpu_seconds() - start)
+    return statistics.median(times), result
+
+
+def peak_growth(function):
+    """How far a call takes the resident memory above where it was, in bytes. Linux only."""
+
+    def status(field):
+        return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    function()
+    return status("VmHWM") - before
+
+
+def against_arm(program, example):
+    """Our time and Arm's on the same file, once Arm's tools have agreed with our result."""
+    (delegate,), (inputs,) = program.delegates, program.delegate_inputs(*example)
+    check_profile(delegate.tosa, program.target)
+    model = tosa_ref.load(delegate.tosa)
+    model.run(inputs)
+    ours, outputs = timed(lambda: model.run(inputs), 7)
+    theirs, expected = timed(lambda: run_reference_model(delegate.tosa, inputs))
+    for name, array in outputs.items():
+        tolerance = 1e-4 * np.abs(array).max() if array.dtype.kind == "f" else 0
+        np.testing.assert_allclose(array, expected[name], rtol=0, atol=tolerance)
+    return {"run": ours, "arm_run": theirs}
+
+
+@torch.no_grad()
+def measure(name, quick):
+    torch.set_num_threads(1)
+    model, example, calibration, held_out = models.build(name)
+    expected = [model(*batch) for batch in held_out]
+    weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    # The first export and compile pay for imports.
+    tosakit.compile(model, example, INT, calibration=calibration[:1])
+    figures = {
+        "eager": timed(lambda: model(*example), 7)[0],
+        "eager_calibration": timed(lambda: [model(*batch) for batch in calibration], 3)[0],
+        "export": timed(lambda: torch.export.export(model, example), 3)[0],
+        "targets": {},
+    }
+    for target in [FP, INT] if quick else TARGETS + NPUS.get(name, []):
+
+        def compiled(target=target):
+            return tosakit.compile(model, example, target, calibration=calibration, whole=True)
+
+        row = figures["targets"][target] = {}
+        if target in (FP, INT):
+            row["memory"] = peak_growth(compiled) / weight_bytes
+        row["compile"], program = timed(compiled, 3 if target in (FP, INT) else 1)
+        nodes = tosa_ref.load(program.delegates[0].tosa).graph.nodes
+        row["operators"] = sum(bool(node.inputs) for node in nodes)
+        if not quick:
+            row |= models.score(name, expected, [program(*batch) for batch in held_out])
+            row |= against_arm(program, example) if program.target.version == "1.0" else {}
+        if program.npu:
+            row["cycles"] = program.npu[0].cycles
+    return figures
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(sys.argv[1], quick="--quick" in sys.argv)))
