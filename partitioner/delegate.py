@@ -12,6 +12,8 @@ import tosa_ref
 from partitioner.ports import Port
 
 _KINDS = ("inputs", "outputs", "variables")
+# A model may be as large as it is in PyTorch. Loop counters are proven exact for this many rounds.
+_LIMITS = tosa_ref.Limits(tensor_bytes=1 << 62, live_bytes=1 << 62, iterations=1_000_000)
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ _models = WeakTensorKeyDictionary()
 
 def _run(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
     if tosa not in _models:
-        _models[tosa] = tosa_ref.load(tosa.numpy())
+        _models[tosa] = tosa_ref.load(tosa.numpy(), limits=_LIMITS, level="none")
     model, delegate = _models[tosa], _ports(ports)
     for port, tensor in zip(delegate.variables, operands[len(delegate.inputs) :]):
         model.variables[port.name] = port.to_array(tensor).copy()

@@ -16,9 +16,9 @@ from tosa_ref import Array, Node
 
 _SAMPLED_OUTPUTS = 48
 _MIN_ROWS = 64
-# A channel that calibration found idle may wake up, so none gets less range than this share.
-_LEAST_SHARE = 1 / 32
-_POWERS = (0.0, 0.25, 0.5, 0.75)
+# No channel counts as smaller than this share of the largest.
+_LEAST_SHARE = 1 / 256
+_POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Balance:
                 np.maximum(v, v.max() * _LEAST_SHARE + 1e-30, dtype=np.float64)
                 for v in (sizes, np.sqrt(self._gain))
             )
-            spreads = [sizes**a / gains**b for a, b in product(_POWERS, _POWERS)]
+            spreads = [sizes**a / gains**b for a, b in product(_POWERS, _POWERS[:-1])]
             spread = min(spreads, key=lambda s: self._input_noise(s, bits) + self._weight_noise(s))
             spread /= spread.max()
         low, high = (end * headroom(self._summary.count, bits) for end in self._interval(spread))

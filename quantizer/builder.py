@@ -62,6 +62,9 @@ class Builder:
         value = FORMS[node.op](self, node)
         if not isinstance(value, Fixed):
             return value
+        if value.node.inputs and node.op != "PIN":
+            # A clamp or a factor may need no operator of its own, but still has a part in one.
+            value.node.origins = tuple(dict.fromkeys((*value.node.origins, *node.origins)))
         if grid is None and self.target.npu:
             grid = Grid.spanning(-value.worst, value.worst, 16)
         return _at_most(value, grid) if grid else value

@@ -149,7 +149,7 @@ class Plan(Traits):
         if node.op in ("MATMUL", "AVG_POOL2D", "RESIZE"):
             return self.required(x, self.bits(node))
         if node.op == "FUNCTION":
-            return self._table_input(node)
+            return None if node in self.bends else self._table_input(node)
         factor = max(scalar_value(v) or 0 for v in node.inputs) if node.op == "MUL" else 0
         if own and 0 < factor < math.inf and x not in self.ranges.depths:
             return Grid(own.dtype, own.scale / factor, own.zero_point)

@@ -38,12 +38,30 @@ def trimmed(function: Function, span: tuple[float, float], result: Grid) -> tupl
     return float(points[low[0] - 1]), float(points[high[-1] + 1])
 
 
+def beside_relu(function: Function) -> Function:
+    return lambda x: function(x) - np.maximum(x, 0)
+
+
+def bend(function: Function, span: tuple[float, float]) -> tuple[Grid, Grid] | None:
+    """If a function is ReLU but for a bend near zero, as GELU is, the int16 grids of that bend."""
+    values = _sampled(beside_relu(function), np.linspace(*span, 8193))
+    result = Grid.spanning(values.min() * 1.1, values.max() * 1.1, 16)
+    coarse = Grid(DType.INT16, result.scale * 64)
+    low, high = trimmed(beside_relu(function), span, coarse)
+    if max(-low, high, result.span[1]) > max(-span[0], span[1]) / 3:
+        return None
+    return Grid.spanning(low, high, 16), result
+
+
 def table_sqnr(function: Function, sample: Array, source: Grid, result: Grid) -> float:
     """How well an int8 table gives the function on a sample, in decibels."""
     exact = np.nan_to_num(function(sample), posinf=0, neginf=0).astype(np.float64)
     rounded = function(source.dequantize(source.quantize(sample)))
     noise = np.square(result.dequantize(result.quantize(rounded)) - exact).sum()
-    return float(10 * np.log10((np.square(exact).sum() + 1e-30) / (noise + 1e-35)))
+    # A few outliers must not hide what the table does to all the rest.
+    sizes = np.abs(exact)
+    signal = np.square(np.minimum(sizes, np.quantile(sizes, 0.95) or np.inf)).sum()
+    return float(10 * np.log10((signal + 1e-30) / (noise + 1e-35)))
 
 
 def _table(x: Node, entries: Array) -> Node:

@@ -9,7 +9,7 @@ from lowering.views import behind_views
 from quantizer.grids import Grid
 from quantizer.precision import CalibrationError, Precision
 from quantizer.ranges import Ranges
-from quantizer.tables import has_wide_table, table_sqnr, trimmed
+from quantizer.tables import bend, has_wide_table, table_sqnr, trimmed
 from tosa_ref import Graph, Node, Target
 
 _PASSING = MOVEMENT | {"PAD", "CLAMP", "MAX_POOL2D", "REDUCE_MAX", "REDUCE_MIN", "GATHER"}
@@ -31,6 +31,8 @@ class Traits:
         """The grids that the model itself holds."""
         self.interpolated: set[Node] = set()
         """The functions that an int8 table would not do justice."""
+        self.bends: dict[Node, tuple[Grid, Grid]] = {}
+        """Those of them whose input spans far more than the part where they are not ReLU."""
         self.by_channel: set[Node] = set()
         """The tensors that can have a scale for each channel at no cost."""
         for node in graph.nodes:
@@ -40,6 +42,9 @@ class Traits:
                 self.pins[node] = pin
             if node.op == "FUNCTION" and self._wants_interpolation(node):
                 self.interpolated.add(node)
+                span = None if target.npu else ranges.expected(node.inputs[0], 16)
+                if span and (grids := bend(node.attrs["chain"], span)):
+                    self.bends[node] = grids
             if self._takes_channel_scales(node) and node not in ranges.depths:
                 self.by_channel.add(node)
 

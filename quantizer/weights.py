@@ -11,7 +11,7 @@ from tosa_ref import Array
 
 # Weights are [output, tap, input channel]. A depthwise one has one input channel for each output.
 _CHUNK = 1 << 20
-_MIN_ROWS = 64
+_MIN_ROWS_FOR_MEAN, _MIN_ROWS_FOR_COVARIANCE = 2, 64
 _RUN = 16
 
 
@@ -46,7 +46,7 @@ def quantize_weights(layer: Layer, patches: PatchStatistics | None, pinned: bool
     scale = np.concatenate([_scales(layer, piece, top, pinned) for piece in pieces])
     if not layer.precision.per_channel:
         scale[:] = scale.max()
-    usable = patches is not None and patches.rows >= _MIN_ROWS and not pinned
+    usable = patches is not None and patches.rows >= _MIN_ROWS_FOR_MEAN and not pinned
     rounder = _Rounder(layer, patches, top) if usable and patches else None
 
     weight, bias = np.empty(layer.weight.shape, np.int8), layer.bias / scale
@@ -66,18 +66,18 @@ def quantize_weights(layer: Layer, patches: PatchStatistics | None, pinned: bool
 def _scales(layer: Layer, piece: slice, top: int, pinned: bool) -> Array:
     sizes = np.abs(layer.weight[piece] * layer.input_scale).reshape(len(layer.bias[piece]), -1)
     scale = sizes.max(1).astype(np.float64) / top
-    if pinned:
-        scale = _own_scales(sizes, scale, top)
+    if pinned and top == 127:
+        scale = _own_scales(sizes, scale)
     # Rounding at most doubles a weight, and half the accumulator is left for that.
     reach = sizes.sum(1, dtype=np.float64) * layer.input_peak + np.abs(layer.bias[piece])
     return np.asarray(np.maximum(np.maximum(scale, reach / (0.49 * layer.accumulator)), 1e-30))
 
 
-def _own_scales(sizes: Array, scale: Array, top: int) -> Array:
+def _own_scales(sizes: Array, scale: Array) -> Array:
     """The step of each channel whose weights were quantized before, so that none moves."""
     found, pending = scale.copy(), np.flatnonzero(scale)
-    for levels in (top, top + 1, *range(top - 1, 0, -1)):
-        step = scale[pending, None] * (top / levels)
+    for levels in (127, 128, *range(126, 0, -1)):
+        step = scale[pending, None] * (127 / levels)
         fits = (np.abs((sizes[pending, :64] / step + 0.5) % 1 - 0.5) < 1e-3).all(1)
         fits[fits] = (np.abs((sizes[pending[fits]] / step[fits] + 0.5) % 1 - 0.5) < 1e-3).all(1)
         found[pending[fits]], pending = step[fits, 0], pending[~fits]
@@ -102,7 +102,12 @@ class _Rounder:
         self._feedback: Array | None = None
         # Feedback may move a small weight by more than the accumulator's room allows for.
         roomy = layer.weight[0].size * 128 * layer.input_peak < layer.accumulator / 2
-        if covariance is not None and test is not None and roomy and steps.shape[1] > 1:
+        if covariance is not None:
+            # A mean of few rows is trusted as far as it stands out from its own uncertainty.
+            doubt = (covariance.diagonal(0, 1, 2) * steps**2).sum() / (patches.rows - 1)
+            self._mean *= max(0, 1 - doubt / (np.square(self._mean).sum() + 1e-30))
+        enough = test is not None and patches.rows >= _MIN_ROWS_FOR_COVARIANCE
+        if covariance is not None and enough and roomy and steps.shape[1] > 1:
             self._feedback = _feedback(
                 covariance * steps[:, None] * steps[:, :, None], patches.rows
             )

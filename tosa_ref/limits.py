@@ -13,8 +13,8 @@ class Limits:
     iterations: the loop iterations and branches of one run, all together.
     """
 
-    tensor_bytes: int = 2 << 30
-    live_bytes: int = 3 << 30
+    tensor_bytes: int = 1 << 30
+    live_bytes: int = 2 << 30
     nesting: int = 32
     iterations: int = 100_000
 

@@ -10,7 +10,7 @@ from lowering.registry import Unsupported
 from quantizer.builder import Builder, form
 from quantizer.fixed import Fixed, clamped, int32, on_grid, plain, requantized, summed
 from quantizer.grids import Grid
-from quantizer.tables import narrow_lookup, wide_lookup
+from quantizer.tables import beside_relu, has_wide_table, narrow_lookup, wide_lookup
 from tosa_ref import DType, Node, const, make
 
 _FACTOR_PEAK = 2.0**15
@@ -156,6 +156,8 @@ def convert(b: Builder, node: Node) -> Fixed | Node:
 
 @form("FUNCTION")
 def function(b: Builder, node: Node) -> Fixed:
+    if node in b.plan.bends:
+        return _relu_and_bend(b, node, *b.plan.bends[node])
     x, chain, result = b.operand(node), node.attrs["chain"], b.plan.table_result(node)
     wide = node in b.plan.interpolated
     if wide and x.dtype is DType.INT8:
@@ -168,3 +170,15 @@ def function(b: Builder, node: Node) -> Fixed:
     if wide:
         return wide_lookup(x, chain, result.span[1], b.target)
     return narrow_lookup(x, chain, result)
+
+
+def _relu_and_bend(b: Builder, node: Node, source: Grid, result: Grid) -> Fixed:
+    """Outliers take the straight part, which is exact, and leave the table's steps to the bend."""
+    x, difference = plain(b.wide(node.inputs[0])), beside_relu(node.attrs["chain"])
+    if has_wide_table(b.target):
+        bent = wide_lookup(on_grid(x, source), difference, result.span[1], b.target)
+    else:
+        source, result = (Grid.spanning(*grid.span, 8) for grid in (source, result))
+        bent = narrow_lookup(on_grid(x, source), difference, result)
+    straight, bent = b.aligned([clamped(x, 0, np.inf), bent])
+    return Fixed(make("ADD", straight.node, bent.node), bent.scale, 0, straight.peak + bent.peak)

@@ -91,7 +91,7 @@ def test_error_aware_rounding_and_bias_correction_pay(monkeypatch):
     best = held_out_sqnr(layer, draw)
     monkeypatch.setattr(weights, "_feedback", lambda *_: None)
     corrected = held_out_sqnr(layer, draw)
-    monkeypatch.setattr(weights, "_MIN_ROWS", float("inf"))
+    monkeypatch.setattr(weights, "_MIN_ROWS_FOR_MEAN", float("inf"))
     assert best > corrected + 3 > held_out_sqnr(layer, draw) + 6
 
 

@@ -78,6 +78,19 @@ def test_a_chain_of_one_input_is_one_table():
     assert operators(program) == ["TABLE"]
 
 
+@pytest.mark.parametrize("target", [INT, INT16, BI])
+def test_an_outlier_does_not_blur_the_bend_of_gelu(target):
+    first, second = nn.Linear(16, 32), nn.Linear(32, 8)
+    first.bias.data[0], second.weight.data[:, 0] = 300, 0
+    model = nn.Sequential(first, nn.GELU(), second)
+    check_integer(model, randn(256, 16), target=target, decibels=40 if target == INT16 else 22)
+
+
+@pytest.mark.parametrize("target", [INT, INT16, BI])
+def test_a_pole_is_no_bend(target):
+    check_integer(lambda x: F.normalize(x * 3), randn(12, 300), target=target, decibels=35)
+
+
 def test_files_hold_no_floats():
     model, x = MODELS["encoder"]()
     nodes = tosa_ref.load(check_integer(model.eval(), x).delegates[0].tosa).graph.nodes

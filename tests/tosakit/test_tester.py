@@ -182,7 +182,8 @@ def test_tosa_sequence_and_origins():
         tester.check_tosa_origins("CONV2D", ["0"])
     with pytest.raises(AssertionError, match="found"):
         tester.check_tosa_sequence(["CONV2D"])
-    lowered(small_tester(INT)).check_tosa_origins("CONV2D", ["0", "1"])
+    tester = lowered(small_tester(INT)).check_tosa_origins("CONV2D", ["0", "1"])
+    tester.check_tosa_origins("RESCALE", ["0", "1", "aten.relu"])
 
 
 def test_dumps(tmp_path, capsys):

@@ -12,7 +12,7 @@ from tosa_ref.kernels.checks import extremes, narrowed, require_range
 _BLOCK = 1 << 15
 
 
-def cast(x: Array, out_type: DType) -> Any:
+def cast(x: Array, out_type: DType, nan_is_zero: bool = False) -> Any:
     if x.dtype == out_type.numpy:
         return x
     if x.dtype.kind in "biu":
@@ -24,6 +24,8 @@ def cast(x: Array, out_type: DType) -> Any:
     x = x.astype(np.float32, copy=False)
     if not out_type.is_int:
         return x.astype(out_type.numpy, copy=False)
+    if not nan_is_zero and np.isnan(x).any():
+        raise UnpredictableError(f"NaN has no {out_type} value")
     low, high = out_type.limits
     whole = np.rint(x, dtype=np.float32 if out_type.bits <= 16 else np.float64)
     whole = np.where(whole != whole, 0, np.clip(whole, low, min(high, 2**63 - 1024)))
