@@ -31,7 +31,9 @@ def measure(name, target):
         quantized = convert_pt2e(observed)
         exported = torch.export.export(quantized, example)
     config = EdgeCompileConfig(_check_ir_validity=False)
-    to_edge_transform_and_lower(exported, partitioner=[TOSAPartitioner(spec)], compile_config=config)
+    to_edge_transform_and_lower(
+        exported, partitioner=[TOSAPartitioner(spec)], compile_config=config
+    )
     figures["compile"] = time.process_time() - start
     if "INT" in target:
         with torch.no_grad():

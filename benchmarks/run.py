@@ -15,7 +15,9 @@ ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 def figures_of(python, module, *args, timeout=None):
     command = [python, "-m", module, *args]
-    done = subprocess.run(command, env=ONE_THREAD, stdout=subprocess.PIPE, check=True, timeout=timeout)
+    done = subprocess.run(
+        command, env=ONE_THREAD, stdout=subprocess.PIPE, check=True, timeout=timeout
+    )
     return json.loads(done.stdout.splitlines()[-1])
 
 
@@ -100,9 +102,13 @@ def main():
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--peer", metavar="PYTHON", help="a Python that has ExecuTorch")
     options = parser.parse_args()
-    report({name: figures_of(sys.executable, "benchmarks.measure", name) for name in options.models})
+    report(
+        {name: figures_of(sys.executable, "benchmarks.measure", name) for name in options.models}
+    )
     tester = figures_of(sys.executable, "benchmarks.pipeline")
-    table("Tester and partitioner", ["Work", "Seconds"], [[k, f"{v:.2f}"] for k, v in tester.items()])
+    table(
+        "Tester and partitioner", ["Work", "Seconds"], [[k, f"{v:.2f}"] for k, v in tester.items()]
+    )
     if options.peer:
         cases = [(name, target) for name in options.models for target in (FP, INT)]
         rows = [[*case, *peer_cells(options.peer, *case)] for case in cases]

@@ -1,16 +1,13 @@
 """Legalization: replace each operator that a target lacks by an equal form that it has."""
 
-import math
 from collections.abc import Callable
 
 from lowering import composites, npu_forms
-from lowering.build import ELEMENTWISE, REDUCTIONS, cast, rebuilt, reshape, transpose
+from lowering.build import cast, rebuilt
 from lowering.integers import rides_in_float
 from lowering.registry import Unsupported
 from lowering.value import Value, select
 from tosa_ref import DType, Graph, Node, Target, objection, ordered, originating, supports
-
-MAX_RANK = 6
 
 
 def legalize(graph: Graph, target: Target) -> Graph:
@@ -65,36 +62,9 @@ def _in_another_type(node: Node, target: Target) -> Node | None:
     return cast(rebuilt(node, inputs, **attrs), node.dtype)
 
 
-def _lower_rank(node: Node, _: Target) -> Node | None:
-    """The same work on fewer axes, by merging neighbours that it treats alike."""
-    if max(value.rank for value in (node, *node.inputs)) <= MAX_RANK:
-        return None
-    x = node.inputs[0]
-    if node.op == "TRANSPOSE":
-        # Bring each axis to its place in turn; each step has rank 4.
-        order = list(range(x.rank))
-        for place, axis in enumerate(node.attrs["perms"]):
-            at, sizes = order.index(axis), [node.inputs[0].shape[i] for i in order]
-            blocks = (sizes[:place], sizes[place:at], sizes[at : at + 1], sizes[at + 1 :])
-            x = transpose(reshape(x, tuple(map(math.prod, blocks))), (0, 2, 1, 3))
-            order.insert(place, order.pop(at))
-        return reshape(x, node.shape)
-    if node.op in REDUCTIONS or node.op in ("CONCAT", "REVERSE", "ARGMAX"):
-        axis = node.attrs["axis"]
-        inputs = tuple(
-            reshape(v, (math.prod(v.shape[:axis]), v.shape[axis], math.prod(v.shape[axis + 1 :])))
-            for v in node.inputs
-        )
-        return reshape(rebuilt(node, inputs, axis=1), node.shape)
-    if node.op in ELEMENTWISE and all(v.size in (1, node.size) for v in node.inputs):
-        return reshape(rebuilt(node, tuple(reshape(v, (v.size,)) for v in node.inputs)), node.shape)
-    return None
-
-
 _FORMS: tuple[Callable[[Node, Target], Node | None], ...] = (
     _composite,
     _indirect_cast,
     _in_another_type,
-    _lower_rank,
     npu_forms.equivalent,
 )

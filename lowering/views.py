@@ -9,6 +9,8 @@ from typing import NamedTuple
 from lowering.build import VIEWS, inverse, reshape, transpose
 from tosa_ref import Node, Shape
 
+_MAX_RANK = 6
+
 
 class Step(NamedTuple):
     """A RESHAPE to a shape, or a TRANSPOSE by a permutation."""
@@ -81,7 +83,8 @@ def _by_axis(runs: list[_Run], shape: Shape) -> list[list[_Run]] | None:
 
 def shortest(shape: Shape, steps: Sequence[Step]) -> list[Step]:
     """The cheapest steps that move the elements as these do."""
-    return list(_shortest(shape, tuple(steps)))
+    short = _shortest(shape, tuple(steps))
+    return list(short if all(len(step.argument) <= _MAX_RANK for step in short) else steps)
 
 
 @lru_cache(maxsize=4096)

@@ -17,7 +17,7 @@ def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     """A 1x1 convolution, which takes the bias too, and per-channel scales when quantized."""
     if weight.rank != 2 or weight.array is None or not x.dtype.is_float:
         y = _product(x, weight.permute(1, 0) if weight.rank == 2 else weight)
-        return y if bias is None else y + bias
+        return y if bias is None else y + bias.wide()
     outputs, inputs = weight.shape
     fused = bias is not None and bias.array is not None and bias.shape == (outputs,)
     y = operator(
@@ -40,6 +40,7 @@ def matmul(a: Value, b: Value) -> Value:
 
 
 def _product(a: Value, b: Value) -> Value:
+    """The matrix product. One of floats is left in fp32, as it was summed."""
     if a.rank == 1:
         y = _product(a.unsqueeze(0), b)
         return y.without([-1 if b.rank == 1 else -2])
@@ -53,7 +54,7 @@ def _product(a: Value, b: Value) -> Value:
         a, b = a.reshape(1, -1, a.shape[-1]), b.reshape(1, *b.shape[-2:])
     else:
         a, b = (v.expand(*batch, *v.shape[-2:]).reshape(-1, *v.shape[-2:]) for v in (a, b))
-    return operator("MATMUL", a, b, out_type=DType.FP32).cast(a.dtype).reshape(*shape)
+    return operator("MATMUL", a, b, out_type=DType.FP32).reshape(*shape)
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
@@ -61,7 +62,7 @@ def addmm(bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) ->
     if beta == alpha == 1 and b.rank == 2:
         return linear(a, b.permute(1, 0), bias)
     y = matmul(a, b) * alpha
-    return y + bias * beta if beta else y
+    return y + bias.cast(y.dtype) * beta if beta else y
 
 
 @lowers(aten.addbmm.default)
@@ -75,7 +76,7 @@ def bilinear(a: Value, b: Value, weight: Value, bias: Value | None = None) -> Va
     outputs, left, right = weight.shape
     rows = linear(b, weight.reshape(-1, right)).reshape(-1, outputs, left)
     y = _product(rows, a.reshape(-1, left, 1)).reshape(*a.shape[:-1], outputs)
-    return y if bias is None else y + bias
+    return y if bias is None else y + bias.wide()
 
 
 @lowers(aten.scaled_dot_product_attention.default)
@@ -96,11 +97,19 @@ def attention(
     if is_causal:
         rows, columns = (constant(np.arange(v.shape[-2]), DType.INT32) for v in (query, key))
         attn_mask = rows.unsqueeze(1) >= columns
-    query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
-    scores = _product(query, key.move(-1, -2))
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    # On the query the scale folds into its layer, but in a narrow float it would round once more.
+    early = query.dtype is DType.FP32
+    scores = _product(query * scale if early else query, key.move(-1, -2))
+    scores = scores if early else scores * scale
+
+    def weighted(scores: Value) -> Value:
+        weights = scores.apply("SOFTMAX", axis=scores.rank - 1, log=False)
+        return _product(weights.cast(value.dtype), value)
+
     attn_mask = None if attn_mask is None else _needed(attn_mask)
     if attn_mask is None:
-        return _product(scores.apply("SOFTMAX", axis=scores.rank - 1, log=False), value)
+        return weighted(scores)
 
     # A row that is wholly masked gives zeros, so it is unmasked here and cleared afterwards.
     seen = attn_mask if attn_mask.dtype is DType.BOOL else ~attn_mask.eq(-math.inf)
@@ -109,8 +118,7 @@ def attention(
         bias = select(seen | ~live, 0, -math.inf, scores.dtype)
     else:
         bias = select(live, attn_mask.cast(scores.dtype), 0)
-    weights = (scores + bias).apply("SOFTMAX", axis=scores.rank - 1, log=False)
-    y = _product(weights, value)
+    y = weighted(scores + bias)
     return y if live.array is not None and live.array.all() else y * live.cast(y.dtype)
 
 

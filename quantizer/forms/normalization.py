@@ -19,34 +19,39 @@ from quantizer.tables import (
     reciprocal,
     wide_lookup,
 )
-from tosa_ref import DType, Node, make, objection
+from tosa_ref import DType, Node, Target, make, objection
 
 _WIDEST = 2.0**28
 
 
-def exponentials(b: Builder, softmax: Node, bits: int | None) -> tuple[Fixed, Fixed]:
-    """exp(x - max), in 8 or 16 bits or as wide as it comes, and the reciprocal of its sum."""
-    x = below_the_greatest(b.wide(softmax.inputs[0]), softmax.attrs["axis"])
-    e = _exponential(b, x, bits)
-    return e, reciprocal(summed(e, softmax.attrs["axis"]), 0.99, b.target, fine=bits != 8)
+def exponential_digits(b: Builder, softmax: Node, bits: int) -> tuple[list[Fixed], Fixed]:
+    """exp(x - max) as a sum of tensors of so many bits, and the reciprocal of each row's sum."""
+    axis, target = softmax.attrs["axis"], b.target
+    x, unit = below_the_greatest(b.wide(softmax.inputs[0]), axis), Grid.spanning(0, 1, bits)
+    if bits == 16:
+        digits = [e := on_grid(_exponential(x, target), unit)]
+    elif target.npu or not has_wide_table(target):
+        # The table reaches down to where its result rounds to zero.
+        digits = [e := narrow_lookup(on_grid(x, Grid.spanning(-6.5, 0, 8)), np.exp, unit)]
+    else:
+        # A second int8 keeps the many small weights that the first rounds away.
+        high = on_grid(e := _exponential(x, target), unit)
+        rest = Fixed(make("SUB", e.node, widened(high, e.scale).node), e.scale, 0, e.peak)
+        digits = [high, on_grid(rest, Grid(DType.INT8, unit.scale / 250))]
+    return digits, reciprocal(summed(e, axis), 0.99, target, fine=bits == 16)
 
 
-def _exponential(b: Builder, x: Fixed, bits: int | None) -> Fixed:
-    # Each table reaches down to where its result rounds to zero.
-    if bits == 8 and (b.target.npu or not has_wide_table(b.target)):
-        return narrow_lookup(on_grid(x, Grid.spanning(-6.5, 0, 8)), np.exp, Grid.spanning(0, 1, 8))
-    e = wide_lookup(on_grid(x, Grid.spanning(-12, 0, 16)), np.exp, 1.06, b.target)
-    return on_grid(e, Grid.spanning(0, 1, bits)) if bits else e
+def _exponential(x: Fixed, target: Target) -> Fixed:
+    return plain(wide_lookup(on_grid(x, Grid.spanning(-12, 0, 16)), np.exp, 1.06, target))
 
 
 @form("SOFTMAX")
 def softmax(b: Builder, node: Node) -> Fixed:
-    if not node.attrs["log"]:
-        e, factor = exponentials(b, node, None)
-        return multiplied(plain(e), factor, worst=1.1)
     x = below_the_greatest(b.wide(node.inputs[0]), node.attrs["axis"])
-    total = logarithm(summed(_exponential(b, x, None), node.attrs["axis"]), b.target)
-    x, total = b.aligned([x, total])
+    total = summed(e := _exponential(x, b.target), node.attrs["axis"])
+    if not node.attrs["log"]:
+        return multiplied(e, reciprocal(total, 0.99, b.target, fine=True), worst=1.1)
+    x, total = b.aligned([x, logarithm(total, b.target)])
     return Fixed(make("SUB", x.node, total.node), x.scale, 0, x.peak + total.peak)
 
 

@@ -10,11 +10,11 @@ from lowering.registry import Unsupported
 from lowering.value import Value
 from quantizer.builder import Builder, form
 from quantizer.fixed import Fixed, multiplied, on_grid, plain
-from quantizer.forms.normalization import exponentials
+from quantizer.forms.normalization import exponential_digits
 from quantizer.grids import Grid, Scale
 from quantizer.patches import geometry
 from quantizer.weights import IntegerWeights, Layer, quantize_weights
-from tosa_ref import DType, Node, const, make, supports
+from tosa_ref import DType, Node, Shape, const, make, supports
 
 # An Ethos-U holds 40 bits where TOSA has 48.
 _ACCUMULATORS = {DType.INT8: (DType.INT32, 2.0**31 - 1), DType.INT16: (DType.INT48, 2.0**39 - 1)}
@@ -112,27 +112,28 @@ def _worst_sum(a: Fixed, b: Fixed, terms: int, limit: float) -> float:
 
 @form("MATMUL")
 def matmul(b: Builder, node: Node) -> Fixed:
-    right, softmax, factor = _operand(b, node, 1), b.plan.attention(node), None
-    if softmax:
-        # The exponentials fill their grid in every row, which probabilities do not.
-        left, factor = exponentials(b, softmax, right.dtype.bits)
-        left = left.holding(reshape(left.node, node.inputs[0].shape))
-    else:
-        left = _operand(b, node, 0)
-    if left.dtype is not right.dtype:
-        left, right = (
-            x if x.dtype.bits == 16 else on_grid(x, Grid(DType.INT16, x.scale))
-            for x in (left, right)
-        )
-    limit = 2.0**47 - 1 if left.dtype is DType.INT16 else 2.0**31 - 1
+    right, softmax = _operand(b, node, 1), b.plan.attention(node)
+    if softmax is None:
+        return _product(_operand(b, node, 0), right)
+    # The exponentials fill their grid in every row, which probabilities do not.
+    digits, factor = exponential_digits(b, softmax, right.dtype.bits)
+    y, *rest = (_product(_reshaped(e, node.inputs[0].shape), right) for e in digits)
+    for part in rest:
+        y, part = b.aligned([y, part])
+        y = Fixed(make("ADD", y.node, part.node), y.scale, 0, y.peak + part.peak)
+    y = y if y.is_plain else plain(y)
+    return multiplied(y, _reshaped(factor, (*node.shape[:2], 1)), worst=1.1 * right.worst)
+
+
+def _reshaped(x: Fixed, shape: Shape) -> Fixed:
+    return x.holding(reshape(x.node, shape))
+
+
+def _product(a: Fixed, b: Fixed) -> Fixed:
+    if a.dtype is not b.dtype:
+        a, b = (x if x.dtype.bits == 16 else on_grid(x, Grid(DType.INT16, x.scale)) for x in (a, b))
+    terms, limit = a.node.shape[2], 2.0**47 - 1 if a.dtype is DType.INT16 else 2.0**31 - 1
     # Calibration decides the zero points, and the claim must hold whichever they are.
-    widest = [replace(x, peak=max(x.peak, 255)) for x in (left, right)]
-    _worst_sum(widest[0], widest[1], node.inputs[0].shape[2], limit)
-    product = make("MATMUL", left.node, right.node, a_zp=left.zero_point, b_zp=right.zero_point)
-    y = Fixed(
-        product, left.scale * right.scale, 0, node.inputs[0].shape[2] * left.peak * right.peak
-    )
-    if factor is None:
-        return y
-    factor = factor.holding(reshape(factor.node, (*node.shape[:2], 1)))
-    return multiplied(plain(y), factor, worst=1.1 * right.worst)
+    _worst_sum(replace(a, peak=max(a.peak, 255)), replace(b, peak=max(b.peak, 255)), terms, limit)
+    product = make("MATMUL", a.node, b.node, a_zp=a.zero_point, b_zp=b.zero_point)
+    return Fixed(product, a.scale * b.scale, 0, terms * a.peak * b.peak)

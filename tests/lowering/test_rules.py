@@ -196,6 +196,14 @@ def test_depth_to_space_is_one_transpose(spelling):
     assert operators(check_integer(function, x)) == operators(program)
 
 
+def test_two_transposes_stay_apart_if_one_would_need_too_many_axes():
+    def function(x):
+        y = x.reshape(2, 2, 2, 2, 16).permute(3, 2, 1, 0, 4)
+        return y.reshape(16, 2, 2, 2, 2).permute(0, 4, 3, 2, 1)
+
+    assert operators(check_float(function, torch.randn(256))).count("TRANSPOSE") == 2
+
+
 def random_view(draw, shape):
     if draw.random() < 0.5:
         return Step("TRANSPOSE", tuple(draw.sample(range(len(shape)), len(shape))))
