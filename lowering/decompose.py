@@ -50,9 +50,8 @@ def _trace(
         given = iter(tensors)
         args, kwargs = spec.unflatten([next(given) if isinstance(v, Slot) else v for v in leaves])
         result = (operator.decompose if composite else _table()[operator])(*args, **kwargs)
-        return (
-            tuple(result) if isinstance(result, tuple) else result
-        )  # A named one would be traced.
+        # A named tuple's constructor would be traced.
+        return tuple(result) if isinstance(result, tuple) else result
 
     try:
         with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), torch.no_grad():

@@ -20,7 +20,9 @@ def script_of(page):
             lines.append(code)
         elif language == "sh":
             commands = [shlex.split(line, comments=True) for line in code.splitlines()]
-            calls = [[sys.executable, "-m", *words] for words in commands if words[:1] == ["tosakit"]]
+            calls = [
+                [sys.executable, "-m", *words] for words in commands if words[:1] == ["tosakit"]
+            ]
             lines += [f"__import__('subprocess').run({call!r}, check=True)" for call in calls]
     return "\n".join(lines)
 

@@ -10,12 +10,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tosa_ref.dtypes import Array, DType
+from tosa_ref.dtypes import NOT_IN_NUMPY, Array, DType
 from tosa_ref.errors import TosaError, UnpredictableError
 from tosa_ref.target import Target
 from tosa_ref.wire.reader import read
-
-_NOT_IN_NUMPY = (DType.BF16, DType.FP8E4M3, DType.FP8E5M2)
 
 
 def available() -> bool:
@@ -90,7 +88,7 @@ def run_reference_model(
 
 
 def _plain(value: Array, dtype: DType) -> Array:
-    if dtype in _NOT_IN_NUMPY:
+    if dtype in NOT_IN_NUMPY:
         return value if value.dtype == np.float32 else value.view(dtype.numpy).astype(np.float32)
     return value.view(dtype.numpy) if value.dtype.kind == "V" else value.astype(dtype.numpy)
 

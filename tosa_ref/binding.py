@@ -10,11 +10,10 @@ import numpy as np
 from tosa_ref.dtypes import Array, DType
 from tosa_ref.errors import TosaError
 from tosa_ref.ir import Node, const
-from tosa_ref.kernels import ARITHMETIC, KERNELS, Kernel, conversion, elementwise, products
+from tosa_ref.kernels import ARITHMETIC, KERNELS, KERNELS_0_80, Kernel, products
 from tosa_ref.ops import CONSTANTS, make
 
 _NARROW_FLOATS = (DType.FP16, DType.BF16, DType.FP8E4M3, DType.FP8E5M2)
-_KERNELS_0_80 = elementwise.KERNELS_0_80 | {"CAST": partial(conversion.cast, nan_is_zero=True)}
 
 
 def bind(node: Node, overrides: Mapping[str, Kernel] = {}, version: str = "1.0") -> Kernel:
@@ -26,9 +25,7 @@ def bind(node: Node, overrides: Mapping[str, Kernel] = {}, version: str = "1.0")
         return lambda: node.array
     if node.op not in KERNELS:
         raise TosaError("there is no kernel for this operator")
-    kernel = KERNELS[node.op]
-    if version == "0.80":
-        kernel = _KERNELS_0_80.get(node.op, kernel)
+    kernel = (KERNELS_0_80 if version == "0.80" else KERNELS)[node.op]
     narrow = node.op in ARITHMETIC and node.inputs[0].dtype in _NARROW_FLOATS
     if node.op in products.KERNELS:
         # These widen their own operands: the weights only once, and the bias after the rounding.

@@ -44,3 +44,6 @@ class DType(Enum):
     def limits(self) -> tuple[int, int]:
         """The least and greatest value of an integer type."""
         return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+
+
+NOT_IN_NUMPY = (DType.BF16, DType.FP8E4M3, DType.FP8E5M2)

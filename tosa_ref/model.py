@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tosa_ref.dtypes import Array, DType
+from tosa_ref.dtypes import NOT_IN_NUMPY, Array, DType
 from tosa_ref.errors import TosaError
 from tosa_ref.executor import CustomKernels, Executor
 from tosa_ref.ir import Graph, Node, TensorType
@@ -17,8 +17,6 @@ from tosa_ref.text import all_graphs, describe, printable
 from tosa_ref.verifier import nesting, requirements, verify
 from tosa_ref.wire.reader import File, read
 from tosa_ref.wire.source import Source
-
-_NOT_IN_NUMPY = (DType.BF16, DType.FP8E4M3, DType.FP8E5M2)
 
 
 class Trace(NamedTuple):
@@ -130,7 +128,7 @@ class Model:
     def _result(self, name: str, dtype: DType, value: Array, copy: bool = True) -> Array:
         if name in self.graph.unsigned:
             value = value.view(f"u{value.itemsize}")
-        plain = np.float32 if dtype in _NOT_IN_NUMPY else value.dtype
+        plain = np.float32 if dtype in NOT_IN_NUMPY else value.dtype
         with np.errstate(invalid="ignore"):
             return value.astype(plain, order="C", copy=copy)
 
@@ -146,7 +144,7 @@ def _argument(name: str, type_: TensorType, given: ArrayLike) -> Array:
         value = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
         raise TosaError(f"input {name!r} is not an array ({error})") from None
-    kind = "f" if any(value.dtype == t.numpy for t in _NOT_IN_NUMPY) else value.dtype.kind
+    kind = "f" if any(value.dtype == t.numpy for t in NOT_IN_NUMPY) else value.dtype.kind
     kinds = "f" if dtype.is_float else "b" if dtype is DType.BOOL else "iu"
     if value.shape != type_.shape or kind not in kinds:
         raise TosaError(f"input {name!r} is {value.dtype}{list(value.shape)}")

@@ -4,7 +4,10 @@ No kernel changes its operands, and any may return a view of one.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from tosa_ref.kernels import conversion, elementwise, movement, pooling, products, reduction
 
@@ -16,3 +19,11 @@ ARITHMETIC: dict[str, Kernel] = (
 """These see fp16, bf16 and fp8 as float32, and their results are rounded afterwards."""
 
 KERNELS: dict[str, Kernel] = ARITHMETIC | movement.KERNELS | conversion.KERNELS
+
+KERNELS_0_80: dict[str, Kernel] = KERNELS | {
+    "CAST": partial(conversion.cast, nan_is_zero=True),
+    "POW": np.power,
+    "LOGICAL_LEFT_SHIFT": partial(elementwise.left_shift, most=31),
+    "LOGICAL_RIGHT_SHIFT": partial(elementwise.logical_right_shift, most=31),
+}
+"""TOSA 0.80 defines results that 1.0 leaves undefined."""

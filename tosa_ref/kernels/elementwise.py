@@ -200,10 +200,3 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "TABLE": partial(in_blocks, table),
     "TANH": np.tanh,
 }
-
-KERNELS_0_80: dict[str, Callable[..., Any]] = {
-    "POW": np.power,
-    "LOGICAL_LEFT_SHIFT": partial(left_shift, most=31),
-    "LOGICAL_RIGHT_SHIFT": partial(logical_right_shift, most=31),
-}
-"""TOSA 0.80 defines results that 1.0 leaves undefined."""
