@@ -25,11 +25,10 @@ _DROPOUTS_IN_PLACE = tuple(getattr(aten, f"{dropout.__name__}_") for dropout in 
 def functional(program: ExportedProgram) -> tuple[ExportedProgram, dict[fx.Node, Any]]:
     """A program whose in-place operators need only be renamed, and the new operator for each."""
     renames = _renames(program.graph)
-    return (decomposed(program, {}), {}) if renames is None else (program, renames)
+    return (functionalized(program), {}) if renames is None else (program, renames)
 
 
-def decomposed(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgram:
-    """`run_decompositions`, which also functionalizes."""
+def functionalized(program: ExportedProgram) -> ExportedProgram:
     # PyTorch warns about its own use of pytrees here, which users can do nothing about.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         nodes = program.graph.nodes
@@ -40,7 +39,7 @@ def decomposed(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgr
                 node.target, node.args = aten.alias.default, node.args[:1]
             module.recompile()
             program = program._update(module, program.graph_signature)
-        result: ExportedProgram = program.run_decompositions(table)
+        result: ExportedProgram = program.run_decompositions({})
     return result
 
 

@@ -1,5 +1,6 @@
 """Flatbuffer tables to and from dicts. The runtime, which checks nothing, only writes."""
 
+import io
 import struct
 from typing import Any
 
@@ -116,7 +117,11 @@ def encode(graph: Record) -> bytes:
         if data_size > _LARGEST_FILE:
             raise flatbuffers.builder.BuilderSizeError
         # Room for everything, since each growth of the builder would copy the weights.
-        builder = flatbuffers.Builder(min(size + data_size, _LARGEST_FILE))
+        # A stream then hands its buffer over as bytes, where a bytearray would be copied.
+        stream = io.BytesIO(bytes(min(size + data_size, _LARGEST_FILE)))
+        builder = flatbuffers.Builder(0)
+        builder.Bytes = buffer = stream.getbuffer()
+        builder.head = len(buffer)
         root = _Encoder(builder).table(graph, GRAPH)
         builder.Finish(root, file_identifier=IDENTIFIER)
     except flatbuffers.builder.BuilderSizeError:
@@ -124,7 +129,11 @@ def encode(graph: Record) -> bytes:
             f"the constants take {data_size / 2**30:.2f} GiB, but a TOSA file holds at most 2 GiB: "
             "use a narrower type, or split the model"
         ) from None
-    return bytes(memoryview(builder.Bytes)[builder.Head() :])
+    length = builder.Offset()
+    buffer[:length] = builder.Bytes[-length:]
+    buffer.release()
+    stream.truncate(length)
+    return stream.getvalue()
 
 
 def _bound(value: Any, blobs: dict[object, Blob]) -> int:

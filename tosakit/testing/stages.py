@@ -3,6 +3,7 @@
 import copy
 import io
 import tempfile
+import warnings
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,10 +13,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, exported_program
 
 import tosakit
-from lowering.functionalize import decomposed
 from tosakit.program import Program
 
 
@@ -62,18 +62,28 @@ def of_program(artifact: Any, program: Program) -> Stage:
 
 
 @cache
-def _core_table() -> dict[Any, Any]:
+def _core_tables() -> tuple[dict[Any, Any], ...]:
+    """What to do with each composite operator, and the decompositions of the others."""
     table: dict[Any, Any] = torch.export.default_decompositions().materialize()
     # Attention stays whole: its decomposition tests for infinities, which integers do not have.
     del table[torch.ops.aten.scaled_dot_product_attention.default]
-    return table
+    return exported_program._split_decomp_table_to_cia_and_python_decomp(table)
 
 
 def to_core_aten(exported: ExportedProgram) -> ExportedProgram:
+    """`run_decompositions`, without the fifth of a second that it spends on absent operators."""
+    composites, others = _core_tables()
     graphs = [m.graph for m in exported.graph_module.modules() if isinstance(m, fx.GraphModule)]
-    if any(node.target in _core_table() for graph in graphs for node in graph.nodes):
-        return decomposed(exported, dict(_core_table()))
-    return exported
+    present = {node.target for graph in graphs for node in graph.nodes}
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        core: ExportedProgram = exported_program._decompose_exported_program(
+            exported,
+            cia_to_decomp={op: composites[op] for op in present & composites.keys()},
+            python_decomp_table=others,
+            joint_loss_index=None,
+            decompose_custom_triton_ops=False,
+        )
+    return core
 
 
 def serialized(program: Program) -> Stage:

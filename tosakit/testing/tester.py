@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 import tosa_ref
 from lowering import export
-from lowering.functionalize import decomposed
+from lowering.functionalize import functionalized
 from partitioner import partition
 from partitioner.pinning import pin_scales
 from quantizer import CalibrationError
@@ -100,7 +100,7 @@ class ArmTester:
         return self
 
     def export(self) -> Self:
-        exported = decomposed(export(self._previous("export").artifact, self.example_inputs), {})
+        exported = functionalized(export(self._previous("export").artifact, self.example_inputs))
         self._stages["export"] = stages.of_export(exported, exported)
         return self
 
