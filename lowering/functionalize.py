@@ -28,9 +28,13 @@ def functional(program: ExportedProgram) -> tuple[ExportedProgram, dict[fx.Node,
     return (functionalized(program), {}) if renames is None else (program, renames)
 
 
+def without_pytree_warnings() -> warnings.catch_warnings:
+    """PyTorch warns about its own pytrees when it copies a graph; users can do nothing about it."""
+    return warnings.catch_warnings(action="ignore", category=FutureWarning)
+
+
 def functionalized(program: ExportedProgram) -> ExportedProgram:
-    # PyTorch warns about its own use of pytrees here, which users can do nothing about.
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+    with without_pytree_warnings():
         nodes = program.graph.nodes
         if any(map(_is_idle_dropout, nodes)) and any(map(_writes, nodes)):
             # Eager dropout hands back its operand itself, where the traced one makes a copy.

@@ -13,7 +13,9 @@ from partitioner.ports import Port
 
 _KINDS = ("inputs", "outputs", "variables")
 # A model may be as large as it is in PyTorch. Loop counters are proven exact for this many rounds.
-_LIMITS = tosa_ref.Limits(tensor_bytes=1 << 62, live_bytes=1 << 62, iterations=1_000_000)
+_LIMITS = tosa_ref.Limits(
+    tensor_bytes=1 << 62, live_bytes=1 << 62, iterations=1_000_000, work=1 << 62
+)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tosa_ref import cost
 from tosa_ref.binding import bind
 from tosa_ref.dtypes import Array
 from tosa_ref.errors import TosaError, UnpredictableError
@@ -45,6 +47,7 @@ class _Plan(NamedTuple):
 class _Run:
     observe: Observer | None
     clock: Clock | None
+    work_left: float
     iterations: int = 0
 
 
@@ -63,6 +66,7 @@ class Executor:
 
     `kernels` adds or replaces kernels by operator name, and `custom` gives those of CUSTOM by
     `operator_name` or `(domain_name, operator_name)`. `variables` holds the state between runs.
+    `work` is the most steps that a run may take.
     """
 
     def __init__(
@@ -73,9 +77,10 @@ class Executor:
         version: str = "1.0",
         limits: Limits = DEFAULT_LIMITS,
         custom: CustomKernels | None = None,
+        work: float = math.inf,
     ) -> None:
         self.graph, self.kernels, self.custom = graph, kernels, custom or {}
-        self.version, self.limits = version, limits
+        self.version, self.limits, self.work = version, limits, work
         self.declared: dict[str, Variable] = {
             variable.name: variable
             for inner in all_graphs(graph)
@@ -84,6 +89,7 @@ class Executor:
         }
         self.variables: dict[str, Array] = {}
         self.reset()
+        self._costs: dict[Graph, int] = {}
         self._bound: dict[Node, Kernel] = {}
         self._plans: dict[tuple[Graph, bool], _Plan] = {}
 
@@ -101,10 +107,11 @@ class Executor:
         if len(inputs) != len(self.graph.inputs):
             raise TosaError(f"the graph takes {len(self.graph.inputs)} inputs, not {len(inputs)}")
         with np.errstate(all="ignore"):
-            return self._execute(self.graph, inputs, _Run(observe, clock))
+            return self._execute(self.graph, inputs, _Run(observe, clock, self.work))
 
     def _execute(self, graph: Graph, inputs: Sequence[Array], run: _Run) -> list[Array]:
         observe, clock = run.observe, run.clock
+        self._spend_work(graph, run)
         key = (graph, bool(observe or clock))
         plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(*key))
         values = plan.slots.copy()
@@ -160,6 +167,16 @@ class Executor:
         for slot in last_use.keys() - outputs:
             last_use[slot].freed.append(slot)
         return _Plan(slots, steps, outputs)
+
+    def _spend_work(self, graph: Graph, run: _Run) -> None:
+        if graph not in self._costs:
+            self._costs[graph] = sum(cost.steps(node) for node in graph.nodes if node.inputs)
+        run.work_left -= self._costs[graph]
+        if run.work_left < 0:
+            raise TosaError(
+                f"the run exceeds Limits.work, {self.limits.work}: it asks for far more "
+                "arithmetic than the sizes of the file and its inputs account for"
+            )
 
     def _count_iteration(self, run: _Run) -> None:
         run.iterations += 1

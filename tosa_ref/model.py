@@ -18,6 +18,8 @@ from tosa_ref.verifier import nesting, requirements, verify
 from tosa_ref.wire.reader import File, read
 from tosa_ref.wire.source import Source
 
+_LEAST_INPUTS = 256
+
 
 class Trace(NamedTuple):
     """A run's outputs, its tensors by name, and the seconds that each operator took in all."""
@@ -58,7 +60,11 @@ class Model:
         self.outputs = {
             name: node.type for name, node in zip(self.graph.output_names, self.graph.outputs)
         }
-        self._executor = Executor(self.graph, version=self.version, limits=limits, custom=custom)
+        # A real model's work grows with its weights times its inputs; a damaged one's need not.
+        work = limits.work + file.size * (_LEAST_INPUTS + sum(v.size for v in self.graph.inputs))
+        self._executor = Executor(
+            self.graph, version=self.version, limits=limits, custom=custom, work=work
+        )
 
     @property
     def variables(self) -> dict[str, Array]:

@@ -1,6 +1,5 @@
 """The figures of a TOSA file, valid or not. Needs no torch."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +9,7 @@ import numpy as np
 
 import tosa_ref
 from tosa_ref import Graph, Node, Target, Variable, objection, requirements
+from tosa_ref.cost import macs
 from tosa_ref.ops import CONSTANTS, OPERATORS
 from tosa_ref.text import all_graphs, describe
 from tosa_ref.verifier import byte_size, everything, first_objection
@@ -115,20 +115,6 @@ def weight_bytes(node: Node) -> int:
     if node.op != "CONST":
         return 0
     return (node.size + 1) // 2 if node.dtype.bits == 4 else byte_size(node)
-
-
-def macs(node: Node) -> int:
-    """The multiply-accumulates of a convolution or a matrix product."""
-    match node.op:
-        case "CONV2D" | "CONV3D" | "FULLY_CONNECTED":
-            return node.size * math.prod(node.inputs[1].shape[1:])
-        case "DEPTHWISE_CONV2D":
-            return node.size * math.prod(node.inputs[1].shape[:2])
-        case "TRANSPOSE_CONV2D":
-            return math.prod(node.inputs[0].shape[:3]) * node.inputs[1].size
-        case "MATMUL":
-            return node.size * node.inputs[0].shape[-1]
-    return 0
 
 
 def peak_live_bytes(graph: Graph) -> int:

@@ -176,6 +176,12 @@ def test_the_files_version_decides_what_is_undefined(op, a, b, dtype, result):
         run(op, (a, dtype), (b, dtype))
 
 
+def test_nan_has_an_integer_value_only_in_0_80():
+    assert run("CAST", (math.nan, F32), out_type=I32, version="0.80") == 0
+    with pytest.raises(UnpredictableError, match="NaN has no int32 value"):
+        run("CAST", (math.nan, F32), out_type=I32)
+
+
 def quantized_sum(shift):
     a, b = (tensor(I8, 256, 256, name=name) for name in "ab")
     wide = [

@@ -9,7 +9,15 @@ import numpy as np
 import pytest
 
 import tosa_ref
-from tests.tosa_ref.building import countdown, graph_of, model_of, needs_arm, nested, tensor
+from tests.tosa_ref.building import (
+    PLAIN_WINDOW,
+    countdown,
+    graph_of,
+    model_of,
+    needs_arm,
+    nested,
+    tensor,
+)
 from tosa_ref import (
     DType,
     Limits,
@@ -181,6 +189,32 @@ def test_iterations_are_limited_in_each_run():
     assert [model.run({"x": 90})["y0"] for _ in range(2)] == [0, 0]
     with pytest.raises(TosaError, match=r"WHILE_LOOP 'y0'.*Limits\.iterations, 100"):
         model.run({"x": 2**31 - 1})
+
+
+def filled(*shape):
+    return make("TILE", const(np.ones([1] * len(shape)), DType.FP32), multiples=shape)
+
+
+def test_a_small_file_cannot_ask_for_hours_of_arithmetic():
+    x, weight = filled(1, 8192, 8192, 1), filled(1, 4096, 4096, 1)
+    model = model_of(make("CONV2D", x, weight, const([0], DType.FP32), **PLAIN_WINDOW))
+    with pytest.raises(TosaError, match=r"Limits\.work"):
+        model.run()
+
+
+def test_work_adds_up_over_the_rounds_of_a_loop():
+    model = model_of(countdown(tensor(DType.INT32)), limits=Limits(work=0))
+    assert [model.run({"x": 100})["y0"] for _ in range(20)] == [0] * 20
+    with pytest.raises(TosaError, match=r"WHILE_LOOP 'y0'.*Limits\.work, 0"):
+        model.run({"x": 10_000})
+
+
+def test_large_inputs_account_for_their_work():
+    x = tensor(DType.FP32, 1, 512, 512)
+    model = model_of(make("MATMUL", x, x), limits=Limits(work=0))
+    assert (model.run({"x": np.ones(x.shape)})["y0"] == 512).all()
+    with pytest.raises(TosaError, match=r"Limits\.work, 0"):
+        model_of(make("MATMUL", *[filled(*x.shape)] * 2), limits=Limits(work=0)).run()
 
 
 def test_nesting_is_limited():

@@ -39,6 +39,7 @@ class File:
     declared_version: str
     graph: Graph
     fault: Fault | None
+    size: int
 
 
 def read(source: Source, *, limits: Limits = DEFAULT_LIMITS, level: str = "8k") -> File:
@@ -54,7 +55,7 @@ def read(source: Source, *, limits: Limits = DEFAULT_LIMITS, level: str = "8k") 
     if found := first_objection(graph, everything(version, level)):
         blamed = [i for i, node in enumerate(entry.operators) if node is found[0]]
         fault = Fault(found[1], entry.positions[blamed[0]] if blamed else None)
-    return File(version, reader.declared_version, graph, fault)
+    return File(version, reader.declared_version, graph, fault, len(reader.decoder.data))
 
 
 class _Tensor(NamedTuple):

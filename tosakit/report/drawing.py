@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from tosa_ref import Graph, Node
+from tosa_ref.cost import macs
 from tosa_ref.ops import CONSTANTS
 from tosa_ref.text import all_graphs
 from tosakit.bundle import Bundle
 from tosakit.report.layout import Box, laid_out
-from tosakit.summary import Inspected, attributes, macs, type_text
+from tosakit.summary import Inspected, attributes, type_text
 
 _FAMILIES = {
     "product": "CONV2D CONV3D DEPTHWISE_CONV2D TRANSPOSE_CONV2D FULLY_CONNECTED MATMUL",

@@ -3,7 +3,6 @@
 import copy
 import io
 import tempfile
-import warnings
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from torch import fx
 from torch.export import ExportedProgram, exported_program
 
 import tosakit
+from lowering.functionalize import without_pytree_warnings
 from tosakit.program import Program
 
 
@@ -42,15 +42,18 @@ class EdgeProgram:
         return self.exported
 
 
+def _copied(module: torch.nn.Module) -> torch.nn.Module:
+    with without_pytree_warnings():
+        return copy.deepcopy(module)
+
+
 def of_module(module: torch.nn.Module) -> Stage:
     graph = module.graph if isinstance(module, fx.GraphModule) else fx.Graph()
-    return Stage(module, graph, lambda: copy.deepcopy(module))
+    return Stage(module, graph, lambda: _copied(module))
 
 
 def of_export(artifact: Any, exported: ExportedProgram) -> Stage:
-    return Stage(
-        artifact, exported.graph, lambda: copy.deepcopy(exported.module(check_guards=False))
-    )
+    return Stage(artifact, exported.graph, lambda: _copied(exported.module(check_guards=False)))
 
 
 def of_program(artifact: Any, program: Program) -> Stage:
@@ -75,7 +78,7 @@ def to_core_aten(exported: ExportedProgram) -> ExportedProgram:
     composites, others = _core_tables()
     graphs = [m.graph for m in exported.graph_module.modules() if isinstance(m, fx.GraphModule)]
     present = {node.target for graph in graphs for node in graph.nodes}
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+    with without_pytree_warnings():
         core: ExportedProgram = exported_program._decompose_exported_program(
             exported,
             cia_to_decomp={op: composites[op] for op in present & composites.keys()},

@@ -1,0 +1,45 @@
+"""How much work an operator is."""
+
+import math
+
+from tosa_ref.dtypes import NOT_IN_NUMPY, DType
+from tosa_ref.ir import Node
+
+# A step is a few nanoseconds. Calling a kernel at all takes about this many.
+_STEPS_PER_CALL = 256
+_MACS_PER_STEP = 32
+# These take several passes, over scratch arrays of 64 bits.
+_SLOW = dict.fromkeys(("CAST", "CLZ", "INTDIV", "MUL", "REDUCE_SUM", "RESIZE"), 4)
+_SLOW |= dict.fromkeys(("AVG_POOL2D", "FFT2D", "RFFT2D"), 16)
+
+
+def macs(node: Node) -> int:
+    """The multiply-accumulates of a convolution or a matrix product."""
+    match node.op:
+        case "CONV2D" | "CONV3D" | "FULLY_CONNECTED":
+            return node.size * math.prod(node.inputs[1].shape[1:])
+        case "DEPTHWISE_CONV2D":
+            return node.size * math.prod(node.inputs[1].shape[:2])
+        case "TRANSPOSE_CONV2D":
+            return math.prod(node.inputs[0].shape[:3]) * node.inputs[1].size
+        case "MATMUL":
+            return node.size * node.inputs[0].shape[-1]
+    return 0
+
+
+def steps(node: Node) -> int:
+    """What `Limits.work` counts: the elements of the largest tensor, and any windows or sums."""
+    tensors = [v for v in (node, *node.inputs) if v.results is None]
+    passes = _SLOW.get(node.op, 1)
+    if any(v.dtype is DType.FP16 or v.dtype in NOT_IN_NUMPY for v in tensors):
+        passes += 3
+    if node.op.endswith("POOL2D"):
+        passes += sum(k // s for k, s in zip(node.attrs["kernel"], node.attrs["stride"]))
+    total = _STEPS_PER_CALL + passes * max((v.size for v in tensors), default=0)
+    if node.op == "TRANSPOSE_CONV2D":
+        total += 8 * _STEPS_PER_CALL * math.prod(node.inputs[1].shape[1:3])
+    if count := macs(node):
+        # BLAS is fast only where many channels share each window.
+        sharing = 1 if node.op == "DEPTHWISE_CONV2D" else min(node.shape[-1], _MACS_PER_STEP)
+        total += count // sharing
+    return total
