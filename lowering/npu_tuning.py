@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from lowering.build import CONVOLUTIONS, VIEWS, rebuilt, reshape, scalar, transpose
-from lowering.views import Step, applied, shortest
+from lowering.views import Step, applied, at_lowest_rank, shortest
 from tosa_ref import DType, Graph, Node, Target, const, make, objection, ordered, originating
 
 _SMALL = 1024
 _CHANNEL_BLOCK = 8
+_NATIVE_RANK = 4
 # These take the RESCALE that follows them into their own pass over the data.
 _ABSORB_RESCALE = CONVOLUTIONS | {"MATMUL", "REDUCE_SUM", "ADD", "SUB", "ABS", "RESIZE", "TABLE"}
 
@@ -36,6 +37,8 @@ def _tuned(node: Node, is_u85: bool) -> Node | None:
     if node.op == "CONV2D":
         # On a U85 the new shape costs a copy, which only a large kernel pays for.
         return _fuller_channels(node, least_taps=25 if is_u85 else 9)
+    if node.op == "TRANSPOSE":
+        return _in_a_better_shape(node, is_u85)
     if node.op == "REDUCE_MAX":
         return _max_in_two_steps(node)
     if node.op == "MATMUL" and is_u85:
@@ -70,6 +73,23 @@ def _with_last_transpose_apart(matmul: Node) -> Node | None:
     if source is b or moves_channels:
         return None
     return rebuilt(matmul, (a, transpose(applied(source, short), (0, 2, 1))))
+
+
+def _in_a_better_shape(node: Node, is_u85: bool) -> Node | None:
+    """Vela unrolls axes beyond the fourth, even of length one, and a U85 crawls on long rows."""
+    x, perms = node.inputs[0], node.attrs["perms"]
+    shape = x.shape
+    if x.rank > _NATIVE_RANK or (is_u85 and max(shape) >= _SMALL):
+        (_, shape), (_, perms) = at_lowest_rank(shape, perms)
+    last = len(shape) - 1
+    if is_u85 and 0 < last < _NATIVE_RANK - 1 and perms[-1] != last and shape[-1] >= _SMALL:
+        row = max(n for n in range(1, math.isqrt(shape[-1]) + 1) if shape[-1] % n == 0)
+        if row >= _CHANNEL_BLOCK:
+            shape = (*shape[:-1], row, shape[-1] // row)
+            perms = tuple(
+                i for axis in perms for i in ((axis, axis + 1) if axis == last else (axis,))
+            )
+    return None if shape == x.shape else reshape(transpose(reshape(x, shape), perms), node.shape)
 
 
 def _fuller_channels(conv: Node, least_taps: int) -> Node | None:

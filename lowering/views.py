@@ -126,9 +126,18 @@ def _spelled(source: Shape, runs: list[_Run], result: Shape) -> list[Step]:
         runs, last = [axis[0] if axis else _Run(1, math.prod(source)) for axis in axes], []
     else:
         last = [Step("RESHAPE", result)]
+    return [*_an_axis_for_each(runs), *last]
+
+
+def _an_axis_for_each(runs: list[_Run]) -> list[Step]:
     by_stride = tuple(sorted(range(len(runs)), key=lambda i: -runs[i].stride))
     first = Step("RESHAPE", tuple(runs[i].size for i in by_stride))
-    return [first, Step("TRANSPOSE", inverse(by_stride)), *last]
+    return [first, Step("TRANSPOSE", inverse(by_stride))]
+
+
+def at_lowest_rank(shape: Shape, perms: tuple[int, ...]) -> list[Step]:
+    """A RESHAPE to as few axes as a permutation needs, and its TRANSPOSE of those."""
+    return _an_axis_for_each(_merged(_Run(shape[i], math.prod(shape[i + 1 :])) for i in perms))
 
 
 def regrouped(shape: Shape, before: Shape, after: Shape) -> Shape | None:

@@ -97,8 +97,8 @@ def partition(
 
     signature = captured.signature
     if options.integer_io:
-        if not quantized or plan.fallbacks or not delegates:
-            raise ValueError("integer_io needs a quantized model that is wholly delegated")
+        if not quantized or plan.fallbacks or len(delegates) != 1:
+            raise ValueError("integer_io needs a quantized model that is wholly delegated, as one")
         signature, delegates[0] = _with_integer_io(captured, plan.regions[0], delegates[0])
 
     def call(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from lowering import Captured, Lowered, origin
+from lowering import Captured, Lowered, optimize, origin
 from lowering.lowered import STRIDE_READERS
 from partitioner.grouping import stages
 from tosa_ref import Graph
@@ -73,23 +73,36 @@ class Plan:
         claimed = {n for n in lowered.values if n.op == "call_function"} - set(lowered.refusals)
         self._position = {node: index for index, node in enumerate(captured.graph.nodes)}
         self.steps: list[fx.Node | Region] = []
-        if not self.fallbacks:
-            self._add_whole(claimed)
-            self.steps += lowered.refusals
+        if not self.fallbacks and all(map(self._fits, whole := self._whole(claimed))):
+            self.steps += [*whole, *lowered.refusals]
             return
         for stage in stages(captured.graph, claimed, lowered.refusals):
             self.steps += stage.host
-            region = self._region(stage.claimed)
-            if any(node.op != "INPUT" for node in region.graph.nodes):
-                self.steps.append(region)
-            else:
-                self.steps += stage.claimed  # There is nothing to compute.
+            self._add(stage.claimed)
 
     @cached_property
     def regions(self) -> list[Region]:
         return [step for step in self.steps if isinstance(step, Region)]
 
-    def _add_whole(self, claimed: Collection[fx.Node]) -> None:
+    def _add(self, nodes: list[fx.Node]) -> None:
+        """One delegate for these nodes, or as many halves as an NPU needs."""
+        region = self._region(nodes)
+        # An operator stays with the nodes that pick its results.
+        cuts = [at for at, node in enumerate(nodes) if at and node.target is not operator.getitem]
+        if all(node.op == "INPUT" for node in region.graph.nodes):
+            self.steps += nodes  # There is nothing to compute.
+        elif not cuts or self._fits(region):
+            self.steps.append(region)
+        else:
+            middle = cuts[len(cuts) // 2]
+            self._add(nodes[:middle])
+            self._add(nodes[middle:])
+
+    def _fits(self, region: Region) -> bool:
+        npu = self._lowered.target.npu
+        return npu is None or npu.fits(optimize(region.graph))
+
+    def _whole(self, claimed: Collection[fx.Node]) -> list[Region]:
         """One delegate with all the model's inputs and outputs, even idle or repeated ones."""
         captured, lowered = self._captured, self._lowered
 
@@ -105,8 +118,8 @@ class Plan:
             if (node in lowered.values and any(user in claimed for user in node.users))
             or (lowered.is_port(node) and not any(user in lowered.refusals for user in node.users))
         ]
-        if outputs := [node for node in captured.results if is_port(node)]:
-            self.steps.append(self._cut(inputs, outputs, claimed))
+        outputs = [node for node in captured.results if is_port(node)]
+        return [self._cut(inputs, outputs, claimed)] if outputs else []
 
     def _region(self, nodes: Sequence[fx.Node]) -> Region:
         inside = set(nodes)

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 
 from tosa_ref.dtypes import DType
-from tosa_ref.ir import Node
+from tosa_ref.ir import Graph, Node
 
 _FAMILIES = {
     "u55": ((32, 64, 128, 256), "Ethos_U55_High_End_Embedded"),
@@ -43,9 +43,14 @@ class Npu:
         reason = _any_npu(node) or (None if self.family == "u85" else _u55(node))
         return reason and f"Ethos-{self.family.upper()} has no {reason}"
 
+    def fits(self, graph: Graph) -> bool:
+        """Whether a graph's commands should fit in one stream."""
+        return self.family == "u85" or sum(map(_u55_command_bytes, graph.nodes)) <= _LONGEST_STREAM
+
 
 _LONGEST = 1 << 16
 _LONGEST_INT32 = 1 << 14
+_LONGEST_STREAM = 16 << 20
 _MAX_STRIDE = 3
 _CONVOLUTIONS = ("CONV2D", "CONV3D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
 _U55_LACKS = frozenset(
@@ -116,3 +121,11 @@ def _u55_resizes(node: Node) -> bool:
 def _u55_transposes(x: Node) -> bool:
     longest = _LONGEST_INT32 if x.dtype is DType.INT32 else _LONGEST
     return max(x.shape) <= longest and math.prod(sorted(x.shape)[2:]) <= longest
+
+
+def _u55_command_bytes(node: Node) -> int:
+    """The most that Vela was seen to emit for the operators that it unrolls."""
+    if node.op == "TRANSPOSE":
+        sides = sorted(length for length in node.shape if length > 1)
+        return 64 * math.prod(sides[2:])
+    return 270 * node.shape[-1] if node.op == "MATMUL" else 0

@@ -26,7 +26,7 @@ def _npu_summands(b: Builder, node: Node) -> list[Fixed] | None:
     """Operands scaled just as an Ethos-U's adder scales them, so that the sum takes one pass."""
     if not b.target.npu:
         return None
-    bits = max(b.wide(v).dtype.bits for v in node.inputs if v.op != "CONST")
+    bits = max((b.wide(v).dtype.bits for v in node.inputs if v.op != "CONST"), default=16)
     values = [b.narrow(v, min(bits, 16)) if v.op == "CONST" else b.wide(v) for v in node.inputs]
     if bits > 16 or any(np.ndim(x.scale) for x in values):
         return None
@@ -54,7 +54,8 @@ def choose(b: Builder, node: Node) -> Fixed:
 @form("EQUAL", "GREATER", "GREATER_EQUAL")
 def compare(b: Builder, node: Node) -> Node:
     # An infinite constant must meet the masks of the other side, which are at its depth or beyond.
-    depth = max(b.ranges.depths.get(v, 0) for v in node.inputs if v.op != "CONST") * 0.9
+    computed = [v for v in node.inputs if v.op != "CONST"]
+    depth = max((b.ranges.depths.get(v, 0) for v in computed), default=0) * 0.9
     x, y = b.aligned(node.inputs, depth)
     if depth:
         x, y = (clamped(v, -depth / v.scale, depth / v.scale) for v in (x, y))

@@ -73,6 +73,14 @@ def test_the_worst_input_of_a_very_wide_layer_does_not_overflow(target):
     assert program(worst)[0, 0] > 0 > program(worst)[1, 0]
 
 
+@pytest.mark.parametrize("target", [INT, U85])
+@pytest.mark.parametrize("op", [torch.add, torch.sub, torch.mul, torch.maximum, torch.gt])
+def test_constants_whose_result_is_too_large_to_fold(op, target):
+    model = Net(lambda m, x: x + op(m.a, m.b), a=randn(600, 1), b=randn(1, 600))
+    program = check_integer(model, randn(600, 600), target=target, decibels=25)
+    assert len(program.delegates[0].tosa) < 20_000
+
+
 def test_a_chain_of_one_input_is_one_table():
     program = check_integer(lambda x: x * F.softplus(x).tanh(), 2 * randn(64, 64), decibels=36)
     assert operators(program) == ["TABLE"]

@@ -39,6 +39,17 @@ def test_what_u55_lacks_falls_back_with_the_reason():
     check_integer(model, torch.arange(10), target=U85)
 
 
+def test_a_model_too_long_for_one_command_stream_takes_several():
+    def shuffled(x):
+        for _ in range(20):
+            x = x.permute(2, 4, 1, 3, 0).reshape(x.shape).tanh() * 2
+        return x
+
+    program = check_integer(shuffled, randn(7, 8, 3, 64, 64), target=U55)
+    assert len(program.delegates) > 1
+    assert sum(len(build.command_stream) for build in program.npu) > 16 << 20
+
+
 def test_every_size_compiles_and_a_larger_one_is_faster():
     layer, x = nn.Conv2d(32, 32, 3), randn(1, 32, 20, 20)
     programs = {name: tosakit.compile(layer, (x,), name, calibration=[(x,)]) for name in NAMES}
@@ -76,8 +87,10 @@ def attention(m, x):
             ),
             U85,
         ),
+        (lambda: (nn.Conv1d(2, 8, 3), randn(1, 2, 4096)), U85),
+        (lambda: (module_of(lambda x: x.permute(2, 4, 3, 5, 0, 1)), randn(1, 1, 8, 9, 2, 16)), U55),
     ],
-    ids=["first_convolution", "attention"],
+    ids=["first_convolution", "attention", "long_transpose", "transpose_of_high_rank"],
 )
 def test_tuning_saves_cycles_and_keeps_every_bit(monkeypatch, build, target):
     model, x = build()
