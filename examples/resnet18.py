@@ -1,10 +1,15 @@
 """Classify photos with a pretrained ResNet-18 that runs from an int8 TOSA file.
 
+Usage: python examples/resnet18.py [TARGET]
+
 Needs the `bench` extra. With tosa-tools installed, Arm's reference model runs the file too.
+It leaves the program in resnet18/, its report in resnet18.html, and each photo as an .npy file.
 """
 
+import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from skimage import data
 from transformers import ResNetForImageClassification
@@ -27,16 +32,20 @@ model = ResNetForImageClassification.from_pretrained("microsoft/resnet-18").eval
 photos = [data.astronaut(), data.rocket(), data.immunohistochemistry(), data.stereo_motorcycle()[0]]
 calibration = [(prepared(photo),) for photo in photos]
 
-program = tosakit.compile(model, calibration[0], target="TOSA-1.0+INT", calibration=calibration)
+target = sys.argv[1] if len(sys.argv) > 1 else "TOSA-1.0+INT"
+program = tosakit.compile(model, calibration[0], target, calibration=calibration)
 print(program)
-(delegate,) = program.delegates
-Path("resnet18.tosa").write_bytes(delegate.tosa)
+Path("resnet18.html").write_text(program.html(), encoding="utf-8")
+program.save("resnet18")
 
 for name, photo in {"cat": data.chelsea(), "coffee": data.coffee()}.items():
     image = prepared(photo)
+    np.save(f"{name}.npy", image.numpy())
     scores = {"PyTorch": model(image).logits, "TOSA": program(image).logits}
-    if arm.available():
+    if arm.available() and program.target.version == "1.0":
         (inputs,) = program.delegate_inputs(image)
-        (scores["Arm's model"],) = arm.run_reference_model(delegate.tosa, inputs).values()
+        (scores["Arm's model"],) = arm.run_reference_model(
+            program.delegates[0].tosa, inputs
+        ).values()
     for runtime, logits in scores.items():
         print(f"{name}, {runtime}: {model.config.id2label[int(logits.argmax())]}")
