@@ -56,10 +56,11 @@ def peak_growth(function):
     return status("VmHWM") - before
 
 
-def against_arm(program, example):
+def against_arm(program, example, weight_bytes):
     """Our time and Arm's on the same file, once Arm's tools have agreed with our result."""
     (delegate,), (inputs,) = program.delegates, program.delegate_inputs(*example)
     check_profile(delegate.tosa, program.target)
+    memory = peak_growth(lambda: tosa_ref.load(delegate.tosa).run(inputs)) + len(delegate.tosa)
     model = tosa_ref.load(delegate.tosa)
     model.run(inputs)
     ours, outputs = timed(lambda: model.run(inputs), 7)
@@ -67,11 +68,11 @@ def against_arm(program, example):
     for name, array in outputs.items():
         tolerance = 1e-4 * np.abs(array).max() if array.dtype.kind == "f" else 0
         np.testing.assert_allclose(array, expected[name], rtol=0, atol=tolerance)
-    return {"run": ours, "arm_run": theirs}
+    return {"run": ours, "arm_run": theirs, "run_memory": memory / weight_bytes}
 
 
 @torch.no_grad()
-def measure(name, quick):
+def measure(name):
     torch.set_num_threads(1)
     model, example, calibration, held_out = models.build(name)
     expected = [model(*batch) for batch in held_out]
@@ -81,10 +82,10 @@ def measure(name, quick):
     figures = {
         "eager": timed(lambda: model(*example), 7)[0],
         "eager_calibration": timed(lambda: [model(*batch) for batch in calibration], 3)[0],
-        "export": timed(lambda: torch.export.export(model, example), 3)[0],
+        "export": timed(lambda: torch.export.export(model, example), 5)[0],
         "targets": {},
     }
-    for target in [FP, INT] if quick else TARGETS + NPUS.get(name, []):
+    for target in TARGETS + NPUS.get(name, []):
 
         def compiled(target=target):
             return tosakit.compile(model, example, target, calibration=calibration, whole=True)
@@ -92,16 +93,17 @@ def measure(name, quick):
         row = figures["targets"][target] = {}
         if target in (FP, INT):
             row["memory"] = peak_growth(compiled) / weight_bytes
-        row["compile"], program = timed(compiled, 3 if target in (FP, INT) else 1)
+        row["compile"], program = timed(compiled, 5 if target in (FP, INT) else 1)
         nodes = tosa_ref.load(program.delegates[0].tosa).graph.nodes
         row["operators"] = sum(bool(node.inputs) for node in nodes)
-        if not quick:
-            row |= models.score(name, expected, [program(*batch) for batch in held_out])
-            row |= against_arm(program, example) if program.target.version == "1.0" else {}
+        row |= models.score(name, expected, [program(*batch) for batch in held_out])
+        row |= (
+            against_arm(program, example, weight_bytes) if program.target.version == "1.0" else {}
+        )
         if program.npu:
             row["cycles"] = program.npu[0].cycles
     return figures
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], quick="--quick" in sys.argv)))
+    print(json.dumps(measure(sys.argv[1])))

@@ -68,6 +68,7 @@ TABLES = [
             "Eager float (s)": "{eager:.3f}",
             "Arm's / ours": "{speedup:.1f}",
             "Ours / eager": "{slowdown:.1f}",
+            "Peak memory / weights": "{run_memory:.1f}",
         },
     ),
 ]
