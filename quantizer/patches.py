@@ -43,7 +43,8 @@ class PatchStatistics:
         """Channels in a block."""
         self.rows = 0
         # A depthwise window has few elements to relate, and many channels to pay for.
-        self._per_batch = _ROWS_PER_BATCH // (4 if conv.op == "DEPTHWISE_CONV2D" else 1)
+        thrift = 4 if conv.op == "DEPTHWISE_CONV2D" else 1
+        self._per_batch, self._test_batches = _ROWS_PER_BATCH // thrift, _TEST_BATCHES // thrift
         self._conv = conv
         self._offsets = np.indices(kernel).reshape(len(kernel), -1)
         blocks, size = channels // self.width, self.taps * self.width
@@ -57,7 +58,7 @@ class PatchStatistics:
         windows = self._windows(x, random)
         if not np.isfinite(windows).all():
             return
-        if len(self._test) < _TEST_BATCHES and windows.shape[1] >= 16:
+        if len(self._test) < self._test_batches and windows.shape[1] >= 16:
             held_out = self._per_batch // 32
             self._test.append(windows[:, :held_out].copy())
             windows = windows[:, held_out:]
