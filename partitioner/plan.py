@@ -13,6 +13,7 @@ from lowering import Captured, Lowered, optimize, origin
 from lowering.lowered import STRIDE_READERS
 from partitioner.grouping import stages
 from tosa_ref import Graph
+from tosa_ref.ethos_u import fits_one_stream
 
 aten = torch.ops.aten
 
@@ -100,7 +101,7 @@ class Plan:
 
     def _fits(self, region: Region) -> bool:
         npu = self._lowered.target.npu
-        return npu is None or npu.fits(optimize(region.graph))
+        return npu is None or not npu.unrolls or fits_one_stream(optimize(region.graph))
 
     def _whole(self, claimed: Collection[fx.Node]) -> list[Region]:
         """One delegate with all the model's inputs and outputs, even idle or repeated ones."""

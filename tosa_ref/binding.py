@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tosa_ref.dtypes import Array, DType
+from tosa_ref.dtypes import NARROW_FLOATS, Array
 from tosa_ref.errors import TosaError
 from tosa_ref.ir import Node, const
 from tosa_ref.kernels import ARITHMETIC, KERNELS, KERNELS_0_80, Kernel, products
 from tosa_ref.ops import CONSTANTS, make
-
-_NARROW_FLOATS = (DType.FP16, DType.BF16, DType.FP8E4M3, DType.FP8E5M2)
 
 
 def bind(node: Node, overrides: Mapping[str, Kernel] = {}, version: str = "1.0") -> Kernel:
@@ -26,7 +24,7 @@ def bind(node: Node, overrides: Mapping[str, Kernel] = {}, version: str = "1.0")
     if node.op not in KERNELS:
         raise TosaError("there is no kernel for this operator")
     kernel = (KERNELS_0_80 if version == "0.80" else KERNELS)[node.op]
-    narrow = node.op in ARITHMETIC and node.inputs[0].dtype in _NARROW_FLOATS
+    narrow = node.op in ARITHMETIC and node.inputs[0].dtype in NARROW_FLOATS
     if node.op in products.KERNELS:
         # These widen their own operands: the weights only once, and the bias after the rounding.
         product = partial(kernel, **node.attrs, cache=[] if _is_fixed(node.inputs[1]) else None)

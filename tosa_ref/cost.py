@@ -2,7 +2,7 @@
 
 import math
 
-from tosa_ref.dtypes import NOT_IN_NUMPY, DType
+from tosa_ref.dtypes import NARROW_FLOATS
 from tosa_ref.ir import Node
 
 # A step is a few nanoseconds. Calling a kernel at all takes about this many.
@@ -31,7 +31,7 @@ def steps(node: Node) -> int:
     """What `Limits.work` counts: the elements of the largest tensor, and any windows or sums."""
     tensors = [v for v in (node, *node.inputs) if v.results is None]
     passes = _SLOW.get(node.op, 1)
-    if any(v.dtype is DType.FP16 or v.dtype in NOT_IN_NUMPY for v in tensors):
+    if any(v.dtype in NARROW_FLOATS for v in tensors):
         passes += 3
     if node.op.endswith("POOL2D"):
         passes += sum(k // s for k, s in zip(node.attrs["kernel"], node.attrs["stride"]))

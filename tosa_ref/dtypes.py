@@ -47,3 +47,4 @@ class DType(Enum):
 
 
 NOT_IN_NUMPY = (DType.BF16, DType.FP8E4M3, DType.FP8E5M2)
+NARROW_FLOATS = (DType.FP16, *NOT_IN_NUMPY)

@@ -43,9 +43,10 @@ class Npu:
         reason = _any_npu(node) or (None if self.family == "u85" else _u55(node))
         return reason and f"Ethos-{self.family.upper()} has no {reason}"
 
-    def fits(self, graph: Graph) -> bool:
-        """Whether a graph's commands should fit in one stream."""
-        return self.family == "u85" or sum(map(_u55_command_bytes, graph.nodes)) <= _LONGEST_STREAM
+    @property
+    def unrolls(self) -> bool:
+        """Whether one operator may take so many commands that `fits_one_stream` must be asked."""
+        return self.family != "u85"
 
 
 _LONGEST = 1 << 16
@@ -121,6 +122,10 @@ def _u55_resizes(node: Node) -> bool:
 def _u55_transposes(x: Node) -> bool:
     longest = _LONGEST_INT32 if x.dtype is DType.INT32 else _LONGEST
     return max(x.shape) <= longest and math.prod(sorted(x.shape)[2:]) <= longest
+
+
+def fits_one_stream(graph: Graph) -> bool:
+    return sum(map(_u55_command_bytes, graph.nodes)) <= _LONGEST_STREAM
 
 
 def _u55_command_bytes(node: Node) -> int:

@@ -65,19 +65,26 @@ def of_program(artifact: Any, program: Program) -> Stage:
 
 
 @cache
-def _core_tables() -> tuple[dict[Any, Any], ...]:
-    """What to do with each composite operator, and the decompositions of the others."""
+def _core_table() -> dict[Any, Any]:
     table: dict[Any, Any] = torch.export.default_decompositions().materialize()
     # Attention stays whole: its decomposition tests for infinities, which integers do not have.
     del table[torch.ops.aten.scaled_dot_product_attention.default]
-    return exported_program._split_decomp_table_to_cia_and_python_decomp(table)
+    return table
+
+
+@cache
+def _split_table() -> tuple[dict[Any, Any], ...]:
+    """What to do with each composite operator, and the decompositions of the others."""
+    return exported_program._split_decomp_table_to_cia_and_python_decomp(dict(_core_table()))
 
 
 def to_core_aten(exported: ExportedProgram) -> ExportedProgram:
     """`run_decompositions`, without the fifth of a second that it spends on absent operators."""
-    composites, others = _core_tables()
     graphs = [m.graph for m in exported.graph_module.modules() if isinstance(m, fx.GraphModule)]
     present = {node.target for graph in graphs for node in graph.nodes}
+    if _core_table().keys().isdisjoint(present):
+        return exported
+    composites, others = _split_table()
     with without_pytree_warnings():
         core: ExportedProgram = exported_program._decompose_exported_program(
             exported,
