@@ -3,14 +3,14 @@
 from torch.export import ExportedProgram
 
 import lowering.ops  # noqa: F401  (registers the lowerings)
-from lowering.capture import Captured, capture, export
-from lowering.integers import input_limits, narrowed
-from lowering.legalize import legalize
-from lowering.lowered import Lowered
-from lowering.origins import origin
+from lowering.frontend.capture import Captured, capture, export
+from lowering.frontend.lowered import Lowered
+from lowering.frontend.origins import origin
+from lowering.frontend.signature import Signature, TensorSpec
+from lowering.passes.integers import input_limits, narrowed
+from lowering.passes.legalize import legalize
+from lowering.passes.rules import optimize, tidy
 from lowering.registry import LOWERINGS, Unsupported, call, lowers
-from lowering.rules import optimize, tidy
-from lowering.signature import Signature, TensorSpec
 from lowering.value import (
     Value,
     concat,

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from lowering.build import MOVEMENT
+from lowering.composites import Composite
 from tosa_ref import DType, Node
+from tosa_ref.ir.operators import MOVEMENT, Op
 
 Interval: TypeAlias = tuple[float, float]
 _ANY = (-math.inf, math.inf)
@@ -65,31 +66,31 @@ def _power(node: Node, x: Interval) -> Interval:
 
 _FROM_OPERANDS: dict[str, Callable[..., Interval]] = {
     **dict.fromkeys(
-        (*MOVEMENT, "CONCAT", "REDUCE_MAX", "REDUCE_MIN", "MAX_POOL2D", "MEAN"),
+        (*MOVEMENT, Op.CONCAT, Op.REDUCE_MAX, Op.REDUCE_MIN, Op.MAX_POOL2D, Composite.MEAN),
         lambda _, *operands: hull(*operands),
     ),
-    **dict.fromkeys(("CAST", "FLOOR", "CEIL"), _outward),
-    **dict.fromkeys(("BITWISE_OR", "BITWISE_XOR"), _bitwise),
-    "BITWISE_AND": _bitwise_and,
-    "BITWISE_NOT": lambda _, x: (-x[1] - 1, -x[0] - 1),
-    "ADD": lambda _, a, b: (a[0] + b[0], a[1] + b[1]),
-    "SUB": lambda _, a, b: (a[0] - b[1], a[1] - b[0]),
-    "MUL": lambda _, a, b: _product(a, b),
-    "INTDIV": _quotient,
-    "ARITHMETIC_RIGHT_SHIFT": lambda _, a, b: hull(a, (0, 0)),
-    "LOGICAL_LEFT_SHIFT": lambda _, a, b: _product(a, (1, 2 ** min(max(b[1], 0), 64))),
-    "MAXIMUM": lambda _, a, b: (max(a[0], b[0]), max(a[1], b[1])),
-    "MINIMUM": lambda _, a, b: (min(a[0], b[0]), min(a[1], b[1])),
-    "NEGATE": lambda _, x: (-x[1], -x[0]),
-    "ABS": lambda _, x: (0, magnitude(x)),
-    "CLAMP": _clamp,
-    "SELECT": lambda _, condition, a, b: hull(a, b),
-    "PAD": lambda node, x: hull(x, (node.attrs["pad_const"],) * 2),
-    "GATHER": lambda _, values, indices: values,
-    "SCATTER": lambda _, values, indices, updates: hull(values, updates),
-    "REDUCE_SUM": lambda node, x: _product(x, (_length(node),) * 2),
-    "REDUCE_PRODUCT": _power,
-    "MATMUL": lambda node, a, b: _product(_product(a, b), (node.inputs[0].shape[2],) * 2),
+    **dict.fromkeys((Op.CAST, Op.FLOOR, Op.CEIL), _outward),
+    **dict.fromkeys((Op.BITWISE_OR, Op.BITWISE_XOR), _bitwise),
+    Op.BITWISE_AND: _bitwise_and,
+    Op.BITWISE_NOT: lambda _, x: (-x[1] - 1, -x[0] - 1),
+    Op.ADD: lambda _, a, b: (a[0] + b[0], a[1] + b[1]),
+    Op.SUB: lambda _, a, b: (a[0] - b[1], a[1] - b[0]),
+    Op.MUL: lambda _, a, b: _product(a, b),
+    Op.INTDIV: _quotient,
+    Op.ARITHMETIC_RIGHT_SHIFT: lambda _, a, b: hull(a, (0, 0)),
+    Op.LOGICAL_LEFT_SHIFT: lambda _, a, b: _product(a, (1, 2 ** min(max(b[1], 0), 64))),
+    Op.MAXIMUM: lambda _, a, b: (max(a[0], b[0]), max(a[1], b[1])),
+    Op.MINIMUM: lambda _, a, b: (min(a[0], b[0]), min(a[1], b[1])),
+    Op.NEGATE: lambda _, x: (-x[1], -x[0]),
+    Op.ABS: lambda _, x: (0, magnitude(x)),
+    Op.CLAMP: _clamp,
+    Op.SELECT: lambda _, condition, a, b: hull(a, b),
+    Op.PAD: lambda node, x: hull(x, (node.attrs["pad_const"],) * 2),
+    Op.GATHER: lambda _, values, indices: values,
+    Op.SCATTER: lambda _, values, indices, updates: hull(values, updates),
+    Op.REDUCE_SUM: lambda node, x: _product(x, (_length(node),) * 2),
+    Op.REDUCE_PRODUCT: _power,
+    Op.MATMUL: lambda node, a, b: _product(_product(a, b), (node.inputs[0].shape[2],) * 2),
 }
 
 
@@ -101,13 +102,13 @@ def _branch_result(node: Node) -> Interval:
 
 
 _OWN: dict[str, Callable[[Node], Interval]] = {
-    "INPUT": lambda node: node.attrs.get("bounds", _ANY),
-    "CONST": lambda node: (float(node.array.min()), float(node.array.max())),
-    "ARGMAX": lambda node: (0, _length(node) - 1),
-    "QUANTIZE": lambda node: (node.attrs["low"], node.attrs["high"]),
-    "SIGMOID": lambda _: (0, 1),
-    **dict.fromkeys(("TANH", "ERF", "SIN", "COS"), lambda _: (-1, 1)),
-    "RESULT": _branch_result,
+    Op.INPUT: lambda node: node.attrs.get("bounds", _ANY),
+    Op.CONST: lambda node: (float(node.array.min()), float(node.array.max())),
+    Op.ARGMAX: lambda node: (0, _length(node) - 1),
+    Composite.QUANTIZE: lambda node: (node.attrs["low"], node.attrs["high"]),
+    Op.SIGMOID: lambda _: (0, 1),
+    **dict.fromkeys((Op.TANH, Op.ERF, Op.SIN, Op.COS), lambda _: (-1, 1)),
+    Op.RESULT: _branch_result,
 }
 
 
@@ -131,7 +132,7 @@ class Bounds:
                 stack.pop()
             elif node.dtype is DType.BOOL:
                 known[node] = (0, 1)
-            elif node.op == "INPUT" and not self._trusting:
+            elif node.op == Op.INPUT and not self._trusting:
                 known[node] = _in_type(node, _ANY)
             elif node.op not in _FROM_OPERANDS:
                 known[node] = _in_type(node, _OWN[node.op](node) if node.op in _OWN else _ANY)
@@ -147,7 +148,7 @@ class Bounds:
         """`a / b * b` lies between zero and `a`, and what it leaves of `a` is smaller than `b`."""
         if operands := _rounded_multiple(node):
             return hull(self._known[operands[0]], (0, 0))
-        operands = _rounded_multiple(node.inputs[1]) if node.op == "SUB" else None
+        operands = _rounded_multiple(node.inputs[1]) if node.op == Op.SUB else None
         if not operands or operands[0] is not node.inputs[0]:
             return None
         (low, high), most = (
@@ -159,7 +160,7 @@ class Bounds:
 
 def _rounded_multiple(node: Node) -> tuple[Node, ...] | None:
     """(a, b), if the node is `a / b * b` in integers."""
-    if node.op != "MUL" or node.inputs[0].op != "INTDIV":
+    if node.op != Op.MUL or node.inputs[0].op != Op.INTDIV:
         return None
     operands = node.inputs[0].inputs
     return operands if operands[1] is node.inputs[1] else None

@@ -5,25 +5,13 @@ from typing import Any
 import numpy as np
 
 from tosa_ref import Array, DType, Node, TosaError, const, evaluate, make
+from tosa_ref.ir.operators import ELEMENTWISE, MOVEMENT, REDUCTIONS, Op
 
-UNARY = frozenset(
-    "ABS BITWISE_NOT CAST CEIL CLAMP CLZ COS ERF EXP FLOOR LOG LOGICAL_NOT NEGATE RECIPROCAL "
-    "RSQRT SIGMOID SIN TANH TABLE".split()
-)
-BROADCASTING = frozenset(
-    "ADD SUB MUL POW INTDIV MAXIMUM MINIMUM EQUAL GREATER GREATER_EQUAL SELECT LOGICAL_AND "
-    "LOGICAL_OR LOGICAL_XOR BITWISE_AND BITWISE_OR BITWISE_XOR LOGICAL_LEFT_SHIFT "
-    "LOGICAL_RIGHT_SHIFT ARITHMETIC_RIGHT_SHIFT".split()
-)
-ELEMENTWISE = UNARY | BROADCASTING
-REDUCTIONS = frozenset(
-    "REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PRODUCT REDUCE_SUM".split()
-)
-VIEWS = frozenset({"RESHAPE", "TRANSPOSE"})
-MOVEMENT = VIEWS | {"SLICE", "REVERSE", "TILE", "IDENTITY"}
-CONVOLUTIONS = frozenset({"CONV2D", "CONV3D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D"})
 _FOLDABLE = (
-    ELEMENTWISE | REDUCTIONS | MOVEMENT | {"CONCAT", "PAD", "GATHER", "SCATTER", "MATMUL", "ARGMAX"}
+    ELEMENTWISE
+    | REDUCTIONS
+    | MOVEMENT
+    | {Op.CONCAT, Op.PAD, Op.GATHER, Op.SCATTER, Op.MATMUL, Op.ARGMAX}
 )
 
 _FREE_ELEMENTS = 1 << 16
@@ -36,17 +24,17 @@ def bloats(result_size: int, operand_size: int) -> bool:
 
 def folded(node: Node) -> Node | None:
     """The constant that a node computes, if its operands are constants and it is worth storing."""
-    if node.op not in _FOLDABLE or any(operand.op != "CONST" for operand in node.inputs):
+    if node.op not in _FOLDABLE or any(operand.op != Op.CONST for operand in node.inputs):
         return None
     if bloats(node.size, sum(operand.size for operand in node.inputs)):
         return None
     arrays = [operand.array for operand in node.inputs]
     # Views keep weights uncopied, and tied weights recognizable.
-    if node.op == "TILE" and all(n in (1, full) for n, full in zip(arrays[0].shape, node.shape)):
+    if node.op == Op.TILE and all(n in (1, full) for n, full in zip(arrays[0].shape, node.shape)):
         return const(np.broadcast_to(arrays[0], node.shape), node.dtype)
-    if node.op == "TRANSPOSE":
+    if node.op == Op.TRANSPOSE:
         return const(arrays[0].transpose(node.attrs["perms"]), node.dtype)
-    if node.op == "RESHAPE":
+    if node.op == Op.RESHAPE:
         return const(arrays[0].reshape(node.shape), node.dtype)
     try:
         return const(evaluate(node, *arrays), node.dtype)
@@ -69,15 +57,15 @@ def rebuilt(node: Node, inputs: tuple[Node, ...], **changes: Any) -> Node:
 
 
 def reshape(x: Node, shape: tuple[int, ...]) -> Node:
-    return x if x.shape == shape else build("RESHAPE", x, shape=shape)
+    return x if x.shape == shape else build(Op.RESHAPE, x, shape=shape)
 
 
 def transpose(x: Node, perms: tuple[int, ...]) -> Node:
-    return x if perms == tuple(range(x.rank)) else build("TRANSPOSE", x, perms=perms)
+    return x if perms == tuple(range(x.rank)) else build(Op.TRANSPOSE, x, perms=perms)
 
 
 def cast(x: Node, dtype: DType) -> Node:
-    return x if x.dtype is dtype else build("CAST", x, out_type=dtype)
+    return x if x.dtype is dtype else build(Op.CAST, x, out_type=dtype)
 
 
 def scalar(value: float, dtype: DType, rank: int) -> Node:
@@ -91,15 +79,15 @@ def inverse(perms: tuple[int, ...]) -> tuple[int, ...]:
 
 def scalar_value(node: Node) -> float | None:
     """The value of a constant of one element."""
-    return float(node.array.item()) if node.op == "CONST" and node.size == 1 else None
+    return float(node.array.item()) if node.op == Op.CONST and node.size == 1 else None
 
 
 def split_constant(node: Node) -> tuple[Node, Array] | None:
     """The other operand and the constant of a commutative operator that has one."""
     a, b = node.inputs
-    if b.op == "CONST":
+    if b.op == Op.CONST:
         return a, b.array
-    return (b, a.array) if a.op == "CONST" else None
+    return (b, a.array) if a.op == Op.CONST else None
 
 
 def unbroadcast(array: Array) -> Array:

@@ -1,76 +1,120 @@
-"""Operators that stay whole until legalization, so that the quantizer sees what they mean."""
+"""Composites: operators that TOSA lacks, kept whole so that the quantizer sees what they mean.
 
-import math
+Each has an expansion into TOSA's float operators. A model that is quantized may get another form,
+which the quantizer chooses, so no lowering needs to know whether its model will be quantized.
+"""
+
 from collections.abc import Callable
-from typing import Any
+from enum import auto
+from typing import Any, TypeVar
 
-from lowering.value import Value
-from tosa_ref import DType, Node, TensorType, define
+from tosa_ref import Array, DType, Node, TensorType, TosaError, define
+from tosa_ref.ir import inference
+from tosa_ref.ir.operators import OperatorName
 
-EXPANSIONS: dict[str, Callable[..., Value]] = {}
-_MAX_KERNEL = 8192
-
-
-def _same_type(x: Node, **_: Any) -> TensorType:
-    return x.type
+Expansion = TypeVar("Expansion", bound=Callable[..., Any])
 
 
-def _composite(
-    name: str, infer: Callable[..., TensorType] = _same_type
-) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
-    define(name, infer)
+class Composite(OperatorName):
+    MEAN = auto()
+    NORM = auto()
+    """Unit mean square over some axes, and zero mean too if `center` is set."""
+    SOFTMAX = auto()
+    QUANTIZE = auto()
+    """The integers of a float, by a scale and zero point that the model brings."""
+    PIN = auto()
+    """QUANTIZE and then dequantize: a float that is pinned to the model's own scale."""
+    FUNCTION = auto()
+    """A chain of pointwise operators on one tensor, which the quantizer makes into one TABLE."""
 
-    def register(expansion: Callable[..., Value]) -> Callable[..., Value]:
-        EXPANSIONS[name] = expansion
+    DIVIDE = auto()
+    """A quotient that is rounded once, where a product with the reciprocal rounds twice."""
+    FLOOR_DIVIDE = auto()
+    FMOD = auto()
+    REMAINDER = auto()
+    HYPOT = auto()
+    PRELU = auto()
+    CUMSUM = auto()
+    RESAMPLE = auto()
+    """Along one axis, each output is a weighted sum of some inputs."""
+    CORRECTED = auto()
+    """Its first operand. The second is the same but for NaN, infinities or a float's last bit."""
+
+
+KEPT_UNTIL_LEGALIZATION: frozenset[str] = frozenset(
+    {
+        Composite.MEAN,
+        Composite.NORM,
+        Composite.SOFTMAX,
+        Composite.QUANTIZE,
+        Composite.PIN,
+        Composite.FUNCTION,
+    }
+)
+"""These have integer forms of their own. The rest are expanded before a graph is optimized."""
+
+EXPANSIONS: dict[str, Callable[..., Any]] = {}
+
+
+def expands(composite: Composite) -> Callable[[Expansion], Expansion]:
+    """Register a composite's float form: a function of its operands' values and its attributes."""
+
+    def register(expansion: Expansion) -> Expansion:
+        EXPANSIONS[composite] = expansion
         return expansion
 
     return register
 
 
-def _reduced_type(x: Node, axes: tuple[int, ...]) -> TensorType:
-    return TensorType(x.dtype, tuple(1 if i in axes else n for i, n in enumerate(x.shape)))
+def _float_type(x: Node, *axes: int) -> TensorType:
+    if not x.dtype.is_float:
+        raise TosaError(f"input must be a float, but is {x.dtype}")
+    if not all(0 <= axis < x.rank for axis in axes) or len(set(axes)) < len(axes):
+        raise TosaError(f"axes {list(axes)} are not distinct axes of {x.type}")
+    return x.type
 
 
-@_composite("MEAN", _reduced_type)
-def mean(x: Value, axes: tuple[int, ...]) -> Value:
-    if x.rank == 4 and axes == (1, 2) and max(x.shape[1:3]) <= _MAX_KERNEL:
-        return x.apply("AVG_POOL2D", kernel=x.shape[1:3], stride=(1, 1), pad=(0, 0, 0, 0))
-    return x.wide().sum(*axes) * (1 / math.prod(x.shape[axis] for axis in axes))
+def _mean(x: Node, *, axes: tuple[int, ...]) -> TensorType:
+    dtype, shape = _float_type(x, *axes)
+    return TensorType(dtype, tuple(1 if axis in axes else n for axis, n in enumerate(shape)))
 
 
-@_composite("NORM")
-def norm(x: Value, axes: tuple[int, ...], eps: float, center: bool) -> Value:
-    """Zero mean, if `center`, and unit mean square over some axes. Statistics are in fp32."""
-    x = x.wide()
-    if center:
-        x = x - mean(x, axes)
-    return x * (mean(x * x, axes) + eps).apply("RSQRT")
+def _pin(x: Node, *, scale: float, zero_point: int, low: int, high: int) -> TensorType:
+    if not scale > 0 or low > high:
+        raise TosaError(f"scale {scale} must be positive, and low {low} at most high {high}")
+    return _float_type(x)
 
 
-@_composite("SOFTMAX")
-def softmax(x: Value, axis: int, log: bool) -> Value:
-    x = x.wide()
-    x = x - x.reduce("REDUCE_MAX", [axis])
-    exponentials = x.apply("EXP")
-    total = exponentials.sum(axis)
-    return x - total.apply("LOG") if log else exponentials / total
+def _quantize(x: Node, *, scale: float, zero_point: int, low: int, high: int) -> TensorType:
+    return _pin(x, scale=scale, zero_point=zero_point, low=low, high=high)._replace(
+        dtype=DType.INT32
+    )
 
 
-def _levels(x: Value, scale: float, zero_point: int, low: int, high: int) -> Value:
-    """The nearest multiple of the scale, as an integer. CAST rounds ties to even."""
-    return (x.wide() / scale).clamp(low - zero_point, high - zero_point).cast(DType.INT32)
+def _float_pair(a: Node, b: Node) -> TensorType:
+    _float_type(a)
+    return inference.binary(a, b)
 
 
-@_composite("QUANTIZE", lambda x, **_: TensorType(DType.INT32, x.shape))
-def quantize(x: Value, scale: float, zero_point: int, low: int, high: int) -> Value:
-    return _levels(x, scale, zero_point, low, high) + zero_point
+def _resample(x: Node, *, axis: int, positions: Array, weights: Array) -> TensorType:
+    dtype, shape = _float_type(x, axis)
+    if positions.ndim != 2 or positions.shape != weights.shape:
+        raise TosaError("positions and weights must both have the shape [outputs, taps]")
+    return TensorType(dtype, (*shape[:axis], len(positions), *shape[axis + 1 :]))
 
 
-@_composite("PIN")
-def pin(x: Value, scale: float, zero_point: int, low: int, high: int) -> Value:
-    """A value rounded to a grid that was chosen elsewhere: quantize, then dequantize."""
-    return _levels(x, scale, zero_point, low, high).cast(DType.FP32) * scale
-
-
-def expand(node: Node) -> Node:
-    return EXPANSIONS[node.op](Value(node.inputs[0]), **node.attrs).cast(node.dtype).node
+define(Composite.MEAN, _mean)
+define(Composite.NORM, lambda x, *, axes, eps, center: _float_type(x, *axes))
+define(Composite.SOFTMAX, lambda x, *, axis, log: _float_type(x, axis))
+define(Composite.QUANTIZE, _quantize)
+define(Composite.PIN, _pin)
+define(Composite.FUNCTION, lambda x, *, chain: _float_type(x))
+define(Composite.DIVIDE, _float_pair)
+define(Composite.FLOOR_DIVIDE, _float_pair)
+define(Composite.FMOD, _float_pair)
+define(Composite.REMAINDER, _float_pair)
+define(Composite.HYPOT, _float_pair)
+define(Composite.PRELU, _float_pair)
+define(Composite.CUMSUM, lambda x, *, axis: _float_type(x, axis))
+define(Composite.RESAMPLE, _resample)
+define(Composite.CORRECTED, lambda corrected, simple: inference.binary(corrected, simple))

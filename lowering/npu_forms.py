@@ -6,9 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from lowering.build import CONVOLUTIONS, rebuilt
+from lowering.build import rebuilt
 from lowering.value import Value, concat, constant, operator
 from tosa_ref import DType, Node, Target
+from tosa_ref.ir.operators import CONVOLUTIONS, Op
 
 _MAX_STRIDE = 3
 _MOST_SLICES = 256
@@ -22,17 +23,17 @@ def other_convolution(node: Node, target: Target) -> Node | None:
     if weight.array is None:
         return None
     attrs = node.attrs
-    if node.op == "TRANSPOSE_CONV2D":
+    if node.op == Op.TRANSPOSE_CONV2D:
         return _spread_out(x, weight, bias, attrs["stride"], attrs["out_pad"]).node
     pad, stride, dilation = (attrs[name] for name in ("pad", "stride", "dilation"))
-    if node.op == "CONV2D" or node.op == "DEPTHWISE_CONV2D":
+    if node.op == Op.CONV2D or node.op == Op.DEPTHWISE_CONV2D:
         return _planar(node.op, x, weight, bias, pad, stride, dilation).node
     # Each tap in depth becomes more channels, and each output depth one more image.
     x = x.pad_axis(1, *pad[:2])
     taps = [x.strided(1, k * dilation[0], node.shape[1], stride[0]) for k in range(weight.shape[1])]
     images = concat(taps, -1).reshape(-1, *x.shape[2:4], len(taps) * x.shape[4])
     weight = weight.move(1, 3).reshape(weight.shape[0], *weight.shape[2:4], -1)
-    y = _planar("CONV2D", images, weight, bias, pad[2:], stride[1:], dilation[1:])
+    y = _planar(Op.CONV2D, images, weight, bias, pad[2:], stride[1:], dilation[1:])
     return y.reshape(*node.shape).node
 
 
@@ -48,7 +49,7 @@ def _planar(
     """A long stride works only on a plain convolution; otherwise outputs are skipped afterwards."""
     if max(stride) <= _MAX_STRIDE:
         return operator(op, x, weight, bias, pad=pad, stride=stride, dilation=dilation)
-    if op == "CONV2D" and max(dilation) == 1:
+    if op == Op.CONV2D and max(dilation) == 1:
         x = x.pad([(0, 0), (pad[0], pad[1]), (pad[2], pad[3]), (0, 0)])
         return operator(op, x, weight, bias, pad=(0, 0, 0, 0), stride=stride, dilation=dilation)
     short = [max(n for n in range(1, _MAX_STRIDE + 1) if step % n == 0) for step in stride]
@@ -68,9 +69,9 @@ def _spread_out(
         x = rows.reshape(*x.shape_with(axis, length * step)).narrow(
             axis, 0, (length - 1) * step + 1
         )
-        weight = weight.apply("REVERSE", axis=axis)
+        weight = weight.apply(Op.REVERSE, axis=axis)
     pad = [amount + weight.shape[1 + side // 2] - 1 for side, amount in enumerate(out_pad)]
-    return operator("CONV2D", x, weight, bias, pad=pad, stride=(1, 1), dilation=(1, 1))
+    return operator(Op.CONV2D, x, weight, bias, pad=pad, stride=(1, 1), dilation=(1, 1))
 
 
 def equivalent(node: Node, target: Target) -> Node | None:
@@ -100,12 +101,12 @@ def _padded_pool(node: Node, x: Value) -> Value:
 
 def _in_halves(node: Node, x: Value) -> Value:
     axis = int(np.argmax(x.shape))
-    if node.op == "REDUCE_SUM" and x.shape[axis] <= node.size:
+    if node.op == Op.REDUCE_SUM and x.shape[axis] <= node.size:
         axis = int(np.argmax(node.shape))
     half = x.shape[axis] // 2
     pieces = (x.narrow(axis, 0, half), x.narrow(axis, half, x.shape[axis] - half))
     first, second = (Value(rebuilt(node, (piece.node,))) for piece in pieces)
-    if node.op == "TRANSPOSE":
+    if node.op == Op.TRANSPOSE:
         return _joined([first, second], node.attrs["perms"].index(axis))
     return first + second if axis == node.attrs["axis"] else _joined([first, second], axis)
 
@@ -113,13 +114,13 @@ def _in_halves(node: Node, x: Value) -> Value:
 def _reverse_as_an_image(node: Node, x: Value) -> Value:
     axis = node.attrs["axis"]
     image = x.reshape(1, math.prod(x.shape[:axis]), x.shape[axis], -1)
-    return image.apply("REVERSE", axis=2).reshape(*x.shape)
+    return image.apply(Op.REVERSE, axis=2).reshape(*x.shape)
 
 
 def _argmax_of_rows(node: Node, x: Value) -> Value | None:
     axis = node.attrs["axis"]
     rows = x.move(axis, -1).reshape(-1, x.shape[axis])
-    return None if rows.node is x.node else rows.apply("ARGMAX", axis=1).reshape(*node.shape)
+    return None if rows.node is x.node else rows.apply(Op.ARGMAX, axis=1).reshape(*node.shape)
 
 
 def _select_by_arithmetic(node: Node, condition: Value, a: Value, b: Value) -> Value | None:
@@ -144,11 +145,11 @@ def _gather_by_slices(node: Node, values: Value, indices: Value) -> Value | None
 
 
 _FORMS: dict[str, Callable[..., Value | None]] = {
-    "MAX_POOL2D": _padded_pool,
-    "TRANSPOSE": _in_halves,
-    "REDUCE_SUM": _in_halves,
-    "REVERSE": _reverse_as_an_image,
-    "ARGMAX": _argmax_of_rows,
-    "SELECT": _select_by_arithmetic,
-    "GATHER": _gather_by_slices,
+    Op.MAX_POOL2D: _padded_pool,
+    Op.TRANSPOSE: _in_halves,
+    Op.REDUCE_SUM: _in_halves,
+    Op.REVERSE: _reverse_as_an_image,
+    Op.ARGMAX: _argmax_of_rows,
+    Op.SELECT: _select_by_arithmetic,
+    Op.GATHER: _gather_by_slices,
 }

@@ -5,15 +5,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from lowering.build import CONVOLUTIONS, VIEWS, rebuilt, reshape, scalar, transpose
-from lowering.views import Step, applied, at_lowest_rank, shortest
+from lowering.build import rebuilt, reshape, scalar, transpose
+from lowering.passes.views import Step, applied, at_lowest_rank, shortest
 from tosa_ref import DType, Graph, Node, Target, const, make, objection, ordered, originating
+from tosa_ref.ir.operators import CONVOLUTIONS, VIEWS, Op
 
 _SMALL = 1024
 _CHANNEL_BLOCK = 8
 _NATIVE_RANK = 4
 # These take the RESCALE that follows them into their own pass over the data.
-_ABSORB_RESCALE = CONVOLUTIONS | {"MATMUL", "REDUCE_SUM", "ADD", "SUB", "ABS", "RESIZE", "TABLE"}
+_ABSORB_RESCALE = CONVOLUTIONS | {
+    Op.MATMUL,
+    Op.REDUCE_SUM,
+    Op.ADD,
+    Op.SUB,
+    Op.ABS,
+    Op.RESIZE,
+    Op.TABLE,
+}
 
 
 def tune(graph: Graph, target: Target) -> Graph:
@@ -23,7 +32,7 @@ def tune(graph: Graph, target: Target) -> Graph:
 
     def visit(old: Node, inputs: tuple[Node, ...]) -> Node:
         node = rebuilt(old, inputs)
-        if old.op == "RESCALE" and _is_absorbed(old, graph):
+        if old.op == Op.RESCALE and _is_absorbed(old, graph):
             return node
         with originating(old.origins):
             new = _tuned(node, is_u85)
@@ -34,27 +43,27 @@ def tune(graph: Graph, target: Target) -> Graph:
 
 
 def _tuned(node: Node, is_u85: bool) -> Node | None:
-    if node.op == "CONV2D":
+    if node.op == Op.CONV2D:
         # On a U85 the new shape costs a copy, which only a large kernel pays for.
         return _fuller_channels(node, least_taps=25 if is_u85 else 9)
-    if node.op == "TRANSPOSE":
+    if node.op == Op.TRANSPOSE:
         return _in_a_better_shape(node, is_u85)
-    if node.op == "REDUCE_MAX":
+    if node.op == Op.REDUCE_MAX:
         return _max_in_two_steps(node)
-    if node.op == "MATMUL" and is_u85:
+    if node.op == Op.MATMUL and is_u85:
         return _with_last_transpose_apart(node)
-    return _after_idle_arithmetic(node) if node.op == "RESCALE" and is_u85 else None
+    return _after_idle_arithmetic(node) if node.op == Op.RESCALE and is_u85 else None
 
 
 def _widens(node: Node) -> bool:
-    return node.op == "RESCALE" and node.dtype is DType.INT32 and node.inputs[0].dtype.bits <= 16
+    return node.op == Op.RESCALE and node.dtype is DType.INT32 and node.inputs[0].dtype.bits <= 16
 
 
 def _with_unshared_widening(graph: Graph) -> Graph:
     """An adder scales its own operands, but only if no other operator reads the scaled ones."""
 
     def unshared(node: Node, inputs: tuple[Node, ...]) -> Node:
-        if node.op in ("ADD", "SUB", "MUL") and all(map(_widens, inputs)):
+        if node.op in (Op.ADD, Op.SUB, Op.MUL) and all(map(_widens, inputs)):
             inputs = tuple(replace(operand) for operand in inputs)
         return rebuilt(node, inputs)
 
@@ -64,12 +73,12 @@ def _with_unshared_widening(graph: Graph) -> Graph:
 def _with_last_transpose_apart(matmul: Node) -> Node | None:
     """Vela transposes the right operand itself, which undoes a transpose that stands alone."""
     a, b = matmul.inputs
-    steps, source = [Step("TRANSPOSE", (0, 2, 1))], b
+    steps, source = [Step(Op.TRANSPOSE, (0, 2, 1))], b
     while source.op in VIEWS:
         steps.insert(0, Step.of(source))
         source = source.inputs[0]
     short = shortest(source.shape, steps)
-    moves_channels = any(op == "TRANSPOSE" and to[-1] != len(to) - 1 for op, to in short)
+    moves_channels = any(op == Op.TRANSPOSE and to[-1] != len(to) - 1 for op, to in short)
     if source is b or moves_channels:
         return None
     return rebuilt(matmul, (a, transpose(applied(source, short), (0, 2, 1))))
@@ -98,7 +107,7 @@ def _fuller_channels(conv: Node, least_taps: int) -> Node | None:
     (stride_y, fold), (top, bottom, left, _) = conv.attrs["stride"], conv.attrs["pad"]
     outputs, height, width, channels = weight.shape
     fits = 1 < fold <= _CHANNEL_BLOCK // channels and x.shape[2] % fold == 0
-    plain = weight.op == "CONST" and conv.attrs["dilation"] == (1, 1)
+    plain = weight.op == Op.CONST and conv.attrs["dilation"] == (1, 1)
     if not fits or not plain or height * width < least_taps:
         return None
     before = -left % fold
@@ -126,7 +135,7 @@ def _max_in_two_steps(node: Node) -> Node | None:
 
 def _is_absorbed(rescale: Node, graph: Graph) -> bool:
     x, readers = rescale.inputs[0], graph.users[rescale]
-    narrow_product = x.op == "MUL" and all(v.dtype.bits <= 16 or _widens(v) for v in x.inputs)
+    narrow_product = x.op == Op.MUL and all(v.dtype.bits <= 16 or _widens(v) for v in x.inputs)
     if len(graph.users[x]) == 1 and (x.op in _ABSORB_RESCALE or narrow_product):
         return True
     return len(readers) == 1 and all(map(_widens, readers[0].inputs))
@@ -138,7 +147,7 @@ def _after_idle_arithmetic(rescale: Node) -> Node | None:
     if x.size < _SMALL or rescale.attrs["per_channel"] or rescale.attrs["input_zp"]:
         return None
     if x.dtype is DType.INT32:
-        return rebuilt(rescale, (make("ADD", x, scalar(0, x.dtype, x.rank)),))
+        return rebuilt(rescale, (make(Op.ADD, x, scalar(0, x.dtype, x.rank)),))
     if x.dtype in (DType.INT8, DType.INT16):
-        return rebuilt(rescale, (make("MUL", x, scalar(1, x.dtype, x.rank)),))
+        return rebuilt(rescale, (make(Op.MUL, x, scalar(1, x.dtype, x.rank)),))
     return None

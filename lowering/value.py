@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lowering import build
+from lowering.composites import Composite
 from lowering.registry import Unsupported
 from tosa_ref import Array, DType, Node, const
+from tosa_ref.ir.operators import Op
 
 _MAX_CONCAT = 64
 
@@ -43,7 +45,7 @@ class Value:
     @property
     def array(self) -> Array | None:
         """The elements, if they are known when compiling."""
-        return self.node.array if self.node.op == "CONST" else None
+        return self.node.array if self.node.op == Op.CONST else None
 
     def __repr__(self) -> str:
         return f"Value({self.node.type})"
@@ -94,7 +96,7 @@ class Value:
         return self.permute(*order)
 
     def tile(self, *multiples: int) -> Value:
-        return self if all(m == 1 for m in multiples) else self.apply("TILE", multiples=multiples)
+        return self if all(m == 1 for m in multiples) else self.apply(Op.TILE, multiples=multiples)
 
     def expand(self, *shape: int) -> Value:
         x = self.with_rank(len(shape))
@@ -105,7 +107,7 @@ class Value:
         if length == self.shape[axis]:
             return self
         starts = [start if i == axis else 0 for i in range(self.rank)]
-        return self.apply("SLICE", start=starts, size=self.shape_with(axis, length))
+        return self.apply(Op.SLICE, start=starts, size=self.shape_with(axis, length))
 
     def strided(self, dim: int, start: int, count: int, step: int) -> Value:
         """`count` elements along an axis, `step` apart."""
@@ -130,7 +132,7 @@ class Value:
         padding = [max(amount, 0) for pair in amounts for amount in pair]
         if any(padding):
             fill = build.scalar(fill, x.dtype, 0).array.item()
-            x = x.apply("PAD", padding=padding, pad_const=fill)
+            x = x.apply(Op.PAD, padding=padding, pad_const=fill)
         for axis, (before, after) in enumerate(amounts):
             x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
         return x
@@ -148,60 +150,60 @@ class Value:
         return x
 
     def sum(self, *axes: int) -> Value:
-        return self.reduce("REDUCE_SUM", axes)
+        return self.reduce(Op.REDUCE_SUM, axes)
 
     def mean(self, *axes: int) -> Value:
         long = {self.axis(dim) for dim in axes if self.rank and self.shape[dim] > 1}
-        return self.apply("MEAN", axes=tuple(sorted(long))) if long else self
+        return self.apply(Composite.MEAN, axes=tuple(sorted(long))) if long else self
 
     def clamp(self, low: float = -math.inf, high: float = math.inf) -> Value:
         if not self.dtype.is_float:
             x = self if low == -math.inf else maximum(self, low)
             return x if high == math.inf else minimum(x, high)
         low, high = (build.scalar(v, self.dtype, 0).array.item() for v in (min(low, high), high))
-        return self.apply("CLAMP", min_val=low, max_val=high)
+        return self.apply(Op.CLAMP, min_val=low, max_val=high)
 
     def eq(self, other: Operand) -> Value:
         if self.dtype is DType.BOOL:
             return ~(self ^ other)
-        return elementwise("EQUAL", self, other)
+        return elementwise(Op.EQUAL, self, other)
 
     def __add__(self, other: Operand) -> Value:
-        return elementwise("ADD", self, other)
+        return elementwise(Op.ADD, self, other)
 
     def __sub__(self, other: Operand) -> Value:
-        return elementwise("SUB", self, other)
+        return elementwise(Op.SUB, self, other)
 
     def __rsub__(self, other: float) -> Value:
-        return elementwise("SUB", other, self)
+        return elementwise(Op.SUB, other, self)
 
     def __mul__(self, other: Operand) -> Value:
-        return elementwise("MUL", self, other)
+        return elementwise(Op.MUL, self, other)
 
     def __truediv__(self, other: Operand) -> Value:
         """TOSA has no float division: this rounds twice."""
-        return self * like(other, self).apply("RECIPROCAL")
+        return self * like(other, self).apply(Op.RECIPROCAL)
 
     def __rtruediv__(self, other: float) -> Value:
-        return self.apply("RECIPROCAL") * other
+        return self.apply(Op.RECIPROCAL) * other
 
     def __neg__(self) -> Value:
-        return self.apply("NEGATE") if self.dtype.is_float else 0 - self
+        return self.apply(Op.NEGATE) if self.dtype.is_float else 0 - self
 
     def __abs__(self) -> Value:
-        return self.apply("ABS")
+        return self.apply(Op.ABS)
 
     def __gt__(self, other: Operand) -> Value:
-        return elementwise("GREATER", self, other)
+        return elementwise(Op.GREATER, self, other)
 
     def __ge__(self, other: Operand) -> Value:
-        return elementwise("GREATER_EQUAL", self, other)
+        return elementwise(Op.GREATER_EQUAL, self, other)
 
     def __lt__(self, other: Operand) -> Value:
-        return elementwise("GREATER", other, self)
+        return elementwise(Op.GREATER, other, self)
 
     def __le__(self, other: Operand) -> Value:
-        return elementwise("GREATER_EQUAL", other, self)
+        return elementwise(Op.GREATER_EQUAL, other, self)
 
     def _bits(self, op: str, *others: Operand) -> Value:
         return elementwise(f"{'LOGICAL' if self.dtype is DType.BOOL else 'BITWISE'}_{op}", *others)
@@ -270,18 +272,18 @@ def elementwise(op: str, *operands: Operand, **attrs: Any) -> Value:
 
 
 def maximum(a: Operand, b: Operand) -> Value:
-    return elementwise("MAXIMUM", a, b)
+    return elementwise(Op.MAXIMUM, a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Value:
-    return elementwise("MINIMUM", a, b)
+    return elementwise(Op.MINIMUM, a, b)
 
 
 def select(condition: Value, a: Operand, b: Operand, dtype: DType = DType.FP32) -> Value:
     """`a` where the condition holds, else `b`. Two Python numbers take `dtype`."""
     model = next((x for x in (a, b) if isinstance(x, Value)), None)
     model = full((), 0, dtype) if model is None else model
-    return operator("SELECT", *aligned([condition, like(a, model), like(b, model)]))
+    return operator(Op.SELECT, *aligned([condition, like(a, model), like(b, model)]))
 
 
 def concat(values: Sequence[Value], dim: int) -> Value:
@@ -291,4 +293,4 @@ def concat(values: Sequence[Value], dim: int) -> Value:
         parts = [
             concat(parts[i : i + _MAX_CONCAT], axis) for i in range(0, len(parts), _MAX_CONCAT)
         ]
-    return parts[0] if len(parts) == 1 else operator("CONCAT", *parts, axis=axis)
+    return parts[0] if len(parts) == 1 else operator(Op.CONCAT, *parts, axis=axis)

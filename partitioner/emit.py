@@ -22,6 +22,7 @@ from tosa_ref import (
     verify,
     write,
 )
+from tosa_ref.ir.operators import Op
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ def emit(
     for index, (_, first) in state.items() if "variable" in target.extensions else ():
         port = inputs[index]
         variable = Variable(port.name, graph.inputs[index].type, np.array(port.to_array(first)))
-        if not objection(make("VARIABLE_READ", variable=variable), target):
+        if not objection(make(Op.VARIABLE_READ, variable=variable), target):
             variables[index] = variable
     pairs = {index: state[index][0] for index in variables}
     if variables:
@@ -138,10 +139,10 @@ def _on_grid(port: Port, node: Node, grid: Grid | None) -> Port:
 
 
 def _with_variables(graph: Graph, variables: dict[int, Variable], pairs: dict[int, int]) -> Graph:
-    reads = {graph.inputs[i]: make("VARIABLE_READ", variable=v) for i, v in variables.items()}
+    reads = {graph.inputs[i]: make(Op.VARIABLE_READ, variable=v) for i, v in variables.items()}
     inner = graph.mapped(lambda node, inputs: reads.get(node) or rebuilt(node, inputs))
     writes = [
-        make("VARIABLE_WRITE", inner.outputs[pairs[i]], variable=v) for i, v in variables.items()
+        make(Op.VARIABLE_WRITE, inner.outputs[pairs[i]], variable=v) for i, v in variables.items()
     ]
     kept = [index for index in range(len(graph.outputs)) if index not in pairs.values()]
     return Graph(

@@ -9,14 +9,15 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from lowering import Lowered, TensorSpec, Value, capture
-from lowering.functionalize import functional
-from lowering.tensors import to_numpy
+from lowering.frontend.functionalize import functional
+from lowering.frontend.tensors import to_numpy
 from partitioner.calibration import run_batches
 from partitioner.ports import dtype_named
 from quantizer import Grid, Precision, Quantizer, rehearse
-from quantizer.builder import Builder
-from quantizer.fixed import Fixed
+from quantizer.forms.builder import Builder
+from quantizer.forms.fixed_point import Fixed
 from tosa_ref import Graph, Node, Target
+from tosa_ref.ir.operators import Op
 
 aten, quantized = torch.ops.aten, torch.ops.quantized_decomposed
 
@@ -88,7 +89,7 @@ def _pin_readers(node: fx.Node, ir: Node, builder: Builder, host: set[str]) -> N
     plan, value = builder.plan, builder.values[ir]
     assert isinstance(value, Fixed)
     if value.dtype.bits <= 16:
-        if plan.is_interior(ir) and plan.graph.users[ir][0].op == "CLAMP":
+        if plan.is_interior(ir) and plan.graph.users[ir][0].op == Op.CLAMP:
             return
         wanted = dict.fromkeys(node.users, value.grid)
     else:

@@ -10,10 +10,11 @@ import torch
 from torch import fx
 
 from lowering import Captured, Lowered, optimize, origin
-from lowering.lowered import STRIDE_READERS
+from lowering.frontend.lowered import STRIDE_READERS
 from partitioner.grouping import stages
 from tosa_ref import Graph
 from tosa_ref.ethos_u import fits_one_stream
+from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
 
@@ -90,7 +91,7 @@ class Plan:
         region = self._region(nodes)
         # An operator stays with the nodes that pick its results.
         cuts = [at for at, node in enumerate(nodes) if at and node.target is not operator.getitem]
-        if all(node.op == "INPUT" for node in region.graph.nodes):
+        if all(node.op == Op.INPUT for node in region.graph.nodes):
             self.steps += nodes  # There is nothing to compute.
         elif not cuts or self._fits(region):
             self.steps.append(region)

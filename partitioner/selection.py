@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
-from lowering.origins import module_stack
+from lowering.frontend.origins import module_stack
 
 Selector: TypeAlias = Any
 

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 
 import quantizer.forms  # noqa: F401  (registers the integer forms)
 from lowering import legalize
-from quantizer.builder import FORMS, Builder, touches_float
-from quantizer.fixed import Fixed
+from quantizer.calibration.ranges import Ranges
+from quantizer.calibration.statistics import Statistics
+from quantizer.forms.builder import FORMS, Builder, touches_float
+from quantizer.forms.fixed_point import Fixed
 from quantizer.grids import Grid
-from quantizer.planning import Plan
+from quantizer.planning.plan import Plan
 from quantizer.precision import Precision
-from quantizer.prepare import prepare
-from quantizer.ranges import Ranges
-from quantizer.statistics import Statistics
+from quantizer.rewrites import prepare
 from tosa_ref import Graph, Node, Target, originating
+from tosa_ref.ir.operators import Op
 
 _DEFAULT = Precision()
 
@@ -70,7 +71,7 @@ class Quantizer:
             if node.inputs and touches_float(node)
             if self._choice(node).bits == "float"
             or node.op not in FORMS
-            or (node.op == "CAST" and node.dtype.is_int)
+            or (node.op == Op.CAST and node.dtype.is_int)
         }
         ranges = Ranges(graph, self._statistics, (-1.0, 1.0) if rehearsal else None)
         return Plan(graph, target, ranges, self._choice, floats, self._state)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lowering.build import CONVOLUTIONS, MOVEMENT
+from quantizer.calibration.statistics import KERNELS
 from quantizer.convert import Quantized
-from quantizer.statistics import KERNELS
 from tosa_ref import Array, DType, Executor, Graph, Node, Origin, evaluate, ordered
+from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT, Op
 
 _MASK = 1e30
 _EXACT = 200.0
@@ -84,7 +84,7 @@ def layer_errors(quantized: Quantized, sample: Iterable[Sequence[Array]]) -> lis
         local: dict[Node, Array] = {}
         for node in source.nodes:
             if not node.inputs or not node.dtype.is_float or node.results is not None:
-                local[node] = node.array if node.op == "CONST" else exact.get(node, np.empty(0))
+                local[node] = node.array if node.op == Op.CONST else exact.get(node, np.empty(0))
             elif node.op in KERNELS:
                 local[node] = KERNELS[node.op](local[node.inputs[0]], **node.attrs)
             else:
@@ -119,11 +119,11 @@ def layer_errors(quantized: Quantized, sample: Iterable[Sequence[Array]]) -> lis
 
 def _main_origin(node: Node, quantized: Quantized) -> Origin | None:
     """Where the chief operator of a layer came from: its product, or else its last."""
-    if node.op == "INPUT":
+    if node.op == Op.INPUT:
         return Origin(node.name, "input")
     steps = [*ordered(node.inputs, quantized.layers), node]
     work = [
         step for step in steps if step.dtype.is_float and step.inputs and step.op not in MOVEMENT
     ]
-    products = [step for step in work if step.op in CONVOLUTIONS or step.op == "MATMUL"]
+    products = [step for step in work if step.op in CONVOLUTIONS or step.op == Op.MATMUL]
     return next((step.origins[0] for step in reversed(products or work) if step.origins), None)

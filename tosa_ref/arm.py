@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tosa_ref.dtypes import NOT_IN_NUMPY, Array, DType
 from tosa_ref.errors import TosaError, UnpredictableError
-from tosa_ref.target import Target
+from tosa_ref.ir.dtypes import NOT_IN_NUMPY, Array, DType
+from tosa_ref.spec.target import Target
 from tosa_ref.wire.reader import read
 
 

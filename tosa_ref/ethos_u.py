@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tosa_ref.dtypes import DType
-from tosa_ref.ir import Graph, Node
+from tosa_ref.ir.dtypes import DType
+from tosa_ref.ir.nodes import Graph, Node
+from tosa_ref.ir.operators import CONVOLUTIONS, Op
 
 _FAMILIES = {
     "u55": ((32, 64, 128, 256), "Ethos_U55_High_End_Embedded"),
@@ -53,24 +54,41 @@ _LONGEST = 1 << 16
 _LONGEST_INT32 = 1 << 14
 _LONGEST_STREAM = 16 << 20
 _MAX_STRIDE = 3
-_CONVOLUTIONS = ("CONV2D", "CONV3D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
 _U55_LACKS = frozenset(
-    """BITWISE_AND BITWISE_OR BITWISE_XOR BITWISE_NOT INTDIV LOGICAL_AND LOGICAL_OR LOGICAL_XOR
-    LOGICAL_NOT LOGICAL_RIGHT_SHIFT SELECT EQUAL GREATER GREATER_EQUAL REDUCE_ALL REDUCE_ANY GATHER
-    SCATTER CONV3D""".split()
+    {
+        Op.BITWISE_AND,
+        Op.BITWISE_OR,
+        Op.BITWISE_XOR,
+        Op.BITWISE_NOT,
+        Op.INTDIV,
+        Op.LOGICAL_AND,
+        Op.LOGICAL_OR,
+        Op.LOGICAL_XOR,
+        Op.LOGICAL_NOT,
+        Op.LOGICAL_RIGHT_SHIFT,
+        Op.SELECT,
+        Op.EQUAL,
+        Op.GREATER,
+        Op.GREATER_EQUAL,
+        Op.REDUCE_ALL,
+        Op.REDUCE_ANY,
+        Op.GATHER,
+        Op.SCATTER,
+        Op.CONV3D,
+    }
 )
 _U55_LACKS_TYPES = {
-    **dict.fromkeys(("TABLE", "MATMUL", "ARGMAX", "TRANSPOSE_CONV2D"), DType.INT16),
-    **dict.fromkeys(("REDUCE_MAX", "REDUCE_MIN"), DType.INT32),
+    **dict.fromkeys((Op.TABLE, Op.MATMUL, Op.ARGMAX, Op.TRANSPOSE_CONV2D), DType.INT16),
+    **dict.fromkeys((Op.REDUCE_MAX, Op.REDUCE_MIN), DType.INT32),
 }
 
 
 def _any_npu(node: Node) -> str | None:
-    if node.op in _CONVOLUTIONS and node.inputs[1].size // node.shape[-1] > _LONGEST:
+    if node.op in CONVOLUTIONS and node.inputs[1].size // node.shape[-1] > _LONGEST:
         return f"{node.op} with more than {_LONGEST} weights for an output"
-    if node.op in ("CONV3D", "TRANSPOSE_CONV2D") and node.inputs[1].op != "CONST":
+    if node.op in (Op.CONV3D, Op.TRANSPOSE_CONV2D) and node.inputs[1].op != Op.CONST:
         return f"{node.op} with computed weights"
-    if node.op == "MATMUL" and max(node.inputs[1].shape[1:]) > _LONGEST:
+    if node.op == Op.MATMUL and max(node.inputs[1].shape[1:]) > _LONGEST:
         return f"MATMUL with a side above {_LONGEST}"
     return None
 
@@ -87,24 +105,24 @@ def _u55(node: Node) -> str | None:
     x = node.inputs[0]
     if _U55_LACKS_TYPES.get(op) is x.dtype:
         return f"{op} of {x.dtype}"
-    if op in _CONVOLUTIONS and node.inputs[1].op != "CONST":
+    if op in CONVOLUTIONS and node.inputs[1].op != Op.CONST:
         return f"{op} with computed weights"
-    if op == "TRANSPOSE_CONV2D":
+    if op == Op.TRANSPOSE_CONV2D:
         return None if attrs["stride"] in ((1, 1), (2, 2)) else f"{op} of stride {attrs['stride']}"
     if max(attrs.get("stride", (1,))) > _MAX_STRIDE:
         plain = not any(attrs["pad"]) and max(attrs.get("dilation", (1,))) == 1
-        return None if plain and op != "DEPTHWISE_CONV2D" else f"such {op} of stride above 3"
-    if op == "RESIZE" and not _u55_resizes(node):
+        return None if plain and op != Op.DEPTHWISE_CONV2D else f"such {op} of stride above 3"
+    if op == Op.RESIZE and not _u55_resizes(node):
         return "RESIZE but the nearest pixel at 2, 4 or 8 times the size"
-    if op == "ARGMAX" and (
+    if op == Op.ARGMAX and (
         attrs["axis"] != 1 or x.rank != 2 or x.shape[1] > 127 or node.size > _LONGEST
     ):
         return "ARGMAX but over rows of at most 127"
-    if op == "REVERSE" and (x.rank != 4 or x.shape[0] > 1 or attrs["axis"] not in (1, 2)):
+    if op == Op.REVERSE and (x.rank != 4 or x.shape[0] > 1 or attrs["axis"] not in (1, 2)):
         return "REVERSE but of the rows or columns of one image"
-    if op == "TRANSPOSE" and not _u55_transposes(x):
+    if op == Op.TRANSPOSE and not _u55_transposes(x):
         return f"TRANSPOSE of {x.type}"
-    if op == "REDUCE_SUM" and attrs["axis"] != x.rank - 1:
+    if op == Op.REDUCE_SUM and attrs["axis"] != x.rank - 1:
         sides = (x.shape[: attrs["axis"]], x.shape[attrs["axis"] + 1 :])
         if max(x.shape[attrs["axis"]], *map(math.prod, sides)) > _LONGEST_INT32:
             return f"REDUCE_SUM across {x.type}"
@@ -130,7 +148,7 @@ def fits_one_stream(graph: Graph) -> bool:
 
 def _u55_command_bytes(node: Node) -> int:
     """The most that Vela was seen to emit for the operators that it unrolls."""
-    if node.op == "TRANSPOSE":
+    if node.op == Op.TRANSPOSE:
         sides = sorted(length for length in node.shape if length > 1)
         return 64 * math.prod(sides[2:])
-    return 270 * node.shape[-1] if node.op == "MATMUL" else 0
+    return 270 * node.shape[-1] if node.op == Op.MATMUL else 0

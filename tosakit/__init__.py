@@ -9,14 +9,14 @@ if TYPE_CHECKING:
     from quantizer import CalibrationError, Precision
     from tosa_ref import Target
     from tosakit.compiler import compile
-    from tosakit.program import Program
-    from tosakit.storage import load
+    from tosakit.runtime.program import Program
+    from tosakit.runtime.storage import load
 
 # Imported on first use, so that inspecting a file does not wait for torch.
 _HOMES = {
     "tosakit.compiler": ("compile",),
-    "tosakit.program": ("Program",),
-    "tosakit.storage": ("load",),
+    "tosakit.runtime.program": ("Program",),
+    "tosakit.runtime.storage": ("load",),
     "partitioner": ("Delegate", "DelegationError", "Fallback", "Port"),
     "quantizer": ("CalibrationError", "Precision"),
     "lowering": ("Unsupported", "Value", "lowers"),

@@ -12,7 +12,7 @@ from partitioner.selection import Selector
 from quantizer import Precision
 from tosa_ref import Target
 from tosakit import vela
-from tosakit.program import Program
+from tosakit.runtime.program import Program
 
 
 def compile(

@@ -8,6 +8,7 @@ from lowering.ops.elementary import exp, expm1, in_fp32, log1p
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value, full, select
 from tosa_ref import DType
+from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
 
@@ -51,14 +52,14 @@ def hardswish(x: Value) -> Value:
 
 @in_fp32(aten.silu.default)
 def silu(x: Value) -> Value:
-    return x * x.apply("SIGMOID")
+    return x * x.apply(Op.SIGMOID)
 
 
 @in_fp32(aten.gelu.default)
 def gelu(x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
-        return x * (x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi)).apply("SIGMOID")
-    return x * 0.5 * ((x * math.sqrt(0.5)).apply("ERF") + 1)
+        return x * (x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi)).apply(Op.SIGMOID)
+    return x * 0.5 * ((x * math.sqrt(0.5)).apply(Op.ERF) + 1)
 
 
 @in_fp32(aten.elu.default)

@@ -7,6 +7,7 @@ import torch
 from lowering.registry import call, lowers
 from lowering.value import Operand, Value, elementwise, full, like, maximum, minimum, select
 from tosa_ref import DType
+from tosa_ref.ir.operators import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -21,7 +22,7 @@ def _widened_for(x: Operand, factor: Operand) -> Operand:
 @lowers(aten.add.Tensor, aten.add.Scalar, prims.add, promote=True)
 def add(a: Value, b: Operand, alpha: float = 1) -> Value:
     if call().dtype is DType.BOOL:
-        return elementwise("LOGICAL_OR", a, b if alpha else False).expand(*call().shape)
+        return elementwise(Op.LOGICAL_OR, a, b if alpha else False).expand(*call().shape)
     return a + (b if alpha == 1 else b * alpha)
 
 
@@ -37,7 +38,7 @@ def rsub(a: Value, b: Operand, alpha: float = 1) -> Value:
 
 @lowers(aten.mul.Tensor, aten.mul.Scalar, prims.mul, promote=True)
 def mul(a: Operand, b: Operand) -> Value:
-    op = "LOGICAL_AND" if call().dtype is DType.BOOL else "MUL"
+    op = Op.LOGICAL_AND if call().dtype is DType.BOOL else Op.MUL
     return elementwise(op, _widened_for(a, b), _widened_for(b, a))
 
 
@@ -62,7 +63,7 @@ def sign(x: Value) -> Value:
 def signbit(x: Value) -> Value:
     if not x.dtype.is_float:
         return x.cast(DType.INT64) < 0
-    return minimum(x, x.apply("RECIPROCAL")) < 0  # The reciprocal of -0.0 is negative.
+    return minimum(x, x.apply(Op.RECIPROCAL)) < 0  # The reciprocal of -0.0 is negative.
 
 
 @lowers(aten.copysign, promote=True)
@@ -107,12 +108,12 @@ def clamp_max(x: Value, max: Operand) -> Value:
 
 @lowers(aten.floor.default, prims.floor)
 def floor(x: Value) -> Value:
-    return x.apply("FLOOR") if x.dtype.is_float else x
+    return x.apply(Op.FLOOR) if x.dtype.is_float else x
 
 
 @lowers(aten.ceil.default, prims.ceil)
 def ceil(x: Value) -> Value:
-    return x.apply("CEIL") if x.dtype.is_float else x
+    return x.apply(Op.CEIL) if x.dtype.is_float else x
 
 
 @lowers(aten.trunc.default, prims.trunc)

@@ -9,6 +9,7 @@ import torch
 from lowering.ops.normalization import affine, channel_affine, moments, per_channel, standardized
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value
+from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
 Parameter: TypeAlias = Value | None
@@ -30,7 +31,7 @@ def inference(
     eps: float,
 ) -> tuple[Value]:
     weight, bias = (None if v is None else per_channel(v, x) for v in (weight, bias))
-    scale = affine((per_channel(variance, x) + eps).apply("RSQRT"), weight, None)
+    scale = affine((per_channel(variance, x) + eps).apply(Op.RSQRT), weight, None)
     return (affine(x.wide(), scale, affine(-per_channel(mean, x), scale, bias)),)
 
 
@@ -63,7 +64,7 @@ def functional(
     return (
         y,
         mean.reshape(-1),
-        (variance + eps).apply("RSQRT").reshape(-1),
+        (variance + eps).apply(Op.RSQRT).reshape(-1),
         updated(running_mean, mean, 1),
         updated(running_variance, variance, count / (count - 1) if count > 1 else math.nan),
     )
@@ -146,7 +147,7 @@ def backward(
     mean, spread = (saved_mean, saved_inverse) if training else (running_mean, running_variance)
     if mean is None or spread is None:
         raise Unsupported("it lacks the statistics of its forward pass")
-    inverse = per_channel(spread, x) if training else (per_channel(spread, x) + eps).apply("RSQRT")
+    inverse = per_channel(spread, x) if training else (per_channel(spread, x) + eps).apply(Op.RSQRT)
     gradient, normalized = gradient.wide(), (x.wide() - per_channel(mean, x)) * inverse
     of_bias, of_scale = (v.sum(*_batch_axes(x)) for v in (gradient, gradient * normalized))
     of_input = None

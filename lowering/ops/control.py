@@ -5,12 +5,13 @@ from typing import Any
 import torch
 
 from lowering.bounds import Interval
-from lowering.importer import Subgraph
-from lowering.integers import SUBGRAPH_OPERAND_LIMIT, excess
+from lowering.frontend.importer import Subgraph
+from lowering.passes.integers import SUBGRAPH_OPERAND_LIMIT, excess
+from lowering.passes.rules import optimize
 from lowering.registry import Unsupported, call, lowers
-from lowering.rules import optimize
 from lowering.value import Value
 from tosa_ref import DType, Graph, Node, make, results
+from tosa_ref.ir.operators import Op
 
 # Operands enter within a quarter of this; the rest is room for a loop's counter.
 _INSIDE: Interval = (-4 * SUBGRAPH_OPERAND_LIMIT + 1024, 4 * SUBGRAPH_OPERAND_LIMIT - 1024)
@@ -26,7 +27,7 @@ def _block(body: Subgraph, carried: list[Value], fixed: list[Any], loops: bool =
 
     def enter(value: Value) -> Value:
         attrs = {"bounds": _INSIDE} if value.dtype.is_int else {}
-        inputs.append(Node("INPUT", (), attrs, *value.node.type, name=f"operand_{len(inputs)}"))
+        inputs.append(Node(Op.INPUT, (), attrs, *value.node.type, name=f"operand_{len(inputs)}"))
         return Value(inputs[-1])
 
     given = body(*map(enter, carried), *(enter(v) if _is_passed(v) else v for v in fixed))
@@ -53,7 +54,7 @@ def cond(predicate: Value | bool, yes: Subgraph, no: Subgraph, operands: list[An
     if predicate.array is not None:
         return (yes if predicate.array.item() else no)(*operands)
     branches = {"then_graph": _block(yes, [], operands), "else_graph": _block(no, [], operands)}
-    return _run("COND_IF", [predicate.cast(DType.BOOL)], operands, **branches)
+    return _run(Op.COND_IF, [predicate.cast(DType.BOOL)], operands, **branches)
 
 
 @lowers(torch.ops.higher_order.while_loop)
@@ -65,11 +66,15 @@ def while_loop(test: Subgraph, body: Subgraph, carried: list[Any], fixed: list[A
         if before.dtype.is_int and not _counts(before, after):
             raise Unsupported("it carries an integer that is not a counter, and may outgrow int32")
     graphs = {"cond_graph": _block(test, carried, fixed), "body_graph": step}
-    return _run("WHILE_LOOP", carried, fixed, **graphs)[: len(carried)]
+    return _run(Op.WHILE_LOOP, carried, fixed, **graphs)[: len(carried)]
 
 
 def _counts(before: Node, after: Node) -> bool:
     """Whether a value moves so little in each round that no loop of sane length takes it far."""
-    if after.op in ("ADD", "SUB") and after.inputs[0] is before and after.inputs[1].op == "CONST":
+    if (
+        after.op in (Op.ADD, Op.SUB)
+        and after.inputs[0] is before
+        and after.inputs[1].op == Op.CONST
+    ):
         return bool(abs(after.inputs[1].array).max() <= 8)
     return after is before

@@ -8,6 +8,7 @@ import torch
 
 from lowering.registry import Unsupported, lowers
 from lowering.value import Value, concat, operator, zeros
+from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
 
@@ -47,11 +48,11 @@ def _channels_last(
     channels, outputs = x.shape[-1], weight.shape[0] // groups
     if groups == channels > 1 and x.rank == 4:
         weight = weight.permute(1, 2, 0, 3).reshape(*weight.shape[1:3], channels, outputs)
-        return operator("DEPTHWISE_CONV2D", x, weight, bias, **attrs)
+        return operator(Op.DEPTHWISE_CONV2D, x, weight, bias, **attrs)
     width = channels // groups
     parts = [
         operator(
-            "CONV2D" if x.rank == 4 else "CONV3D",
+            Op.CONV2D if x.rank == 4 else Op.CONV3D,
             x.narrow(-1, group * width, width),
             weight.narrow(0, group * outputs, outputs),
             bias.narrow(0, group * outputs, outputs),
@@ -125,7 +126,7 @@ def _transposed2d(
     own = np.maximum(ends, 1 - np.array(weight.shape[2:])[:, None])
     bias = zeros(weight.shape[1], x.dtype) if bias is None else bias
     operands = x.move(1, -1), weight.permute(1, 2, 3, 0), bias
-    y = operator("TRANSPOSE_CONV2D", *operands, out_pad=own.reshape(-1), stride=strides)
+    y = operator(Op.TRANSPOSE_CONV2D, *operands, out_pad=own.reshape(-1), stride=strides)
     return y.pad([(0, 0), *(ends - own).tolist(), (0, 0)]).move(-1, 1)
 
 
@@ -153,7 +154,7 @@ def conv_transpose(
     # Otherwise it is a plain convolution of the spread input with the reversed kernel.
     weight, pads = _swap_channels(weight, groups), []
     for axis, ((before, after), step, gap) in enumerate(zip(ends, strides, dilations), start=2):
-        x, weight = _spread(x, axis, step), weight.apply("REVERSE", axis=axis)
+        x, weight = _spread(x, axis, step), weight.apply(Op.REVERSE, axis=axis)
         reach = (weight.shape[axis] - 1) * gap
         before, after = reach + before, reach + after - (step - 1)
         if min(before, after) < 0:

@@ -8,6 +8,7 @@ from lowering.ops.arithmetic import floor, round_half_to_even, trunc
 from lowering.ops.exact import is_power_of_two, last_bit_matters, quotient, residual
 from lowering.registry import call, lowers
 from lowering.value import Operand, Value, aligned, like, operator, select
+from tosa_ref.ir.operators import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -32,7 +33,7 @@ def div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
         return floor_divide(a, b)
     a, b = _operands(a, b)
     if a.dtype.is_int:
-        return operator("INTDIV", a, b)
+        return operator(Op.INTDIV, a, b)
     if rounding_mode == "trunc":
         return trunc(quotient(a, b).cast(call().dtype or a.dtype))
     return quotient(a, b) if last_bit_matters() else a / b
@@ -43,8 +44,8 @@ def floor_divide(a: Operand, b: Operand) -> Value:
     a, b = _operands(a, b)
     if a.dtype.is_int:
         if call().bounds[a.node][0] >= 0 and call().bounds[b.node][0] >= 0:
-            return operator("INTDIV", a, b)
-        return operator("INTDIV", a, b) - _opposed(fmod(a, b), b).cast(a.dtype)
+            return operator(Op.INTDIV, a, b)
+        return operator(Op.INTDIV, a, b) - _opposed(fmod(a, b), b).cast(a.dtype)
     whole = floor(quotient(a, b))
     if call().quantized:
         return whole
@@ -57,7 +58,7 @@ def floor_divide(a: Operand, b: Operand) -> Value:
 def fmod(a: Operand, b: Operand) -> Value:
     a, b = _operands(a, b)
     if a.dtype.is_int:
-        return a - operator("INTDIV", a, b) * b
+        return a - operator(Op.INTDIV, a, b) * b
     if call().quantized or is_power_of_two(b):
         return a - trunc(a / b) * b
     size, step = abs(a), abs(b)

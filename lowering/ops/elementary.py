@@ -25,6 +25,7 @@ from lowering.value import (
     select,
 )
 from tosa_ref import DType
+from tosa_ref.ir.operators import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Function = Callable[..., Value]
@@ -78,16 +79,16 @@ for _name in ["exp", "log", "rsqrt", "reciprocal", "sigmoid", "tanh", "erf", "si
 
 
 def exp(x: Value) -> Value:
-    return x.apply("EXP")
+    return x.apply(Op.EXP)
 
 
 def log(x: Value) -> Value:
-    return x.apply("LOG")
+    return x.apply(Op.LOG)
 
 
 def root(x: Value) -> Value:
     """The square root. This form is right for zero and infinity too."""
-    return x.apply("RSQRT").apply("RECIPROCAL")
+    return x.apply(Op.RSQRT).apply(Op.RECIPROCAL)
 
 
 @in_fp32(aten.sqrt.default, prims.sqrt)
@@ -113,10 +114,10 @@ def power(base: Operand, exponent: Operand) -> Value:
         if exponent == 0:
             return full(base.shape, 1, base.dtype)
         if abs(exponent) == 0.5:
-            return sqrt(base.wide()) if exponent > 0 else base.apply("RSQRT")
+            return sqrt(base.wide()) if exponent > 0 else base.apply(Op.RSQRT)
         if abs(exponent) <= _MAX_MULTIPLIED_POWER and exponent == int(exponent):
             x = base if exponent == 2 else base.wide()
-            return _multiplied(x if exponent > 0 else x.apply("RECIPROCAL"), abs(int(exponent)))
+            return _multiplied(x if exponent > 0 else x.apply(Op.RECIPROCAL), abs(int(exponent)))
     if not model.dtype.is_float:
         raise Unsupported("TOSA has no integer powers")
     return _general_power(*(like(x, model.wide()).wide() for x in (base, exponent)))
@@ -126,7 +127,7 @@ def _general_power(a: Value, b: Value) -> Value:
     size = abs(a)
     # POW is unpredictable outside these; there the result is 0, 1, infinite or NaN.
     regular, finite = (size > 0) & (size < math.inf), abs(b) < math.inf
-    y = elementwise("POW", select(regular, size, 1), select(finite, b, 1))
+    y = elementwise(Op.POW, select(regular, size, 1), select(finite, b, 1))
     limit = select(b.eq(0) | (size.eq(1) & b.eq(b)) | a.eq(1), 1, exp(log(size) * b))
     y = select(regular & finite, y, limit)
     if call().bounds[a.node][0] > 0:
@@ -139,12 +140,12 @@ def _general_power(a: Value, b: Value) -> Value:
 @in_fp32(aten.exp2.default)
 def exp2(x: Value) -> Value:
     number = x.eq(x)
-    return select(number, elementwise("POW", 2, select(number, x.clamp(-200, 200), 0)), x)
+    return select(number, elementwise(Op.POW, 2, select(number, x.clamp(-200, 200), 0)), x)
 
 
 @in_fp32(aten.expm1.default)
 def expm1(x: Value) -> Value:
-    return (x * 0.5).apply("TANH") * (exp(x) + 1)
+    return (x * 0.5).apply(Op.TANH) * (exp(x) + 1)
 
 
 @in_fp32(aten.log1p.default)
@@ -204,7 +205,7 @@ def cosh(x: Value) -> Value:
 
 @in_fp32(aten.sinh.default)
 def sinh(x: Value) -> Value:
-    return x.apply("TANH") * cosh(x)
+    return x.apply(Op.TANH) * cosh(x)
 
 
 @in_fp32(aten.asinh.default)
@@ -229,7 +230,7 @@ def atanh(x: Value) -> Value:
 
 @in_fp32(aten.tan.default)
 def tan(x: Value) -> Value:
-    return x.apply("SIN") / x.apply("COS")
+    return x.apply(Op.SIN) / x.apply(Op.COS)
 
 
 def _atan_over_argument(square: torch.Tensor) -> torch.Tensor:
@@ -243,7 +244,7 @@ def _small_atan(x: Value) -> Value:
 @in_fp32(aten.atan.default)
 def atan(x: Value) -> Value:
     small = abs(x) <= 1
-    y = _small_atan(select(small, x, x.apply("RECIPROCAL")))
+    y = _small_atan(select(small, x, x.apply(Op.RECIPROCAL)))
     return select(small, y, select(x < 0, -math.pi / 2, math.pi / 2) - y)
 
 

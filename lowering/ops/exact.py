@@ -7,6 +7,7 @@ from torch import fx
 
 from lowering.registry import call
 from lowering.value import Value, select
+from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
 
@@ -66,6 +67,6 @@ def quotient(a: Value, b: Value) -> Value:
 
 def square_root(x: Value) -> Value:
     """The square root, rounded once."""
-    inverse = x.apply("RSQRT")
-    rough = inverse.apply("RECIPROCAL")
+    inverse = x.apply(Op.RSQRT)
+    rough = inverse.apply(Op.RECIPROCAL)
     return _corrected(rough, residual(x, rough, rough) * inverse * 0.5)

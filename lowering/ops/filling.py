@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowering.importer import UNINITIALIZED
+from lowering.frontend.importer import UNINITIALIZED
 from lowering.ops.logic import as_result
 from lowering.ops.taking import take
 from lowering.registry import call, lowers

@@ -12,6 +12,7 @@ from lowering.ops.taking import accumulate, as_indices, checked, from_the_end, p
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Operand, Value, constant, operator, select
 from tosa_ref import DType
+from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
 
@@ -57,7 +58,7 @@ def gather(x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value
         positions = checked(positions, x.shape[dim])
     if positions.array is not None and (positions.array == positions.array[0]).all():
         return take(x, dim, positions.array[0]).reshape(*shape)
-    return _from_rows(operator("GATHER", _rows(x, dim), positions), index.shape, dim).reshape(
+    return _from_rows(operator(Op.GATHER, _rows(x, dim), positions), index.shape, dim).reshape(
         *shape
     )
 
@@ -105,7 +106,7 @@ def overwritten(x: Value, updates: Value, dim: int, positions: Any) -> Value:
     sources[positions] = length + np.arange(updates.shape[dim])
     if np.array_equal(sources, length + np.arange(length)):
         return updates
-    return take(operator("CONCAT", x, updates, axis=x.axis(dim)), dim, sources)
+    return take(operator(Op.CONCAT, x, updates, axis=x.axis(dim)), dim, sources)
 
 
 @lowers(aten.index_reduce.default)

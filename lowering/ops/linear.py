@@ -5,9 +5,11 @@ import math
 import numpy as np
 import torch
 
+from lowering.composites import Composite
 from lowering.registry import Unsupported, lowers
 from lowering.value import Value, constant, operator, select, zeros
 from tosa_ref import DType
+from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
 
@@ -21,7 +23,7 @@ def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     outputs, inputs = weight.shape
     fused = bias is not None and bias.array is not None and bias.shape == (outputs,)
     y = operator(
-        "CONV2D",
+        Op.CONV2D,
         x.reshape(1, 1, -1, inputs),
         weight.reshape(outputs, 1, 1, inputs),
         bias if fused and bias is not None else zeros(outputs, x.dtype),
@@ -54,7 +56,7 @@ def _product(a: Value, b: Value) -> Value:
         a, b = a.reshape(1, -1, a.shape[-1]), b.reshape(1, *b.shape[-2:])
     else:
         a, b = (v.expand(*batch, *v.shape[-2:]).reshape(-1, *v.shape[-2:]) for v in (a, b))
-    return operator("MATMUL", a, b, out_type=DType.FP32).reshape(*shape)
+    return operator(Op.MATMUL, a, b, out_type=DType.FP32).reshape(*shape)
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default, aten.addmv.default)
@@ -104,7 +106,7 @@ def attention(
     scores = scores if early else scores * scale
 
     def weighted(scores: Value) -> Value:
-        weights = scores.apply("SOFTMAX", axis=scores.rank - 1, log=False)
+        weights = scores.apply(Composite.SOFTMAX, axis=scores.rank - 1, log=False)
         return _product(weights.cast(value.dtype), value)
 
     attn_mask = None if attn_mask is None else _needed(attn_mask)
@@ -113,7 +115,7 @@ def attention(
 
     # A row that is wholly masked gives zeros, so it is unmasked here and cleared afterwards.
     seen = attn_mask if attn_mask.dtype is DType.BOOL else ~attn_mask.eq(-math.inf)
-    live = seen.reduce("REDUCE_ANY", [-1])
+    live = seen.reduce(Op.REDUCE_ANY, [-1])
     if attn_mask.dtype is DType.BOOL:
         bias = select(seen | ~live, 0, -math.inf, scores.dtype)
     else:
@@ -139,7 +141,7 @@ def flash_attention(
 
 def _needed(mask: Value) -> Value | None:
     """The mask before it was broadcast, or None if it is known to change nothing."""
-    if mask.node.op == "TILE":
+    if mask.node.op == Op.TILE:
         source = Value(mask.node.inputs[0])
         if all(have in (1, want) for have, want in zip(source.shape, mask.shape)):
             mask = source

@@ -11,6 +11,7 @@ from lowering.ops.arithmetic import trunc
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Operand, Value, constant, elementwise, like, select
 from tosa_ref import DType
+from tosa_ref.ir.operators import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -91,12 +92,12 @@ def _shift_count(count: Operand) -> Value:
 
 @lowers(aten.bitwise_left_shift, aten.__lshift__)
 def shift_left(x: Operand, count: Operand) -> Value:
-    return elementwise("LOGICAL_LEFT_SHIFT", as_result(x), _shift_count(count))
+    return elementwise(Op.LOGICAL_LEFT_SHIFT, as_result(x), _shift_count(count))
 
 
 @lowers(aten.bitwise_right_shift, aten.__rshift__)
 def shift_right(x: Operand, count: Operand) -> Value:
-    return elementwise("ARITHMETIC_RIGHT_SHIFT", as_result(x), _shift_count(count))
+    return elementwise(Op.ARITHMETIC_RIGHT_SHIFT, as_result(x), _shift_count(count))
 
 
 def converted(x: Operand, dtype: DType) -> Value:

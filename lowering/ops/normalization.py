@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from lowering.composites import Composite
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value, select
+from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
 
@@ -28,7 +30,7 @@ def channel_affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
 
 
 def standardized(x: Value, axes: Sequence[int], eps: float, center: bool = True) -> Value:
-    return x.wide().apply("NORM", axes=tuple(axes), eps=eps, center=center)
+    return x.wide().apply(Composite.NORM, axes=tuple(axes), eps=eps, center=center)
 
 
 def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
@@ -43,7 +45,7 @@ def _with_statistics(y: Value, x: Value, axes: Sequence[int], eps: float) -> tup
         return (y,)
     mean, variance = moments(x, axes)
     shape = call().node.meta["val"][1].shape
-    return y, mean.reshape(*shape), (variance + eps).apply("RSQRT").reshape(*shape)
+    return y, mean.reshape(*shape), (variance + eps).apply(Op.RSQRT).reshape(*shape)
 
 
 @lowers(aten.layer_norm.default)
@@ -106,7 +108,7 @@ def native_group_norm(
 @lowers(aten.softmax.int, aten._softmax.default)
 def softmax(x: Value, dim: int, dtype: object = None, log: bool = False) -> Value:
     y = x.cast(call().dtype or x.dtype).with_rank(max(x.rank, 1))
-    return y.apply("SOFTMAX", axis=y.axis(dim), log=log).reshape(*x.shape)
+    return y.apply(Composite.SOFTMAX, axis=y.axis(dim), log=log).reshape(*x.shape)
 
 
 @lowers(aten.log_softmax.int, aten._log_softmax.default)
@@ -119,4 +121,4 @@ def safe_softmax(x: Value, dim: int, dtype: Any = None) -> Value:
     """A row that is wholly masked gives zeros."""
     if call().quantized:
         return softmax(x, dim)
-    return select(x.reduce("REDUCE_MAX", [dim]).eq(-math.inf), 0, softmax(x, dim))
+    return select(x.reduce(Op.REDUCE_MAX, [dim]).eq(-math.inf), 0, softmax(x, dim))

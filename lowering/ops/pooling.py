@@ -15,6 +15,7 @@ from lowering.ops.windows import Window, adaptive_windows, flat_positions, membe
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value, constant, maximum, operator, select
 from tosa_ref import Array, DType
+from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
 _MAX_SEPARATE_TAPS = 5
@@ -63,7 +64,7 @@ def avg_pool(
     if count_include_pad and not divisor_override:
         x = x.pad([(0, 0)] * (x.rank - len(windows)) + [(w.before, w.before) for w in windows])
         windows = [w._replace(before=0) for w in windows]
-    y = _pool("AVG_POOL2D", x, windows)
+    y = _pool(Op.AVG_POOL2D, x, windows)
     if not divisor_override:
         return y
     counts = [w.within(0, length) for w, length in zip(windows, x.shape[-len(windows) :])]
@@ -76,7 +77,7 @@ def _largest(x: Value, taps: Sequence[Array]) -> Value:
         if positions.shape[1] <= _MAX_SEPARATE_TAPS:
             x = reduce(maximum, (take(x, axis, column) for column in positions.T))
         else:
-            x = take(x, axis, positions).reduce("REDUCE_MAX", [axis + 1]).without([axis + 1])
+            x = take(x, axis, positions).reduce(Op.REDUCE_MAX, [axis + 1]).without([axis + 1])
     return x
 
 
@@ -84,18 +85,18 @@ def _index_of_largest(x: Value, taps: Sequence[Array]) -> Value:
     count = len(taps)
     flat = flat_positions(taps, x.shape[-count:])
     windows = take(x.reshape(-1, math.prod(x.shape[-count:])), 1, flat)
-    tap = windows.apply("ARGMAX", axis=2)
+    tap = windows.apply(Op.ARGMAX, axis=2)
     if x.dtype.is_float and not call().quantized:  # PyTorch gives the last NaN of a window.
         order = constant(np.arange(flat.shape[1]), DType.INT32)
         tap = maximum(
-            tap, select(windows.eq(windows), 0, order).reduce("REDUCE_MAX", [2]).without([2])
+            tap, select(windows.eq(windows), 0, order).reduce(Op.REDUCE_MAX, [2]).without([2])
         )
     table = constant(flat[..., None], DType.INT32)
-    return operator("GATHER", table, tap.permute(1, 0)).permute(1, 0, 2).reshape(*call().shape)
+    return operator(Op.GATHER, table, tap.permute(1, 0)).permute(1, 0, 2).reshape(*call().shape)
 
 
 def _max_pool(x: Value, windows: Sequence[Window] | None, taps: Sequence[Array]) -> Any:
-    y = _pool("MAX_POOL2D", x, windows) if windows else _largest(x, taps)
+    y = _pool(Op.MAX_POOL2D, x, windows) if windows else _largest(x, taps)
     if isinstance(call().node.meta["val"], torch.Tensor):
         return y
     return y, _index_of_largest(x, taps) if 1 in call().wanted else None
@@ -129,7 +130,7 @@ def adaptive_avg_pool(x: Value, output_size: Sequence[int]) -> Value:
     if all(len(positions) == 1 for positions in taps):
         return x.mean(*axes)
     if windows:
-        return _pool("AVG_POOL2D", x, windows)
+        return _pool(Op.AVG_POOL2D, x, windows)
     for axis, positions in zip(axes, taps):
         if len(positions) != x.shape[axis]:
             matrix = members(positions, x.shape[axis])

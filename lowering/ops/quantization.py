@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.ao.quantization.fx._decomposed  # registers quantized_decomposed
 
+from lowering.composites import Composite
 from lowering.registry import Unsupported, lowers
 from lowering.value import Value
 from tosa_ref import DType
@@ -22,7 +23,7 @@ def _grid(*numbers: Value | float) -> dict[str, Any]:
 
 @lowers(quantized.quantize_per_tensor)
 def quantize(x: Value, scale: float, zero_point: int, low: int, high: int, dtype: object) -> Value:
-    return x.apply("QUANTIZE", **_grid(scale, zero_point, low, high))
+    return x.apply(Composite.QUANTIZE, **_grid(scale, zero_point, low, high))
 
 
 @lowers(quantized.dequantize_per_tensor)
@@ -36,7 +37,7 @@ def dequantize(
     out_dtype: object = None,
 ) -> Value:
     grid = _grid(scale, zero_point, low, high)
-    if x.node.op == "QUANTIZE" and x.node.attrs == grid:
-        return Value(x.node.inputs[0]).apply("PIN", **grid)
+    if x.node.op == Composite.QUANTIZE and x.node.attrs == grid:
+        return Value(x.node.inputs[0]).apply(Composite.PIN, **grid)
     real: Value = (x.cast(DType.FP32) - grid["zero_point"]) * grid["scale"]
-    return real.apply("PIN", **grid)
+    return real.apply(Composite.PIN, **grid)

@@ -8,6 +8,7 @@ import torch
 from lowering.ops.linear import linear
 from lowering.registry import Unsupported, lowers
 from lowering.value import Value, concat
+from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
 Cell: TypeAlias = Callable[[Value, Value, list[Value]], list[Value]]
@@ -21,15 +22,17 @@ def _gates(x: Value, count: int) -> list[Value]:
 
 def _lstm_cell(fed: Value, recalled: Value, state: list[Value]) -> list[Value]:
     admit, forget, candidate, emit = _gates(fed + recalled, 4)
-    memory = forget.apply("SIGMOID") * state[1] + admit.apply("SIGMOID") * candidate.apply("TANH")
-    return [emit.apply("SIGMOID") * memory.apply("TANH"), memory]
+    memory = forget.apply(Op.SIGMOID) * state[1] + admit.apply(Op.SIGMOID) * candidate.apply(
+        Op.TANH
+    )
+    return [emit.apply(Op.SIGMOID) * memory.apply(Op.TANH), memory]
 
 
 def _gru_cell(fed: Value, recalled: Value, state: list[Value]) -> list[Value]:
     width = 2 * state[0].shape[-1]
-    gates = (fed.narrow(-1, 0, width) + recalled.narrow(-1, 0, width)).apply("SIGMOID")
+    gates = (fed.narrow(-1, 0, width) + recalled.narrow(-1, 0, width)).apply(Op.SIGMOID)
     reset, keep = _gates(gates, 2)
-    candidate = (_gates(fed, 3)[2] + reset * _gates(recalled, 3)[2]).apply("TANH")
+    candidate = (_gates(fed, 3)[2] + reset * _gates(recalled, 3)[2]).apply(Op.TANH)
     return [candidate + keep * (state[0] - candidate)]
 
 
@@ -80,5 +83,5 @@ def _register(operator: Any, cell: Cell) -> None:
 
 _register(aten.lstm.input, _lstm_cell)
 _register(aten.gru.input, _gru_cell)
-_register(aten.rnn_tanh.input, lambda fed, recalled, _: [(fed + recalled).apply("TANH")])
+_register(aten.rnn_tanh.input, lambda fed, recalled, _: [(fed + recalled).apply(Op.TANH)])
 _register(aten.rnn_relu.input, lambda fed, recalled, _: [(fed + recalled).clamp(0)])

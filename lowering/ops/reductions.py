@@ -14,6 +14,7 @@ from lowering.ops.logic import as_result
 from lowering.registry import call, lowers
 from lowering.value import Value, concat, constant, full, select
 from tosa_ref import DType
+from tosa_ref.ir.operators import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Dims: TypeAlias = Sequence[int] | int | None
@@ -33,7 +34,7 @@ def _shaped(x: Value) -> Value:
 def _reduced(x: Value, op: str, dim: Dims) -> Value:
     """Neighbouring axes are merged, so that one operator reduces them all."""
     axes = sorted(axis for axis in _axes(x, dim) if x.shape[axis] > 1)
-    if len(axes) > 2 and axes[-1] - axes[0] < len(axes) and op != "REDUCE_SUM":
+    if len(axes) > 2 and axes[-1] - axes[0] < len(axes) and op != Op.REDUCE_SUM:
         x, axes = x.reshape(*x.shape[: axes[0]], -1, *x.shape[axes[-1] + 1 :]), axes[:1]
     return _shaped(x.reduce(op, axes))
 
@@ -41,13 +42,13 @@ def _reduced(x: Value, op: str, dim: Dims) -> Value:
 @lowers(aten.sum, prims.sum)
 def sum_(x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
     x = as_result(x).wide()
-    return _reduced(x, "REDUCE_ANY" if x.dtype is DType.BOOL else "REDUCE_SUM", dim)
+    return _reduced(x, Op.REDUCE_ANY if x.dtype is DType.BOOL else Op.REDUCE_SUM, dim)
 
 
 @lowers(aten.prod, prims.prod)
 def prod(x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
     x = as_result(x).wide()
-    return _reduced(x, "REDUCE_ALL" if x.dtype is DType.BOOL else "REDUCE_PRODUCT", dim)
+    return _reduced(x, Op.REDUCE_ALL if x.dtype is DType.BOOL else Op.REDUCE_PRODUCT, dim)
 
 
 @lowers(aten.mean, promote=True)
@@ -57,12 +58,12 @@ def mean(x: Value, dim: Dims = None, keepdim: bool = False, dtype: object = None
 
 @lowers(aten.amax.default, aten.max.default, prims.amax)
 def amax(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
-    return _reduced(x, "REDUCE_ANY" if x.dtype is DType.BOOL else "REDUCE_MAX", dim)
+    return _reduced(x, Op.REDUCE_ANY if x.dtype is DType.BOOL else Op.REDUCE_MAX, dim)
 
 
 @lowers(aten.amin.default, aten.min.default, prims.amin)
 def amin(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
-    return _reduced(x, "REDUCE_ALL" if x.dtype is DType.BOOL else "REDUCE_MIN", dim)
+    return _reduced(x, Op.REDUCE_ALL if x.dtype is DType.BOOL else Op.REDUCE_MIN, dim)
 
 
 @lowers(aten.any)
@@ -85,7 +86,7 @@ def _ordered(x: Value) -> Value:
 def argmax(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     if dim is None or x.rank == 0:
         x, dim = x.reshape(-1), 0
-    return _shaped(_ordered(x).apply("ARGMAX", axis=x.axis(dim)))
+    return _shaped(_ordered(x).apply(Op.ARGMAX, axis=x.axis(dim)))
 
 
 @lowers(aten.argmin.default)
@@ -148,7 +149,7 @@ def vector_norm(
 @lowers(aten.logsumexp.default, promote=True)
 def logsumexp(x: Value, dim: Dims, keepdim: bool = False) -> Value:
     x, axes = x.wide(), _axes(x, dim)
-    top = x.reduce("REDUCE_MAX", axes)
+    top = x.reduce(Op.REDUCE_MAX, axes)
     if not call().quantized:
         top = select(abs(top) < math.inf, top, 0)
     return _shaped(log(exp(x - top).sum(*axes)) + top)

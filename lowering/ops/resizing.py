@@ -13,6 +13,7 @@ from lowering.ops.taking import take
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value, constant
 from tosa_ref import Array, TosaError, objection
+from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
 _MAX_UPSCALE = 256
@@ -87,7 +88,7 @@ def _resized(x: Value, mode: str, points: Sequence[Array]) -> Value | None:
     for rows, columns in product(*choices):
         try:
             y = x.move(1, -1).apply(
-                "RESIZE",
+                Op.RESIZE,
                 scale=(*rows[:2], *columns[:2]),
                 offset=(rows.offset, columns.offset),
                 border=(rows.border(*sizes[0]), columns.border(*sizes[1])),

@@ -10,6 +10,7 @@ from lowering.ops.arithmetic import floor, round_half_to_even
 from lowering.registry import call, lowers
 from lowering.value import Value, operator, select
 from tosa_ref import DType
+from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
@@ -77,7 +78,7 @@ def grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: b
     terms = []
     for corner in product(*axes):
         index = sum((tap.position for tap in corner[1:]), corner[0].position)
-        term = operator("GATHER", rows, index.without([2]))
+        term = operator(Op.GATHER, rows, index.without([2]))
         weights = [tap.weight for tap in corner if tap.weight is not None]
         terms.append(term * math.prod(weights[1:], start=weights[0]) if weights else term)
     return sum(terms[1:], terms[0]).move(-1, 1).reshape(*call().shape)

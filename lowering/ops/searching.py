@@ -11,6 +11,7 @@ from lowering.ops.taking import accumulate, require_few, take
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Operand, Value, constant, full, like, select
 from tosa_ref import DType
+from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
 _MAX_DIRECT_ROWS = 25  # Beyond it, PyTorch finds Euclidean distances by a matrix product.
@@ -26,7 +27,7 @@ def _comparable(a: Operand, b: Operand) -> list[Value]:
 def isin(x: Operand, members: Operand, *, invert: bool = False, **_: Any) -> Value:
     x, members = _comparable(x, members)
     require_few(x.size * members.size)
-    found = x.reshape(-1, 1).eq(members.reshape(-1)).reduce("REDUCE_ANY", [1]).reshape(*x.shape)
+    found = x.reshape(-1, 1).eq(members.reshape(-1)).reduce(Op.REDUCE_ANY, [1]).reshape(*x.shape)
     return ~found if invert else found
 
 
@@ -104,7 +105,7 @@ def embedding_bag(
     if padding_idx is None and offsets.array is not None and np.array_equal(offsets.array, even):
         rows = rows.reshape(bags, -1, width)
         reduced = {"sum": rows.wide().sum(1), "mean": rows.mean(1)}
-        return (reduced.get(how, rows.reduce("REDUCE_MAX", [1])).without([1]),)
+        return (reduced.get(how, rows.reduce(Op.REDUCE_MAX, [1])).without([1]),)
     require_few(offsets.size * indices.size)
     positions = constant(np.arange(indices.size)[:, None], offsets.dtype)
     bag = (positions >= offsets.narrow(0, 0, bags)).cast(DType.INT32).sum(1).without([1]) - 1

@@ -13,6 +13,7 @@ from lowering.ops.logic import as_result
 from lowering.ops.taking import repeated, take
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value, concat
+from tosa_ref.ir.operators import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -120,7 +121,7 @@ def select_scatter(x: Value, source: Value, dim: int, index: int) -> Value:
 @lowers(aten.flip.default, prims.rev)
 def flip(x: Value, dims: Sequence[int]) -> Value:
     for dim in dims if x.rank else ():
-        x = x.apply("REVERSE", axis=x.axis(dim))
+        x = x.apply(Op.REVERSE, axis=x.axis(dim))
     return x
 
 

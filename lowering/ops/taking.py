@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from lowering.registry import Unsupported, call
 from lowering.value import Value, concat, constant, operator, select
 from tosa_ref import Array, DType
+from tosa_ref.ir.operators import Op
 
 _MAX_RUNS = 6
 _MAX_TABLE = 1 << 12
@@ -42,7 +43,7 @@ def _read_run(x: Value, axis: int, run: _Run) -> Value:
         return x.narrow(axis, start, 1).expand(*x.shape_with(axis, length))
     if step > 0:
         return x.strided(axis, start, length, step)
-    return x.strided(axis, start + (length - 1) * step, length, -step).apply("REVERSE", axis=axis)
+    return x.strided(axis, start + (length - 1) * step, length, -step).apply(Op.REVERSE, axis=axis)
 
 
 def repeated(x: Value, dim: int, count: int) -> Value:
@@ -66,7 +67,7 @@ def take(x: Value, dim: int, index: Value | ArrayLike) -> Value:
         if count > 1 and np.array_equal(positions, positions[::count].repeat(count)):
             return repeated(take(x, axis, positions[::count]), axis, count).reshape(*shape)
     rows = x.move(axis, 0)
-    y = operator("GATHER", rows.reshape(1, x.shape[axis], -1), as_indices(index, 1, -1))
+    y = operator(Op.GATHER, rows.reshape(1, x.shape[axis], -1), as_indices(index, 1, -1))
     return y.reshape(index.size, *rows.shape[1:]).move(0, axis).reshape(*shape)
 
 
@@ -118,12 +119,12 @@ def _are_distinct(index: Value) -> bool:
     if index.shape[1] == 1:
         return True
     node = index.node
-    while node.op in ("RESHAPE", "CAST", "ADD") and node.dtype.is_int:
+    while node.op in (Op.RESHAPE, Op.CAST, Op.ADD) and node.dtype.is_int:
         varying = [operand for operand in node.inputs if operand.size > 1]
         if len(varying) != 1:
             return False
         node = varying[0]
-    if node.op != "CONST" or not node.dtype.is_int:
+    if node.op != Op.CONST or not node.dtype.is_int:
         return False
     return bool(np.diff(np.sort(node.array.reshape(index.shape))).all())
 
@@ -137,15 +138,15 @@ def put(x: Value, index: Value, updates: Value) -> Value:
         both = concat([x, updates], 1)
         if (sources == sources[0]).all():
             return take(both, 1, sources[0])
-        return operator("GATHER", both, constant(sources, DType.INT32))
+        return operator(Op.GATHER, both, constant(sources, DType.INT32))
     if _are_distinct(index):
-        return operator("SCATTER", x, index.cast(DType.INT32), updates)
+        return operator(Op.SCATTER, x, index.cast(DType.INT32), updates)
     require_few(batch * count * count)
     # Each write that a later one replaces goes to a spare row of its own.
     index, order = checked(index, length), constant(np.arange(count), DType.INT32)
     again = index.unsqueeze(2).eq(index.unsqueeze(1)) & (order > order.unsqueeze(1))
-    index = select(again.reduce("REDUCE_ANY", [2]).without([2]), order + length, index)
-    return operator("SCATTER", x.pad_axis(1, 0, count), index, updates).narrow(1, 0, length)
+    index = select(again.reduce(Op.REDUCE_ANY, [2]).without([2]), order + length, index)
+    return operator(Op.SCATTER, x.pad_axis(1, 0, count), index, updates).narrow(1, 0, length)
 
 
 def _known(index: Value, length: int) -> Array:
@@ -155,11 +156,11 @@ def _known(index: Value, length: int) -> Array:
 
 
 _REDUCERS = {
-    "sum": ("REDUCE_SUM", "ADD", 0.0),
-    "mean": ("REDUCE_SUM", "ADD", 0.0),
-    "prod": ("REDUCE_PRODUCT", "MUL", 1.0),
-    "amax": ("REDUCE_MAX", "MAXIMUM", -math.inf),
-    "amin": ("REDUCE_MIN", "MINIMUM", math.inf),
+    "sum": (Op.REDUCE_SUM, Op.ADD, 0.0),
+    "mean": (Op.REDUCE_SUM, Op.ADD, 0.0),
+    "prod": (Op.REDUCE_PRODUCT, Op.MUL, 1.0),
+    "amax": (Op.REDUCE_MAX, Op.MAXIMUM, -math.inf),
+    "amin": (Op.REDUCE_MIN, Op.MINIMUM, math.inf),
 }
 
 
@@ -170,7 +171,7 @@ def accumulate(x: Value, index: Value, updates: Value, how: str, include_self: b
         raise Unsupported(f"its {how} of {x.dtype} values has no lowering")
     x, updates, length = x.wide(), updates.wide(), x.shape[1]
     if include_self and how != "mean" and _are_distinct(index):
-        old = operator("GATHER", x, index.cast(DType.INT32))
+        old = operator(Op.GATHER, x, index.cast(DType.INT32))
         return put(x, index, operator(combination, old, updates))
     require_few(length * updates.size)
     places = constant(np.arange(length).reshape(1, -1, 1, 1), DType.INT32)
@@ -179,4 +180,4 @@ def accumulate(x: Value, index: Value, updates: Value, how: str, include_self: b
     y = operator(combination, x, y) if include_self else y
     if how == "mean":
         y = y / (hits.cast(y.dtype).sum(2).without([2]) + int(include_self))
-    return y if include_self else select(hits.reduce("REDUCE_ANY", [2]).without([2]), y, x)
+    return y if include_self else select(hits.reduce(Op.REDUCE_ANY, [2]).without([2]), y, x)

@@ -6,17 +6,19 @@ import numpy as np
 
 from lowering.bounds import Bounds, magnitude
 from lowering.build import cast, rebuilt, scalar_value, split_constant
+from lowering.composites import Composite
 from lowering.registry import Unsupported
-from quantizer.builder import Builder, form
-from quantizer.fixed import Fixed, clamped, int32, on_grid, plain, requantized, summed
+from quantizer.forms.builder import Builder, form
+from quantizer.forms.fixed_point import Fixed, clamped, int32, on_grid, plain, requantized, summed
+from quantizer.forms.tables import beside_relu, has_wide_table, narrow_lookup, wide_lookup
 from quantizer.grids import Grid
-from quantizer.tables import beside_relu, has_wide_table, narrow_lookup, wide_lookup
 from tosa_ref import DType, Node, const, make
+from tosa_ref.ir.operators import COMPARISONS, Op
 
 _FACTOR_PEAK = 2.0**15
 
 
-@form("ADD", "SUB")
+@form(Op.ADD, Op.SUB)
 def add(b: Builder, node: Node) -> Fixed:
     x, y = _npu_summands(b, node) or b.aligned(node.inputs, b.ranges.depths.get(node, 0))
     return Fixed(make(node.op, x.node, y.node), x.scale, 0, x.peak + y.peak)
@@ -26,8 +28,8 @@ def _npu_summands(b: Builder, node: Node) -> list[Fixed] | None:
     """Operands scaled just as an Ethos-U's adder scales them, so that the sum takes one pass."""
     if not b.target.npu:
         return None
-    bits = max((b.wide(v).dtype.bits for v in node.inputs if v.op != "CONST"), default=16)
-    values = [b.narrow(v, min(bits, 16)) if v.op == "CONST" else b.wide(v) for v in node.inputs]
+    bits = max((b.wide(v).dtype.bits for v in node.inputs if v.op != Op.CONST), default=16)
+    values = [b.narrow(v, min(bits, 16)) if v.op == Op.CONST else b.wide(v) for v in node.inputs]
     if bits > 16 or any(np.ndim(x.scale) for x in values):
         return None
     coarsest = max(x.scale for x in values)
@@ -44,17 +46,17 @@ def _npu_summands(b: Builder, node: Node) -> list[Fixed] | None:
     ]
 
 
-@form("MAXIMUM", "MINIMUM", "SELECT")
+@form(Op.MAXIMUM, Op.MINIMUM, Op.SELECT)
 def choose(b: Builder, node: Node) -> Fixed:
     x, y = b.aligned(node.inputs[-2:], b.ranges.depths.get(node, 0))
     chosen = rebuilt(node, (*map(b.real, node.inputs[:-2]), x.node, y.node))
     return Fixed(chosen, x.scale, 0, max(x.peak, y.peak))
 
 
-@form("EQUAL", "GREATER", "GREATER_EQUAL")
+@form(*COMPARISONS)
 def compare(b: Builder, node: Node) -> Node:
     # An infinite constant must meet the masks of the other side, which are at its depth or beyond.
-    computed = [v for v in node.inputs if v.op != "CONST"]
+    computed = [v for v in node.inputs if v.op != Op.CONST]
     depth = max((b.ranges.depths.get(v, 0) for v in computed), default=0) * 0.9
     x, y = b.aligned(node.inputs, depth)
     if depth:
@@ -62,23 +64,23 @@ def compare(b: Builder, node: Node) -> Node:
     return make(node.op, x.node, y.node)
 
 
-@form("ABS")
+@form(Op.ABS)
 def absolute(b: Builder, node: Node) -> Fixed:
     x = plain(b.wide(node.inputs[0]))
-    return x.holding(make("ABS", x.node))
+    return x.holding(make(Op.ABS, x.node))
 
 
-@form("NEGATE")
+@form(Op.NEGATE)
 def negate(b: Builder, node: Node) -> Fixed:
     return _negated(b.wide(node.inputs[0]))
 
 
 def _negated(x: Fixed) -> Fixed:
     x = plain(x)
-    return x.holding(make("SUB", int32(0, x.node), x.node))
+    return x.holding(make(Op.SUB, int32(0, x.node), x.node))
 
 
-@form("MUL")
+@form(Op.MUL)
 def multiply(b: Builder, node: Node) -> Fixed:
     for position, other in enumerate(reversed(node.inputs)):
         if factor := scalar_value(other):
@@ -92,7 +94,7 @@ def multiply(b: Builder, node: Node) -> Fixed:
     x, y = (_factor(b, operand) for operand in node.inputs)
     if not x.dtype is y.dtype is DType.INT16:
         x, y = plain(x), plain(y)
-    return Fixed(make("MUL", x.node, y.node), x.scale * y.scale, 0, x.peak * y.peak)
+    return Fixed(make(Op.MUL, x.node, y.node), x.scale * y.scale, 0, x.peak * y.peak)
 
 
 def _factor(b: Builder, node: Node) -> Fixed:
@@ -107,15 +109,15 @@ def _times_constant(b: Builder, x: Fixed, constant: Node) -> Fixed:
     peak = float(min(2**30 // max(x.peak, 1), x.dtype.limits[1], 2**24))
     grid = Grid(x.dtype, (float(np.abs(values).max()) or 1) / peak)
     factors = const(np.broadcast_to(grid.quantize(values), constant.shape), x.dtype)
-    return Fixed(make("MUL", x.node, factors), x.scale * grid.scale, 0, x.peak * peak)
+    return Fixed(make(Op.MUL, x.node, factors), x.scale * grid.scale, 0, x.peak * peak)
 
 
-@form("REDUCE_SUM")
+@form(Op.REDUCE_SUM)
 def total(b: Builder, node: Node) -> Fixed:
     return summed(b.wide(node.inputs[0]), node.attrs["axis"])
 
 
-@form("MEAN")
+@form(Composite.MEAN)
 def mean(b: Builder, node: Node) -> Fixed:
     return averaged(b.wide(node.inputs[0]), node.attrs["axes"])
 
@@ -127,35 +129,35 @@ def averaged(x: Fixed, axes: tuple[int, ...]) -> Fixed:
     return x
 
 
-@form("ARGMAX")
+@form(Op.ARGMAX)
 def argmax(b: Builder, node: Node) -> Node:
     x, axis = b.wide(node.inputs[0]), node.attrs["axis"]
     if x.dtype is not DType.INT8 or np.ndim(x.scale):
         # Only the greatest of each row stays at zero, so int8 makes no ties.
         x = on_grid(below_the_greatest(x, axis), Grid(DType.INT8, plain(x).scale))
-    return make("ARGMAX", x.node, axis=axis)
+    return make(Op.ARGMAX, x.node, axis=axis)
 
 
 def below_the_greatest(x: Fixed, axis: int) -> Fixed:
     """Each element less the greatest along an axis."""
     # Narrow types are reduced as they are, since not every NPU can reduce int32.
     x = x if x.dtype.bits <= 16 and not np.ndim(x.scale) else plain(x)
-    greatest = plain(x.holding(make("REDUCE_MAX", x.node, axis=axis)))
-    return Fixed(make("SUB", plain(x).node, greatest.node), x.scale, 0, 2 * x.peak)
+    greatest = plain(x.holding(make(Op.REDUCE_MAX, x.node, axis=axis)))
+    return Fixed(make(Op.SUB, plain(x).node, greatest.node), x.scale, 0, 2 * x.peak)
 
 
-@form("CAST")
+@form(Op.CAST)
 def convert(b: Builder, node: Node) -> Fixed | Node:
     x = node.inputs[0]
     if not x.dtype.is_float:
         return Fixed(cast(b.real(x), DType.INT32), 1.0, 0, max(magnitude(Bounds()[x]), 1))
     value = plain(b.wide(x))
     if node.dtype is DType.BOOL:
-        return make("LOGICAL_NOT", make("EQUAL", value.node, int32(0, value.node)))
+        return make(Op.LOGICAL_NOT, make(Op.EQUAL, value.node, int32(0, value.node)))
     raise Unsupported("an integer computed from quantized floats would not be exact")
 
 
-@form("FUNCTION")
+@form(Composite.FUNCTION)
 def function(b: Builder, node: Node) -> Fixed:
     if node in b.plan.bends:
         return _relu_and_bend(b, node, *b.plan.bends[node])
@@ -182,4 +184,4 @@ def _relu_and_bend(b: Builder, node: Node, source: Grid, result: Grid) -> Fixed:
         source, result = (Grid.spanning(*grid.span, 8) for grid in (source, result))
         bent = narrow_lookup(on_grid(x, source), difference, result)
     straight, bent = b.aligned([clamped(x, 0, np.inf), bent])
-    return Fixed(make("ADD", straight.node, bent.node), bent.scale, 0, straight.peak + bent.peak)
+    return Fixed(make(Op.ADD, straight.node, bent.node), bent.scale, 0, straight.peak + bent.peak)

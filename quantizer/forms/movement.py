@@ -2,32 +2,34 @@
 
 import numpy as np
 
-from lowering.build import MOVEMENT, build, rebuilt
-from quantizer.builder import Builder, form
-from quantizer.fixed import Fixed, clamped, int32, plain, requantized
+from lowering.build import build, rebuilt
+from lowering.composites import Composite
+from quantizer.forms.builder import Builder, form
+from quantizer.forms.fixed_point import Fixed, clamped, int32, plain, requantized
 from quantizer.grids import Grid
 from tosa_ref import DType, Node, const, make, supports
+from tosa_ref.ir.operators import JOINING, MOVEMENT, Op
 
 _LARGE_TABLE = 1 << 16
 
 
-@form(*MOVEMENT, "MAX_POOL2D", "REDUCE_MAX", "REDUCE_MIN")
+@form(*MOVEMENT, Op.MAX_POOL2D, Op.REDUCE_MAX, Op.REDUCE_MIN)
 def move(b: Builder, node: Node) -> Fixed:
     x = b.movable(node)
-    if node.op == "MAX_POOL2D" and not supports(b.target, node.op, x.dtype):
+    if node.op == Op.MAX_POOL2D and not supports(b.target, node.op, x.dtype):
         x = b.narrow(node.inputs[0], 16 if supports(b.target, node.op, DType.INT16) else 8)
     return x.holding(rebuilt(node, (x.node,)))
 
 
-@form("AVG_POOL2D")
+@form(Op.AVG_POOL2D)
 def average(b: Builder, node: Node) -> Fixed:
     x = b.operand(node)
     window = {name: node.attrs[name] for name in ("kernel", "stride", "pad")}
     zero_points = {"input_zp": x.zero_point, "output_zp": x.zero_point}
-    return x.holding(make("AVG_POOL2D", x.node, **window, **zero_points))
+    return x.holding(make(Op.AVG_POOL2D, x.node, **window, **zero_points))
 
 
-@form("PAD")
+@form(Op.PAD)
 def pad(b: Builder, node: Node) -> Fixed:
     fill, grid = node.attrs["pad_const"], b.plan.grids[node]
     if not fill or grid is None:
@@ -37,7 +39,7 @@ def pad(b: Builder, node: Node) -> Fixed:
     return x.holding(rebuilt(node, (x.node,), pad_const=int(grid.quantize(fill))))
 
 
-@form("CONCAT", "SCATTER")
+@form(*JOINING)
 def join(b: Builder, node: Node) -> Fixed:
     floats = [operand for operand in node.inputs if operand.dtype.is_float]
     grid = b.plan.grids[node]
@@ -45,7 +47,7 @@ def join(b: Builder, node: Node) -> Fixed:
         parts = b.aligned(floats, b.ranges.depths.get(node, 0))
     else:
         parts = [b.exactly(operand, grid) for operand in floats]
-    if grid and grid.bits == 16 and node.op == "CONCAT":
+    if grid and grid.bits == 16 and node.op == Op.CONCAT:
         # The specification has CONCAT of int16, but Arm's profile check refuses it.
         parts = [plain(part) for part in parts]
     new = {operand: part.node for operand, part in zip(floats, parts)}
@@ -53,16 +55,16 @@ def join(b: Builder, node: Node) -> Fixed:
     return max(parts, key=lambda part: part.peak).holding(joined)
 
 
-@form("GATHER")
+@form(Op.GATHER)
 def gather(b: Builder, node: Node) -> Fixed:
     table, indices = node.inputs[0], b.real(node.inputs[1])
     planned = b.plan.grids[node]
-    if table.op != "CONST" or (planned and planned.bits == 8):
+    if table.op != Op.CONST or (planned and planned.bits == 8):
         x = b.movable(node)
-        return x.holding(make("GATHER", x.node, indices))
+        return x.holding(make(Op.GATHER, x.node, indices))
     if b.plan.bits(node) == 16 or table.size < _LARGE_TABLE or table.shape[2] < 16:
         x = b.narrow(table, 16)
-        return x.holding(make("GATHER", x.node, indices))
+        return x.holding(make(Op.GATHER, x.node, indices))
     # A large embedding is int8 with a scale for each row, which is looked up beside it.
     values = b.constant(table)
     sizes = np.maximum(values.max(2, keepdims=True), -values.min(2, keepdims=True))
@@ -74,19 +76,19 @@ def gather(b: Builder, node: Node) -> Fixed:
         levels[part] = np.rint(values[part] * (127 / unit / factors[part]).astype(np.float32))
     whole = np.broadcast_to(levels, table.shape), np.broadcast_to(factors, (*table.shape[:2], 1))
     rows, scales = (
-        make("GATHER", const(a, t), indices) for a, t in zip(whole, (DType.INT8, DType.INT16))
+        make(Op.GATHER, const(a, t), indices) for a, t in zip(whole, (DType.INT8, DType.INT16))
     )
-    product = make("MUL", build("CAST", rows, out_type=DType.INT16), scales)
+    product = make(Op.MUL, build(Op.CAST, rows, out_type=DType.INT16), scales)
     return Fixed(product, unit / 127, 0, 127 * 32767)
 
 
-@form("RESIZE")
+@form(Op.RESIZE)
 def resize(b: Builder, node: Node) -> Fixed:
     x = b.movable(node)
-    if not supports(b.target, "RESIZE", x.dtype):
+    if not supports(b.target, Op.RESIZE, x.dtype):
         x = b.narrow(node.inputs[0], 8)
     attrs = {name: node.attrs[name] for name in ("scale", "offset", "border", "mode")}
-    resized = make("RESIZE", x.node, **attrs)
+    resized = make(Op.RESIZE, x.node, **attrs)
     if node.attrs["mode"] == "NEAREST":
         return x.holding(resized)
     # The weights of the four neighbours add up to this, zero point and all.
@@ -94,7 +96,7 @@ def resize(b: Builder, node: Node) -> Fixed:
     return x.holding(requantized(resized, 1 / total, x.dtype))
 
 
-@form("CLAMP")
+@form(Op.CLAMP)
 def clamp(b: Builder, node: Node) -> Fixed:
     return _between(b, b.movable(node), node.attrs["min_val"], node.attrs["max_val"])
 
@@ -107,14 +109,14 @@ def _between(b: Builder, x: Fixed, low: float, high: float) -> Fixed:
         if ends == (least, greatest):
             return x
         holds = np.all(x.grid.span[0] <= high) and np.all(low <= x.grid.span[1])
-        if holds and supports(b.target, "CLAMP", x.dtype):
-            return x.holding(make("CLAMP", x.node, min_val=ends[0], max_val=ends[1]))
+        if holds and supports(b.target, Op.CLAMP, x.dtype):
+            return x.holding(make(Op.CLAMP, x.node, min_val=ends[0], max_val=ends[1]))
     reach = max(x.worst, low, -high)
     x = plain(x, 2.0**28 * x.worst / reach) if reach > x.worst else plain(x)
     return clamped(x, low / x.scale, high / x.scale)
 
 
-@form("PIN")
+@form(Composite.PIN)
 def pin(b: Builder, node: Node) -> Fixed:
     grid = Grid.of_pin(node)
     low, high = (
@@ -123,7 +125,7 @@ def pin(b: Builder, node: Node) -> Fixed:
     return _between(b, b.exactly(node.inputs[0], grid), low, high)
 
 
-@form("QUANTIZE")
+@form(Composite.QUANTIZE)
 def quantize(b: Builder, node: Node) -> Node:
     levels = plain(pin(b, node)).node
-    return make("ADD", levels, int32(node.attrs["zero_point"], levels))
+    return make(Op.ADD, levels, int32(node.attrs["zero_point"], levels))

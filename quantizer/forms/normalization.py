@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from lowering.bounds import magnitude
+from lowering.composites import Composite
 from lowering.registry import Unsupported
-from quantizer.builder import Builder, form
-from quantizer.fixed import Fixed, int32, multiplied, on_grid, plain, summed, widened
 from quantizer.forms.arithmetic import averaged, below_the_greatest
-from quantizer.grids import Grid
-from quantizer.tables import (
+from quantizer.forms.builder import Builder, form
+from quantizer.forms.fixed_point import Fixed, int32, multiplied, on_grid, plain, summed, widened
+from quantizer.forms.tables import (
     has_wide_table,
     inverse_root,
     logarithm,
@@ -19,7 +19,9 @@ from quantizer.tables import (
     reciprocal,
     wide_lookup,
 )
+from quantizer.grids import Grid
 from tosa_ref import DType, Node, Target, make, objection
+from tosa_ref.ir.operators import Op
 
 _WIDEST = 2.0**28
 
@@ -36,7 +38,7 @@ def exponential_digits(b: Builder, softmax: Node, bits: int) -> tuple[list[Fixed
     else:
         # A second int8 keeps the many small weights that the first rounds away.
         high = on_grid(e := _exponential(x, target), unit)
-        rest = Fixed(make("SUB", e.node, widened(high, e.scale).node), e.scale, 0, e.peak)
+        rest = Fixed(make(Op.SUB, e.node, widened(high, e.scale).node), e.scale, 0, e.peak)
         digits = [high, on_grid(rest, Grid(DType.INT8, unit.scale / 250))]
     return digits, reciprocal(summed(e, axis), 0.99, target, fine=bits == 16)
 
@@ -45,17 +47,17 @@ def _exponential(x: Fixed, target: Target) -> Fixed:
     return plain(wide_lookup(on_grid(x, Grid.spanning(-12, 0, 16)), np.exp, 1.06, target))
 
 
-@form("SOFTMAX")
+@form(Composite.SOFTMAX)
 def softmax(b: Builder, node: Node) -> Fixed:
     x = below_the_greatest(b.wide(node.inputs[0]), node.attrs["axis"])
     total = summed(e := _exponential(x, b.target), node.attrs["axis"])
     if not node.attrs["log"]:
         return multiplied(e, reciprocal(total, 0.99, b.target, fine=True), worst=1.1)
     x, total = b.aligned([x, logarithm(total, b.target)])
-    return Fixed(make("SUB", x.node, total.node), x.scale, 0, x.peak + total.peak)
+    return Fixed(make(Op.SUB, x.node, total.node), x.scale, 0, x.peak + total.peak)
 
 
-@form("NORM")
+@form(Composite.NORM)
 def norm(b: Builder, node: Node) -> Fixed:
     if node.attrs["eps"] < 0:
         raise Unsupported("a negative eps has no integer form")
@@ -70,7 +72,7 @@ def norm(b: Builder, node: Node) -> Fixed:
         x = widened(x, root_eps / _WIDEST)
     if node.attrs["center"]:
         mean = widened(averaged(x, axes), x.scale)
-        x = Fixed(make("SUB", x.node, mean.node), x.scale, 0, x.peak + mean.peak)
+        x = Fixed(make(Op.SUB, x.node, mean.node), x.scale, 0, x.peak + mean.peak)
 
     # The result does not depend on the scale of a row, so from here a step counts as one.
     epsilon = max(round(root_eps / x.scale), 1)
@@ -87,8 +89,8 @@ def norm(b: Builder, node: Node) -> Fixed:
         # The constant takes the part of the scale that is no power of two.
         shift = math.ceil(math.log2(variance.scale))
         factor = int32(round(2.0**shift / variance.scale * 2**20), x.node)
-        extra = make("MUL", make("MUL", floor.node, floor.node, shift=shift), factor, shift=20)
-    total = Fixed(make("ADD", variance.node, extra), variance.scale, 0, 2.0**31)
+        extra = make(Op.MUL, make(Op.MUL, floor.node, floor.node, shift=shift), factor, shift=20)
+    total = Fixed(make(Op.ADD, variance.node, extra), variance.scale, 0, 2.0**31)
     # A model that holds its own scales is matched step for step.
     fine = bool(b.plan.pins)
     # Rounding the squares down can make the result a little larger than its exact bound.
@@ -116,18 +118,18 @@ def _filling_the_word(
     b: Builder, x: Fixed, floor: Fixed, axes: tuple[int, ...]
 ) -> tuple[Fixed, Fixed]:
     """Each row, and sqrt(eps) with it, shifted left until the larger of the two has 29 bits."""
-    sizes = x.holding(make("ABS", x.node))
-    reduces_int32 = objection(make("REDUCE_MAX", sizes.node, axis=axes[0]), b.target) is None
+    sizes = x.holding(make(Op.ABS, x.node))
+    reduces_int32 = objection(make(Op.REDUCE_MAX, sizes.node, axis=axes[0]), b.target) is None
     if not reduces_int32:
         sizes = on_grid(sizes, Grid(DType.INT16, x.peak / 32767))
     for axis in reversed(axes):
-        sizes = sizes.holding(make("REDUCE_MAX", sizes.node, axis=axis))
+        sizes = sizes.holding(make(Op.REDUCE_MAX, sizes.node, axis=axis))
     largest = widened(sizes, 1.0).node
     if not reduces_int32:
-        largest = make("ADD", largest, int32(math.ceil(sizes.scale), largest))
-    zeros = make("CLZ", make("MAXIMUM", largest, floor.node))
-    shift = make("SUB", zeros, int32(3, zeros))
+        largest = make(Op.ADD, largest, int32(math.ceil(sizes.scale), largest))
+    zeros = make(Op.CLZ, make(Op.MAXIMUM, largest, floor.node))
+    shift = make(Op.SUB, zeros, int32(3, zeros))
     x, floor = (
-        Fixed(make("LOGICAL_LEFT_SHIFT", v.node, shift), 1.0, 0, 2.0**29) for v in (x, floor)
+        Fixed(make(Op.LOGICAL_LEFT_SHIFT, v.node, shift), 1.0, 0, 2.0**29) for v in (x, floor)
     )
     return x, floor

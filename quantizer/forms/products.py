@@ -5,16 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from lowering.build import CONVOLUTIONS, reshape
+from lowering.build import reshape
 from lowering.registry import Unsupported
 from lowering.value import Value
-from quantizer.builder import Builder, form
-from quantizer.fixed import Fixed, multiplied, on_grid, plain
+from quantizer.calibration.patches import geometry
+from quantizer.forms.builder import Builder, form
+from quantizer.forms.fixed_point import Fixed, multiplied, on_grid, plain
 from quantizer.forms.normalization import exponential_digits
 from quantizer.grids import Grid, Scale
-from quantizer.patches import geometry
-from quantizer.weights import IntegerWeights, Layer, quantize_weights
+from quantizer.weights.scales import IntegerWeights, Layer, quantize_weights
 from tosa_ref import DType, Node, Shape, const, make, supports
+from tosa_ref.ir.operators import CONVOLUTIONS, Op
 
 # An Ethos-U holds 40 bits where TOSA has 48.
 _ACCUMULATORS = {DType.INT8: (DType.INT32, 2.0**31 - 1), DType.INT16: (DType.INT48, 2.0**39 - 1)}
@@ -36,8 +37,8 @@ def _convolve(node: Node, x: Fixed, weight: Node, bias: Node, weight_zp: int = 0
 def convolution(b: Builder, node: Node) -> Fixed:
     x, (_, weight, bias) = _operand(b, node, 0), node.inputs
     accumulator, limit = _ACCUMULATORS[x.dtype]
-    fused = weight.op == "CONST" and bias.op == "CONST"
-    if weight.op == "CONST":
+    fused = weight.op == Op.CONST and bias.op == Op.CONST
+    if weight.op == Op.CONST:
         integers = _weights(b, node, x, limit, fused)
         choice = b.plan.precision(node)
         levels = const(integers.weight, DType.INT4 if choice.weight_bits == 4 else DType.INT8)
@@ -54,7 +55,7 @@ def convolution(b: Builder, node: Node) -> Fixed:
     if fused:
         return y
     y, shift = b.aligned([y, bias])
-    total = make("ADD", y.node, Value(shift.node).with_rank(node.rank).node)
+    total = make(Op.ADD, y.node, Value(shift.node).with_rank(node.rank).node)
     return Fixed(total, y.scale, 0, y.peak + shift.peak)
 
 
@@ -71,7 +72,7 @@ def _weights(b: Builder, node: Node, x: Fixed, limit: float, fused: bool) -> Int
         raise ValueError(
             f"the weights of {where!r} hold NaN or infinity, which have no integer form"
         )
-    depthwise = node.op == "DEPTHWISE_CONV2D"
+    depthwise = node.op == Op.DEPTHWISE_CONV2D
     scale = np.atleast_1d(np.asarray(x.scale, np.float32))
     if depthwise:
         values = weight.array.reshape(-1, outputs).T[:, :, None]
@@ -110,7 +111,7 @@ def _worst_sum(a: Fixed, b: Fixed, terms: int, limit: float) -> float:
     return float(terms * a.peak * b.peak)
 
 
-@form("MATMUL")
+@form(Op.MATMUL)
 def matmul(b: Builder, node: Node) -> Fixed:
     right, softmax = _operand(b, node, 1), b.plan.attention(node)
     if softmax is None:
@@ -120,7 +121,7 @@ def matmul(b: Builder, node: Node) -> Fixed:
     y, *rest = (_product(_reshaped(e, node.inputs[0].shape), right) for e in digits)
     for part in rest:
         y, part = b.aligned([y, part])
-        y = Fixed(make("ADD", y.node, part.node), y.scale, 0, y.peak + part.peak)
+        y = Fixed(make(Op.ADD, y.node, part.node), y.scale, 0, y.peak + part.peak)
     y = y if y.is_plain else plain(y)
     return multiplied(y, _reshaped(factor, (*node.shape[:2], 1)), worst=1.1 * right.worst)
 
@@ -135,5 +136,5 @@ def _product(a: Fixed, b: Fixed) -> Fixed:
     terms, limit = a.node.shape[2], 2.0**47 - 1 if a.dtype is DType.INT16 else 2.0**31 - 1
     # Calibration decides the zero points, and the claim must hold whichever they are.
     _worst_sum(replace(a, peak=max(a.peak, 255)), replace(b, peak=max(b.peak, 255)), terms, limit)
-    product = make("MATMUL", a.node, b.node, a_zp=a.zero_point, b_zp=b.zero_point)
+    product = make(Op.MATMUL, a.node, b.node, a_zp=a.zero_point, b_zp=b.zero_point)
     return Fixed(product, a.scale * b.scale, 0, terms * a.peak * b.peak)

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from lowering import Value, concat, constant, legalize, operator, optimize, select, tidy
-from lowering.rules import layout
-from lowering.views import Step, applied, price, shortest
-from quantizer.fixed import requantized
+from lowering.passes.rules import layout
+from lowering.passes.views import Step, applied, price, shortest
+from quantizer.forms.fixed_point import requantized
 from tests.support import FP, INT, check_float, check_integer, operators
 from tosa_ref import DType, Executor, Graph, Target, const, make, placeholder
 

@@ -10,7 +10,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import tosa_ref
 import tosakit
-from quantizer import balancing, ranges, weights
+from quantizer.calibration import ranges
+from quantizer.planning import balancing
+from quantizer.weights import scales as weights
 from tests.support import BI, INT, INT16, U55, check_integer, check_with_arm, eager, sqnr
 from tosakit import CalibrationError, Precision
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from tests.tosa_ref.building import random_values
 from tosa_ref import DType, const, make
-from tosa_ref.inference import product_type
-from tosa_ref.ops import OPERATORS
-from tosa_ref.support import SUPPORT
+from tosa_ref.ir.inference import product_type
+from tosa_ref.ir.table import OPERATORS
+from tosa_ref.spec.support import SUPPORT
 
 _WITHOUT_DATA = {"CONST", "CONST_SHAPE", "CUSTOM", "COND_IF", "WHILE_LOOP"}
 COMPUTING = sorted(op for op in SUPPORT["1.0"] if op not in _WITHOUT_DATA and "VARIABLE" not in op)

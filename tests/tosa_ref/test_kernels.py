@@ -9,8 +9,8 @@ import pytest
 from tests.tosa_ref import naive
 from tests.tosa_ref.building import PLAIN_WINDOW, graph_of, random_values, run, tensor
 from tosa_ref import DType, Executor, UnpredictableError, const, evaluate, make
-from tosa_ref.binding import bind
-from tosa_ref.fusion import lookups
+from tosa_ref.interpreter.binding import bind
+from tosa_ref.interpreter.fusion import lookups
 
 I8, I16, I32, I48, F32 = DType.INT8, DType.INT16, DType.INT32, DType.INT48, DType.FP32
 MOST = 2**31 - 1

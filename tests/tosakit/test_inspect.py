@@ -9,7 +9,7 @@ import pytest
 from tests.tosakit import samples
 from tests.tosakit.samples import FIXTURES, HOSTILE, convolution_file, file_of
 from tosa_ref import DType, const, make, placeholder
-from tosakit.summary import macs
+from tosakit.inspection.summary import macs
 
 PUBLIC = sorted((Path(__file__).parents[3] / "shared" / "public").glob("*.tosa"))
 

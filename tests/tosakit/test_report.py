@@ -12,8 +12,8 @@ import tosakit
 from tests.support import FP, U55, module_of
 from tests.tosakit import samples
 from tests.tosakit.samples import HOSTILE, Accumulator, convnet, convolution_file, ramp
-from tosakit import report
-from tosakit.summary import Inspected
+from tosakit.inspection import report
+from tosakit.inspection.summary import Inspected
 
 
 @pytest.fixture(scope="module")

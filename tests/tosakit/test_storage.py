@@ -15,8 +15,8 @@ from torch import nn
 import tosakit
 from tests.support import FP, INT, U55, Net, module_of, sqnr
 from tests.tosakit.samples import FIXTURES, Accumulator, convnet, ramp
-from tosakit import bundle, storage
-from tosakit.bundle import StorageError
+from tosakit.runtime import bundle, storage
+from tosakit.runtime.bundle import StorageError
 
 X, IMAGE = ramp(2, 4), ramp(1, 2, 6, 6)
 Pair = collections.namedtuple("Pair", "low high")

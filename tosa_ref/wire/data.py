@@ -5,9 +5,9 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tosa_ref.dtypes import Array, DType
 from tosa_ref.errors import TosaError
-from tosa_ref.ir import TensorType
+from tosa_ref.ir.dtypes import Array, DType
+from tosa_ref.ir.nodes import TensorType
 
 SMALL = 2048
 """Constants of up to this many bytes are compared by value; larger ones only by address."""

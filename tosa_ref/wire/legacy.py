@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tosa_ref.dtypes import DType
 from tosa_ref.errors import TosaError
-from tosa_ref.ir import Graph, Node, TensorType, const, originating
-from tosa_ref.ops import OPERATORS, make
+from tosa_ref.ir.dtypes import DType
+from tosa_ref.ir.nodes import Graph, Node, TensorType, const, originating
+from tosa_ref.ir.operators import Op
+from tosa_ref.ir.table import OPERATORS, make
 from tosa_ref.wire.data import Blob, decode_number
 
 UNSIGNED = {"UINT8": DType.INT8, "UINT16": DType.INT16}
-_NUMBERS = {"CLAMP": ("min_val", "max_val"), "PAD": ("pad_const",)}
+_NUMBERS = {Op.CLAMP: ("min_val", "max_val"), Op.PAD: ("pad_const",)}
 
 
 def upgrade(op: str, inputs: Sequence[Node], fields: dict[str, Any], result: TensorType) -> Node:
@@ -22,9 +23,9 @@ def upgrade(op: str, inputs: Sequence[Node], fields: dict[str, Any], result: Ten
             fields[name] = decode_number(fields[f"{name}_fp"] or bytes(4), DType.FP32)
         else:
             fields[name] = fields[f"{name}_int"]
-    if op == "RESCALE":
+    if op == Op.RESCALE:
         fields["rounding_mode"] = "DOUBLE_ROUND" if fields["double_round"] else "SINGLE_ROUND"
-    elif op == "RESHAPE" and len(inputs) == 1 and fields["shape"].count(-1) == 1:
+    elif op == Op.RESHAPE and len(inputs) == 1 and fields["shape"].count(-1) == 1:
         rest = max(-math.prod(fields["shape"][:64]), 1)
         fields["shape"] = [inputs[0].size // rest if n == -1 else n for n in fields["shape"]]
     elif op == "DIM":
@@ -49,7 +50,7 @@ def _convolution(
         raise TosaError(f"takes 3 tensor operands, but has {len(inputs)}")
     x, w, bias = inputs
     if result.dtype is DType.FP32 and x.dtype is w.dtype and x.dtype in (DType.FP16, DType.BF16):
-        x, w = (make("CAST", operand, out_type=DType.FP32) for operand in (x, w))
+        x, w = (make(Op.CAST, operand, out_type=DType.FP32) for operand in (x, w))
     fields["acc_type"] = result.dtype
     stated = fields.pop("output_shape", ())
     if stated and min(stated) > 0 and stated != result.shape:
@@ -65,19 +66,19 @@ def modernize(graph: Graph) -> Graph:
 
     def as_image(matrix: Node) -> Node:
         shape = (matrix.shape[0], 1, 1, matrix.shape[1])
-        if matrix.op == "CONST":
+        if matrix.op == Op.CONST:
             return const(matrix.array.reshape(shape), matrix.dtype)
-        return make("RESHAPE", matrix, shape=shape)
+        return make(Op.RESHAPE, matrix, shape=shape)
 
     def transform(node: Node, inputs: tuple[Node, ...]) -> Node:
-        if node.op != "FULLY_CONNECTED":
+        if node.op != Op.FULLY_CONNECTED:
             return node if inputs == node.inputs else replace(node, inputs=inputs)
         x, w, bias = inputs
         window = {"pad": (0, 0, 0, 0), "stride": (1, 1), "dilation": (1, 1)}
-        y = make("CONV2D", as_image(x), as_image(w), bias, **window, **node.attrs)
-        return make("RESHAPE", y, shape=node.shape)
+        y = make(Op.CONV2D, as_image(x), as_image(w), bias, **window, **node.attrs)
+        return make(Op.RESHAPE, y, shape=node.shape)
 
-    needed = any(node.op == "FULLY_CONNECTED" for node in graph.nodes)
+    needed = any(node.op == Op.FULLY_CONNECTED for node in graph.nodes)
     return graph.mapped(transform) if needed else graph
 
 
@@ -91,8 +92,8 @@ def downgrade(graph: Graph) -> Graph:
         zeros = const([0] * node.shape[-1], DType.FP32)
         with originating(node.origins):
             wide = Node(node.op, (x, w, zeros), node.attrs, DType.FP32, node.shape)
-            row = make("RESHAPE", bias, shape=(1,) * (node.rank - 1) + bias.shape)
-            return make("ADD", make("CAST", wide, out_type=node.dtype), row)
+            row = make(Op.RESHAPE, bias, shape=(1,) * (node.rank - 1) + bias.shape)
+            return make(Op.ADD, make(Op.CAST, wide, out_type=node.dtype), row)
 
     return graph.mapped(transform)
 
@@ -105,13 +106,13 @@ def attribute_fields(node: Node) -> dict[str, Any]:
         fields[f"{name}_int"] = 0 if is_float else int(attrs[name])
         value = Blob(attrs[name], node.dtype).values if is_float else 0
         fields[f"{name}_fp"] = Blob(value, DType.FP32)
-    if node.op == "RESCALE":
+    if node.op == Op.RESCALE:
         fields["double_round"] = attrs["rounding_mode"] == "DOUBLE_ROUND"
         for side, dtype in (("input", node.inputs[0].dtype), ("output", node.dtype)):
             if attrs[f"{side}_unsigned"]:
                 fields[f"{side}_zp"] = attrs[f"{side}_zp"] % (1 << dtype.bits)
-    elif node.op == "TRANSPOSE_CONV2D":
+    elif node.op == Op.TRANSPOSE_CONV2D:
         fields["output_shape"] = node.shape
-    elif node.op == "MAX_POOL2D":
+    elif node.op == Op.MAX_POOL2D:
         fields["acc_type"] = node.dtype if node.dtype.is_float else DType.INT32
     return fields

@@ -3,7 +3,7 @@
 import json
 from pathlib import PureWindowsPath
 
-from tosa_ref.ir import Origin
+from tosa_ref.ir.nodes import Origin
 
 _FIELD_TYPES = [str, str, str, str, int]
 

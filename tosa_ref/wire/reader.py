@@ -5,20 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tosa_ref.dtypes import DType
 from tosa_ref.errors import TosaError
-from tosa_ref.ir import Graph, Node, TensorType, Variable, originating, placeholder, results
+from tosa_ref.ir.dtypes import DType
+from tosa_ref.ir.nodes import Graph, Node, TensorType, Variable, originating, placeholder, results
+from tosa_ref.ir.operators import CONSTANTS, Op
+from tosa_ref.ir.table import CHOICES, OPERATORS, make
+from tosa_ref.ir.text import label
 from tosa_ref.limits import DEFAULT_LIMITS, Limits
-from tosa_ref.ops import CHOICES, CONSTANTS, OPERATORS, make
-from tosa_ref.text import label
-from tosa_ref.verifier import LEVELS, everything, first_objection
+from tosa_ref.spec.verifier import LEVELS, everything, first_objection
 from tosa_ref.wire import legacy, locations
 from tosa_ref.wire.codec import Decoder, Record
 from tosa_ref.wire.data import decode, decode_number
 from tosa_ref.wire.schema import ENTRY, LATER_DTYPES, LATER_OPS, SCHEMAS, TABLES
 from tosa_ref.wire.source import Source, tosa_bytes
 
-_BRANCHES = {"COND_IF": ("then_graph", "else_graph"), "WHILE_LOOP": ("cond_graph", "body_graph")}
+_BRANCHES = {Op.COND_IF: ("then_graph", "else_graph"), Op.WHILE_LOOP: ("cond_graph", "body_graph")}
 
 
 class Fault(NamedTuple):
@@ -131,7 +132,7 @@ class _Reader:
         for name in attrs.keys() & CHOICES.keys():
             code, choices = attrs[name], CHOICES[name]
             attrs[name] = choices[code - 1] if 0 < code <= len(choices) else f"unknown ({code})"
-        if "acc_type" in attrs and op != "MAX_POOL2D":
+        if "acc_type" in attrs and op != Op.MAX_POOL2D:
             attrs["acc_type"] = self.dtype(attrs["acc_type"])
         return attrs
 
@@ -195,7 +196,7 @@ class _Block:
         if name in self.values:
             return self.values[name]
         if variable := self._declared(name).variable:
-            return self._emit(make("VARIABLE_READ", variable=variable))
+            return self._emit(make(Op.VARIABLE_READ, variable=variable))
         if self.outer is None:
             raise TosaError(f"tensor {name!r} is used before any operator gives it a value")
         self.self_contained = False
@@ -212,7 +213,7 @@ class _Block:
         if name in self.values:
             raise TosaError(f"tensor {name!r} is given a value twice")
         if tensor.variable:
-            self._emit(make("VARIABLE_WRITE", node, variable=tensor.variable))
+            self._emit(make(Op.VARIABLE_WRITE, node, variable=tensor.variable))
         else:
             node.name = name
             self.values[name] = node
@@ -229,7 +230,7 @@ class _Block:
         origins = locations.from_text(location) if location else ()
         try:
             with originating(origins):
-                if op.startswith("VARIABLE") or (op == "IDENTITY" and len(record["inputs"]) == 1):
+                if op.startswith(Op.VARIABLE) or (op == Op.IDENTITY and len(record["inputs"]) == 1):
                     self._copy(op, record["inputs"], names)
                 else:
                     nodes = self._nodes(op, record)
@@ -243,14 +244,14 @@ class _Block:
 
     def _copy(self, op: str, sources: list[str], targets: list[str]) -> None:
         """IDENTITY, or a variable operator, which Arm's tools also write as an IDENTITY."""
-        if len(targets) != 1 or len(sources) != (op != "VARIABLE"):
+        if len(targets) != 1 or len(sources) != (op != Op.VARIABLE):
             raise TosaError(f"cannot have {len(sources)} operands and {len(targets)} results")
         source, target = (
             self._declared(name).variable for name in ((sources or targets)[0], *targets)
         )
-        if op != "IDENTITY" and not (source if op == "VARIABLE_READ" else target):
+        if op != Op.IDENTITY and not (source if op == Op.VARIABLE_READ else target):
             raise TosaError("its tensor is not declared as a variable")
-        if op == "VARIABLE":
+        if op == Op.VARIABLE:
             self._emit(make(op, variable=target))
         elif source or target:
             self._define(targets[0], self._value(sources[0]))
@@ -265,9 +266,9 @@ class _Block:
         if op in _BRANCHES:
             captured = self._branches(op, attrs)
             inputs += captured
-            hidden = len(captured) if op == "WHILE_LOOP" else 0
+            hidden = len(captured) if op == Op.WHILE_LOOP else 0
             node = make(op, *inputs, **attrs)
-        elif op == "CUSTOM":
+        elif op == Op.CUSTOM:
             attrs["implementation_attrs"] = bytes(attrs["implementation_attrs"])
             node = make(op, *inputs, **attrs, result_types=tuple(t.type for t in declared))
         elif not declared:
@@ -276,7 +277,7 @@ class _Block:
             if inputs:
                 raise TosaError(f"takes no operands, but has {len(inputs)}")
             value = decode(declared[0].data, declared[0].type, self.reader.schema.version)
-            node = Node(op, (), {"value": value}, *declared[0].type)
+            node = Node(Op(op), (), {"value": value}, *declared[0].type)
         else:
             unsigned = [self._declared(name).unsigned for name in record["inputs"]]
             node = self._computation(op, inputs, attrs, declared[0], any(unsigned))
@@ -289,10 +290,10 @@ class _Block:
     def _computation(
         self, op: str, inputs: list[Node], attrs: Record, result: _Tensor, unsigned: bool
     ) -> Node:
-        if op in ("CAST", "MATMUL", "RESCALE"):
+        if op in (Op.CAST, Op.MATMUL, Op.RESCALE):
             attrs["out_type"] = result.type.dtype
         if self.reader.old:
-            if op == "RESCALE":
+            if op == Op.RESCALE:
                 attrs["input_unsigned"] |= unsigned
                 attrs["output_unsigned"] |= result.unsigned
             elif unsigned or result.unsigned:
@@ -306,10 +307,10 @@ class _Block:
             attrs.update(zip(operator.operands, operands))
             if any(node.dtype is DType.SHAPE and node.op not in CONSTANTS for node in operands):
                 attrs["out_shape"] = result.type.shape
-        if op == "CLAMP":
+        if op == Op.CLAMP:
             for name in ("min_val", "max_val"):
                 attrs[name] = decode_number(attrs[name], inputs[0].dtype)
-        elif op == "CAST" and attrs.pop("input_unsigned"):
+        elif op == Op.CAST and attrs.pop("input_unsigned"):
             raise TosaError("input_unsigned is new in TOSA 1.1, and not supported")
         if attrs.get("nan_mode") == "unknown (0)" and not inputs[0].dtype.is_float:
             del attrs["nan_mode"]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from tosa_ref.dtypes import DType
+from tosa_ref.ir.dtypes import DType
 
 Fields = tuple[tuple[str, str], ...]
 """The name and kind of each field of a table, in the order of their slots."""

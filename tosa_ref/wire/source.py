@@ -6,8 +6,8 @@ import re
 import stat
 from typing import TypeAlias
 
-from tosa_ref.dtypes import Array
 from tosa_ref.errors import TosaError
+from tosa_ref.ir.dtypes import Array
 from tosa_ref.wire.schema import IDENTIFIER
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Array

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tosa_ref.dtypes import DType
 from tosa_ref.errors import TosaError
-from tosa_ref.ir import Graph, Node, TensorType, Variable
-from tosa_ref.ops import CHOICES, CONSTANTS, OPERATORS, Operand
-from tosa_ref.text import describe
-from tosa_ref.verifier import everything, objection
+from tosa_ref.ir.dtypes import DType
+from tosa_ref.ir.nodes import Graph, Node, TensorType, Variable
+from tosa_ref.ir.operators import CONSTANTS, Op
+from tosa_ref.ir.table import CHOICES, OPERATORS, Operand
+from tosa_ref.ir.text import describe
+from tosa_ref.spec.verifier import everything, objection
 from tosa_ref.wire import legacy, locations
 from tosa_ref.wire.codec import Record, encode
 from tosa_ref.wire.data import Blob
@@ -80,19 +81,19 @@ class _Block:
                 continue
             if writer.target and (reason := objection(node, writer.target)):
                 raise TosaError(f"{describe(node)}: {reason}")
-            if node.op == "INPUT":
+            if node.op == Op.INPUT:
                 if node not in self.names:
                     raise TosaError(
                         f"input {node.name!r} is used, but is not an input of the graph"
                     )
                 self._tensor(self.names[node], node.type)
-            elif node.op not in (*CONSTANTS, "RESULT"):
+            elif node.op not in (*CONSTANTS, Op.RESULT):
                 self._node(node, graph)
         for node, name in outputs:
             if node.op in CONSTANTS and node.dtype in _NOT_COPIED:
                 self._constant(node.array, node.dtype, name)
             elif self.names.get(node) != name:
-                self._operator("IDENTITY", [self._name(node)], [name])
+                self._operator(Op.IDENTITY, [self._name(node)], [name])
                 self._tensor(name, node.type)
         block = {
             "name": title,
@@ -123,7 +124,7 @@ class _Block:
         for i, (node, wish) in enumerate(zip(graph.outputs, wishes)):
             name = wish if wish in owners else fresh(wish or f"output_{i}", "")
             outputs[name] = node
-            if node.op not in (*CONSTANTS, "INPUT"):
+            if node.op not in (*CONSTANTS, Op.INPUT):
                 self.names.setdefault(node, name)
         return [(node, name) for name, node in outputs.items()]
 
@@ -137,12 +138,12 @@ class _Block:
 
     def _node(self, node: Node, graph: Graph) -> None:
         inputs = [self._name(operand) for operand in node.inputs]
-        if node.op.startswith("VARIABLE"):
+        if node.op.startswith(Op.VARIABLE):
             variable = self._variable(node.attrs["variable"])
-            if node.op == "VARIABLE_WRITE":
-                self._operator("IDENTITY", inputs, [variable], node)
-            elif node.op == "VARIABLE_READ":
-                self._operator("IDENTITY", [variable], [self._name(node)], node)
+            if node.op == Op.VARIABLE_WRITE:
+                self._operator(Op.IDENTITY, inputs, [variable], node)
+            elif node.op == Op.VARIABLE_READ:
+                self._operator(Op.IDENTITY, [variable], [self._name(node)], node)
                 self._tensor(self.names[node], node.type)
             return
         if not self.writer.old:
@@ -192,7 +193,7 @@ class _Block:
             raise TosaError(f"CONST {name!r}: TOSA's int4 holds only -7 to 7")
         self._tensor(name, TensorType(dtype, blob.values.shape))["data"] = blob
         is_shape = dtype is DType.SHAPE and not self.writer.old
-        self._operator("CONST_SHAPE" if is_shape else "CONST", [], [name])
+        self._operator(Op.CONST_SHAPE if is_shape else Op.CONST, [], [name])
 
     def _variable(self, variable: Variable) -> str:
         names = self.writer.variables
@@ -236,7 +237,7 @@ class _Block:
         writer, fields = self.writer, dict(node.attrs)
         if writer.old:
             fields |= legacy.attribute_fields(node)
-        elif node.op == "CLAMP":
+        elif node.op == Op.CLAMP:
             fields |= {name: Blob(fields[name], node.dtype) for name in ("min_val", "max_val")}
         record: Record = {}
         for name, kind in writer.schema.attributes[node.op][1]:

@@ -182,7 +182,7 @@ def ops(containing: str, target: str, markdown: bool) -> None:
     # Some of the operators that are tried log that they are in beta.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     with working("Trying each operator"):
-        from tosakit import operators
+        from tosakit.inspection import operators
 
         found = operators.manual_page() if markdown else operators.support(chosen, containing)
     if isinstance(found, str):

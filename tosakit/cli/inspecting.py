@@ -7,15 +7,16 @@ from typing import Any
 import click
 
 from tosa_ref import Target, listing
-from tosa_ref.text import printable
+from tosa_ref.ir.text import printable
 from tosa_ref.wire.source import tosa_bytes
-from tosakit import bundle, report
 from tosakit.cli import options
 from tosakit.cli.arrays import write_file
 from tosakit.cli.options import PATH
 from tosakit.cli.terminal import line, say, size_text, table, working
-from tosakit.diff import difference
-from tosakit.summary import Inspected, delegates_of, layer_errors
+from tosakit.inspection import report
+from tosakit.inspection.diff import difference
+from tosakit.inspection.summary import Inspected, delegates_of, layer_errors
+from tosakit.runtime import bundle
 
 _LAYERS_SHOWN = 10
 _OBJECTIONS_SHOWN = 20

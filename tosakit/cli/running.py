@@ -8,12 +8,12 @@ import numpy as np
 
 import tosa_ref
 from tosa_ref import Array, Node
-from tosa_ref.text import describe
+from tosa_ref.ir.text import describe
 from tosakit.cli import options
 from tosakit.cli.arrays import read_inputs, to_tensor, write_outputs
 from tosakit.cli.options import PATH
 from tosakit.cli.terminal import say, table, working
-from tosakit.summary import type_text
+from tosakit.inspection.summary import type_text
 
 _SLOWEST_SHOWN = 15
 Results = tuple[dict[str, Array], dict[Node, float]]
@@ -62,7 +62,7 @@ def _run_program(path: Path, arguments: list[str], timed: bool) -> Results:
     from torch.utils import _pytree as pytree
 
     from lowering import TensorSpec
-    from tosakit.storage import load
+    from tosakit.runtime.storage import load
 
     program = load(path)
     signature = program.partition.signature

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from tosa_ref.text import printable
+from tosa_ref.ir.text import printable
 
 
 def _console(stderr: bool = False) -> Console:

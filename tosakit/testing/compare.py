@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 
 import tosa_ref
 from tosa_ref.arm import check_profile, run_reference_model
-from tosakit.program import Program
+from tosakit.runtime.program import Program
 
 # Room for the float32 rounding of a whole number of steps.
 _STEP_SLACK = 1.001

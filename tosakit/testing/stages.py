@@ -15,8 +15,8 @@ from torch import fx
 from torch.export import ExportedProgram, exported_program
 
 import tosakit
-from lowering.functionalize import without_pytree_warnings
-from tosakit.program import Program
+from lowering.frontend.functionalize import without_pytree_warnings
+from tosakit.runtime.program import Program
 
 
 @dataclass(frozen=True)

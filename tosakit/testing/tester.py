@@ -14,13 +14,14 @@ from torch.utils import _pytree as pytree
 
 import tosa_ref
 from lowering import export
-from lowering.functionalize import functionalized
+from lowering.frontend.functionalize import functionalized
 from partitioner import partition
 from partitioner.pinning import pin_scales
 from quantizer import CalibrationError
 from tosa_ref import Node, Target
+from tosa_ref.ir.operators import BOOKKEEPING
 from tosakit.compiler import finish
-from tosakit.program import Program
+from tosakit.runtime.program import Program
 from tosakit.testing import compare, names, stages
 from tosakit.testing.specs import CompileSpec
 from tosakit.testing.stages import EdgeProgram, Stage
@@ -36,7 +37,6 @@ _FOLLOWS = {
     "to_executorch": ("partition", "to_edge_transform_and_lower"),
     "serialize": ("to_executorch",),
 }
-_NOT_OPERATORS = ("INPUT", "RESULT", "CONST", "CONST_SHAPE")
 File = str | os.PathLike[str] | None
 
 
@@ -184,7 +184,7 @@ class ArmTester:
 
     def _tosa(self) -> list[Node]:
         graphs = [tosa_ref.load(delegate.tosa).graph for delegate in self._program().delegates]
-        return [node for graph in graphs for node in graph.nodes if node.op not in _NOT_OPERATORS]
+        return [node for graph in graphs for node in graph.nodes if node.op not in BOOKKEEPING]
 
     def check_tosa_sequence(self, operators: Sequence[str]) -> Self:
         """The files hold just these operators, in this order, constants aside."""

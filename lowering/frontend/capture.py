@@ -1,0 +1,153 @@
+"""From a module or an ExportedProgram to one flat, functional graph, with its signature."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.ao.quantization.fx._decomposed  # registers quantized_decomposed
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from lowering.frontend.functionalize import functional
+from lowering.frontend.signature import Signature, TensorSpec
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Captured:
+    graph: fx.Graph
+    attributes: dict[str, Any]
+    """The tensor or subgraph of each get_attr node, by its target."""
+    signature: Signature
+    examples: list[torch.Tensor] | None
+    """An example for each placeholder, if the model came with any."""
+
+    @property
+    def placeholders(self) -> list[fx.Node]:
+        return list(self.graph.find_nodes(op="placeholder"))
+
+    @property
+    def results(self) -> list[Any]:
+        return list(self.graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def export(
+    model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
+) -> ExportedProgram:
+    # Export takes a tensor that is passed twice for one input, so each gets a copy.
+    args, kwargs = pytree.tree_map_only(
+        torch.Tensor, lambda t: t.detach().clone(), (tuple(args), dict(kwargs or {}))
+    )
+    return torch.export.export(model, tuple(args), kwargs)
+
+
+def capture(
+    program: ExportedProgram,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Captured:
+    """Flatten a program, which is left as it was."""
+    _require_static_shapes(program)
+    if args is None and program.example_inputs:
+        args, kwargs = program.example_inputs
+    program, renames = functional(program)
+
+    results = program.graph.output_node().args[0]
+    assert isinstance(results, Sequence)
+    outputs, written = [], {}
+    for result, spec in zip(results, program.graph_signature.output_specs):
+        if spec.kind.name.endswith("MUTATION"):
+            written[spec.kind is OutputKind.USER_INPUT_MUTATION, spec.target] = result
+        elif spec.kind is not OutputKind.TOKEN:
+            outputs.append(result)
+
+    graph = fx.Graph()
+    new: dict[fx.Node, Any] = {}
+    attributes: dict[str, Any] = {}
+    stored = {**program.state_dict, **program.constants}
+    inputs: list[Any] = []
+    state: dict[str, torch.Tensor] = {}
+    written_inputs: list[int] = []
+    updates, input_updates = [], []
+
+    def add(node: fx.Node, value: Any = None) -> None:
+        if value is not None:
+            attributes[node.name] = value
+        kind = "placeholder" if value is None else "get_attr"
+        new[node] = graph.create_node(kind, node.name, name=node.name)
+        # fx would rename an argument called `input`, and ports take their names from here.
+        new[node].name, new[node].meta = node.name, dict(node.meta)
+
+    slots = list(
+        zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+    )
+    for node, slot in slots:
+        value = node.meta.get("val")
+        if slot.kind is InputKind.USER_INPUT and isinstance(value, torch.Tensor):
+            if (True, node.name) in written:
+                written_inputs.append(len(new))
+                input_updates.append(written[True, node.name])
+            inputs.append(TensorSpec(node.name, tuple(value.shape), value.dtype))
+            add(node)
+    inputs = _with_fixed_arguments(inputs, slots, new)
+    for node, slot in slots:
+        if (False, slot.target) in written:
+            state[str(slot.target)] = stored[slot.target].detach().clone()
+            updates.append(written[False, slot.target])
+            add(node)
+    for node, slot in slots:
+        if node not in new:
+            if not isinstance(stored.get(slot.target), torch.Tensor):
+                raise ValueError(f"the model uses {node.name!r}, which is not a tensor")
+            add(node, stored[slot.target].detach())
+
+    for node in program.graph.nodes:
+        if node.op == "get_attr":
+            add(node, getattr(program.graph_module, node.target))
+        elif node.op == "call_function" and node.target is not aten._assert_tensor_metadata.default:
+            new[node] = graph.node_copy(node, new.__getitem__)
+            new[node].target = renames.get(node, node.target)
+    graph.output(fx.map_arg((*outputs, *updates, *input_updates), new.__getitem__))
+    _remove_dead_code(graph)
+
+    out_spec = program.call_spec.out_spec
+    if out_spec.num_leaves != len(outputs):
+        # A joint forward and backward graph gives its gradients after the loss.
+        out_spec = pytree.tree_structure(tuple(range(len(outputs))))
+    in_spec = program.call_spec.in_spec
+    signature = Signature(in_spec, out_spec, tuple(inputs), state, tuple(written_inputs))
+    examples = None if args is None else [*signature.flatten(args, kwargs or {}), *state.values()]
+    return Captured(graph, attributes, signature, examples)
+
+
+def _with_fixed_arguments(
+    tensors: list[TensorSpec], slots: list[tuple[fx.Node, Any]], new: dict[fx.Node, Any]
+) -> list[Any]:
+    """All user inputs in order. Those that are not tensors become their values in `new`."""
+    remaining = iter(tensors)
+    return [
+        next(remaining) if node in new else new.setdefault(node, slot.arg.value)
+        for node, slot in slots
+        if slot.kind is InputKind.USER_INPUT
+    ]
+
+
+def _require_static_shapes(program: ExportedProgram) -> None:
+    for node in program.graph.find_nodes(op="placeholder"):
+        value = node.meta.get("val")
+        for axis, length in enumerate(getattr(value, "shape", [value])):
+            if isinstance(length, torch.SymInt) and not length.node.expr.is_number:
+                raise ValueError(
+                    f"dimension {axis} of input {node.name!r} is dynamic, and TOSA needs static "
+                    "shapes: export without dynamic_shapes, once for each size"
+                )
+
+
+def _remove_dead_code(graph: fx.Graph) -> None:
+    for node in reversed(graph.nodes):
+        if node.op in ("call_function", "get_attr") and not node.users and not node.is_impure():
+            graph.erase_node(node)

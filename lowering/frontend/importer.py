@@ -1,0 +1,237 @@
+"""Walks a PyTorch graph once: each node is folded, lowered, or refused with a reason."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from lowering import registry
+from lowering.bounds import Bounds
+from lowering.build import bloats
+from lowering.frontend.decompose import Slot, decomposed
+from lowering.frontend.tensors import constant_value, ir_type
+from lowering.registry import Call, Unsupported
+from lowering.value import Value
+from tosa_ref import Target, TosaError
+
+aten = torch.ops.aten
+_MAX_DECOMPOSITION_DEPTH = 12
+UNINITIALIZED = frozenset(
+    {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted}
+    | {aten.new_empty, aten.new_empty_strided}
+)
+_NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)
+_UNFOLDED = object()
+_METADATA_CHECK = aten._assert_tensor_metadata.default
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A branch or loop body. Calling it lowers it, in line, on the given values."""
+
+    module: fx.GraphModule
+    importer: Importer
+
+    def __call__(self, *operands: Any) -> list[Value]:
+        results = pytree.tree_leaves(self.importer.inline(self.module, operands))
+        return [self.importer.value(result) for result in results]
+
+
+class Importer:
+    """Lowers nodes whose operands are `Value`s, constant tensors or plain numbers."""
+
+    def __init__(self, target: Target, quantized: bool) -> None:
+        self.target, self.quantized = target, quantized
+        self.bounds = Bounds()
+        self._certain = Bounds(trusting=False)
+        self._depth = 0
+
+    def value(self, operand: Any) -> Any:
+        if isinstance(operand, torch.Tensor):
+            return constant_value(operand, self.quantized)
+        return Subgraph(operand, self) if isinstance(operand, fx.GraphModule) else operand
+
+    def convert(self, node: fx.Node, known: Callable[[fx.Node], Any]) -> Any:
+        """The node's result: constant tensors where it folds, otherwise values."""
+        args: Any
+        args, kwargs = fx.map_arg((node.args, node.kwargs), known)
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        result = node.meta.get("val")
+        if not all(map(is_static, [result, *(v.meta.get("val") for v in node.all_input_nodes)])):
+            raise Unsupported("its shape or an argument depends on the data")
+        if isinstance(result, torch.Tensor) and result.numel() == 0:
+            return torch.empty(result.shape, dtype=result.dtype)
+        operands = pytree.tree_leaves([known(operand) for operand in node.all_input_nodes])
+        foldable = not any(isinstance(v, Value) for v in operands) and not _is_random(node)
+        if foldable and (folded := _fold(node, args, kwargs, operands)) is not _UNFOLDED:
+            return folded
+        try:
+            return self._lower(node, args, kwargs)
+        except Unsupported:
+            if foldable:
+                return _run(node, args, kwargs)
+            raise
+
+    def inline(self, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
+        if self._depth == _MAX_DECOMPOSITION_DEPTH:
+            raise Unsupported("its subgraphs nest too deeply")
+        known = dict(zip(module.graph.find_nodes(op="placeholder"), operands))
+        self._depth += 1
+        try:
+            for node in module.graph.nodes:
+                if node.op == "get_attr":
+                    known[node] = getattr(module, node.target)
+                elif node.op == "call_function" and node.target is not _METADATA_CHECK:
+                    known[node] = self.convert(node, known.__getitem__)
+        finally:
+            self._depth -= 1
+        return fx.map_arg(module.graph.output_node().args[0], known.__getitem__)
+
+    def _lower(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        expected: Any = node.meta.get("val")
+        several = isinstance(expected, tuple | list)
+        specs = list(expected) if several else [expected]
+        wanted = _wanted(node, len(specs)) if several else frozenset({0})
+        lowering = registry.find(node.target)
+        if _is_random(node) and lowering is None:
+            raise Unsupported("TOSA has no random numbers")
+        result = NotImplemented
+        if lowering:
+            first = specs[0] if specs and isinstance(specs[0], torch.Tensor) else None
+            dtype = None if first is None else ir_type(first.dtype, self.quantized)
+            shape = () if first is None else tuple(first.shape)
+            call = Call(node, self.target, self.quantized, dtype, shape, wanted, self._certain)
+            result = self._apply(lowering, call, args, kwargs)
+        if result is NotImplemented:
+            result = self._decompose(node, args, kwargs)
+        if not several:
+            return self._checked(result, expected)
+        return tuple(
+            self._checked(part, spec) if index in wanted else None
+            for index, (part, spec) in enumerate(zip([*result, *[None] * len(specs)], specs))
+        )
+
+    def _apply(self, lowering: registry.Lowering, call: Call, args: Any, kwargs: Any) -> Any:
+        args, kwargs = fx.node.map_aggregate((args, kwargs), self.value)
+        if lowering.promote:
+            torch_type = _common_type(call.node)
+            if torch_type in _NARROW_INTEGERS:
+                self._require_within(pytree.tree_leaves(args), torch_type, "an operand")
+            common = ir_type(torch_type, self.quantized)
+            args, kwargs = fx.node.map_aggregate(
+                (args, kwargs), lambda v: v.cast(common) if isinstance(v, Value) else v
+            )
+        try:
+            _signature(lowering.function).bind(*args, **kwargs)
+        except TypeError:
+            return NotImplemented
+        token = registry.current_call.set(call)
+        try:
+            return lowering.function(*args, **kwargs)
+        except TosaError as error:
+            raise Unsupported(str(error)) from None
+        finally:
+            registry.current_call.reset(token)
+
+    def _decompose(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        traced = fx.map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val"))
+        leaves, spec = pytree.tree_flatten(traced)
+        given = spec.flatten_up_to((args, kwargs))
+        tensors = [v for leaf, v in zip(leaves, given) if isinstance(leaf, torch.Tensor)]
+        slots = [
+            Slot(tuple(v.shape), v.dtype) if isinstance(v, torch.Tensor) else v for v in leaves
+        ]
+        return self.inline(decomposed(node.target, slots, spec), tensors)
+
+    def _checked(self, result: Any, expected: Any) -> Any:
+        """The result in PyTorch's type, provided that it has PyTorch's shape and cannot wrap."""
+        if not isinstance(expected, torch.Tensor):
+            return result
+        if expected.numel() == 0:
+            return torch.empty(expected.shape, dtype=expected.dtype)
+        if result is None:
+            raise Unsupported("one of its results has no lowering")
+        if tuple(result.shape) != tuple(expected.shape):
+            raise Unsupported(
+                f"its lowering gives shape {tuple(result.shape)}, PyTorch {tuple(expected.shape)}"
+            )
+        if isinstance(result, torch.Tensor):
+            return result.to(expected.dtype)
+        result = result.cast(ir_type(expected.dtype, self.quantized))
+        if expected.dtype in _NARROW_INTEGERS:
+            self._require_within([result], expected.dtype, "its result")
+        return result
+
+    def _require_within(self, values: Sequence[Any], dtype: torch.dtype, what: str) -> None:
+        info = torch.iinfo(dtype)
+        for value in values:
+            if isinstance(value, Value | int):
+                low, high = self.bounds[value.node] if isinstance(value, Value) else (value, value)
+                if low < info.min or high > info.max:
+                    raise Unsupported(f"{what} may wrap around in {info.dtype}")
+
+
+_signature = cache(inspect.signature)
+
+
+def is_static(traced: Any) -> bool:
+    if isinstance(traced, tuple | list):
+        return all(map(is_static, traced))
+    if isinstance(traced, torch.Tensor):
+        return all(isinstance(length, int) for length in traced.shape)
+    return not isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def _wanted(node: fx.Node, count: int) -> frozenset[int]:
+    if any(user.target is not operator.getitem for user in node.users):
+        return frozenset(range(count))
+    return frozenset(int(str(user.args[1])) for user in node.users)
+
+
+def _is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def _common_type(node: fx.Node) -> torch.dtype:
+    """The type that an elementwise operator computes in."""
+    dtype: torch.dtype = pytree.tree_leaves(node.meta["val"])[0].dtype
+    if dtype is not torch.bool or len(node.args) < 2:
+        return dtype if dtype is not torch.bool else node.all_input_nodes[0].meta["val"].dtype
+    a, b = (v.meta["val"] if isinstance(v, fx.Node) else v for v in node.args[:2])
+    return torch.result_type(a, b)  # type: ignore[arg-type]
+
+
+def _run(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    assert callable(node.target)
+    # A constant need not lie in memory as the traced tensor did.
+    is_reshape = node.target in (aten.view.default, aten._unsafe_view.default)
+    with torch.no_grad():
+        result = (aten.reshape.default if is_reshape else node.target)(*args, **kwargs)
+    # Uninitialized memory would reach the file, and the ranges that are calibrated.
+    is_empty = getattr(node.target, "overloadpacket", None) in UNINITIALIZED
+    return result.zero_() if is_empty else result
+
+
+def _stored_elements(tensor: torch.Tensor) -> int:
+    if tensor.layout is not torch.strided:
+        return tensor.numel()
+    return math.prod(length for length, stride in zip(tensor.shape, tensor.stride()) if stride)
+
+
+def _fold(node: fx.Node, args: Any, kwargs: Any, operands: list[Any]) -> Any:
+    results = pytree.tree_leaves(node.meta.get("val"))
+    made = sum(v.numel() for v in results if isinstance(v, torch.Tensor))
+    stored = sum(_stored_elements(v) for v in operands if isinstance(v, torch.Tensor))
+    if not getattr(node.target, "is_view", False) and bloats(made, stored):
+        return _UNFOLDED
+    return _run(node, args, kwargs)

@@ -1,0 +1,191 @@
+"""A whole PyTorch graph after lowering: what became IR, what folded, and what was refused."""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from lowering.frontend.capture import Captured
+from lowering.frontend.functionalize import storage_of
+from lowering.frontend.importer import Importer, is_static
+from lowering.frontend.narrowing import Narrowing
+from lowering.frontend.origins import origin
+from lowering.frontend.tensors import ir_type, is_integer
+from lowering.passes.integers import excess, narrowed
+from lowering.passes.legalize import legalize
+from lowering.registry import Unsupported
+from lowering.value import Value
+from tosa_ref import DType, Graph, Node, Target, TosaError, make, objection, ordered, originating
+from tosa_ref.ir.operators import Op
+
+aten = torch.ops.aten
+STRIDE_READERS = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
+
+
+class Lowered:
+    """Lowers every node that the target can take.
+
+    `finish` turns float IR into the target's IR. It is tried on each node's own IR, so a node that
+    is not in `refusals` cannot fail later. `keep` gives the reason to leave a node alone, if any.
+    """
+
+    def __init__(
+        self,
+        captured: Captured,
+        target: Target,
+        quantized: bool = False,
+        finish: Callable[[Graph, Target], object] = legalize,
+        keep: Callable[[fx.Node], str | None] = lambda _: None,
+    ) -> None:
+        self.values: dict[fx.Node, Any] = {}
+        self.constants: dict[fx.Node, Any] = {}
+        self.refusals: dict[fx.Node, str] = {}
+        self.target, self._finish = target, finish
+        self._importer = Importer(target, quantized)
+        self._narrowing = Narrowing(captured)
+        self._accepted: set[Node] = set()
+        self._verdicts: dict[Hashable, str | None] = {}
+        strided = _read_by_strides(captured.graph)
+        for node in captured.graph.nodes:
+            if node.op == "get_attr":
+                self.constants[node] = captured.attributes[node.target]
+            elif node.op == "call_function":
+                try:
+                    self._lower(node, keep(node) or strided.get(node))
+                except Unsupported as refusal:
+                    self.refusals[node] = str(refusal)
+
+    def _lower(self, node: fx.Node, veto: str | None) -> None:
+        if node.target is operator.getitem:
+            veto = self.refusals.get(node.all_input_nodes[0])
+        if veto:
+            raise Unsupported(veto)
+        with originating((origin(node),)):
+            result = self._importer.convert(node, self.operand)
+        values = [leaf.node for leaf in pytree.tree_leaves(result) if isinstance(leaf, Value)]
+        if not values:
+            self.constants[node] = result
+            return
+        if node.target is not operator.getitem:
+            self._require(values)
+        if reason := self._narrowing.objection(node):
+            raise Unsupported(reason)
+        self.values[node] = result
+
+    def operand(self, node: fx.Node) -> Any:
+        """A node's constant or value. What the host computes enters as an input."""
+        if node in self.constants:
+            return self.constants[node]
+        if node not in self.values:
+            traced = node.meta.get("val")
+            if not isinstance(traced, torch.Tensor) or not is_static(traced):
+                raise Unsupported("its shape or an argument depends on the data")
+            if traced.numel() == 0:
+                return torch.empty(traced.shape, dtype=traced.dtype)
+            dtype = ir_type(traced.dtype, self._importer.quantized)
+            known = is_integer(traced.dtype)
+            attrs = {"bounds": self._narrowing.assumed_bounds(node)} if known else {}
+            value = Node(Op.INPUT, (), attrs, dtype, tuple(traced.shape), name=node.name)
+            self.values[node] = Value(value)
+        return self.values[node]
+
+    def is_port(self, node: fx.Node) -> bool:
+        """Whether a node's result can enter or leave a delegate."""
+        try:
+            value = self._importer.value(self.operand(node))
+            if not isinstance(value, Value) or value.size == 0:
+                return False
+            self._require([value.node])
+        except Unsupported:
+            return False
+        return True
+
+    def _require(self, roots: list[Node]) -> None:
+        """Raise `Unsupported` unless the target can take the new IR behind these nodes."""
+        new = [node for node in ordered(roots, self._accepted) if node.op != Op.INPUT]
+        inside = set(new)
+        edge = [v for node in new for v in node.inputs if v not in inside]
+        edge = list(dict.fromkeys([*edge, *(root for root in roots if root not in inside)]))
+        if reason := excess([*edge, *new], self._importer.bounds, self.target):
+            raise Unsupported(reason)
+        piece = self._cut({node: f"input{i}" for i, node in enumerate(edge)}, roots, ())
+        key = _structure(piece)
+        if key not in self._verdicts:
+            self._verdicts[key] = self._verdict(piece)
+        if reason := self._verdicts[key]:
+            raise Unsupported(reason)
+        self._accepted.update(node for node in new if node.op != Op.CONST)
+
+    def _verdict(self, piece: Graph) -> str | None:
+        piece = narrowed(piece)
+        for port in (*piece.inputs, *piece.outputs):
+            carried = port.dtype is DType.FP32 and self._importer.quantized
+            if not carried and (reason := objection(make(Op.IDENTITY, port), self.target)):
+                return reason.replace(Op.IDENTITY, "a port")
+        try:
+            self._finish(piece, self.target)
+        except (Unsupported, TosaError) as refusal:
+            return str(refusal)
+        return None
+
+    def graph(
+        self, inputs: Sequence[fx.Node], outputs: Sequence[fx.Node], output_names: Sequence[str]
+    ) -> Graph:
+        """The IR that computes some nodes from others."""
+        ports = [self.operand(node).node for node in inputs]
+        results = [self._importer.value(self.operand(node)).node for node in outputs]
+        # Where two inputs are one value, the second is still a port, which nothing reads.
+        distinct = [
+            port if ports.index(port) == i else Node(Op.INPUT, (), {}, *port.type)
+            for i, port in enumerate(ports)
+        ]
+        names = {port: node.name for port, node in zip(distinct, inputs)}
+        return self._cut(names, results, tuple(output_names))
+
+    def _cut(self, names: dict[Node, str], roots: list[Node], outputs: tuple[str, ...]) -> Graph:
+        new: dict[Node, Node] = {}
+        for node, name in names.items():
+            attrs = {"bounds": self._importer.bounds[node]} if node.dtype.is_int else {}
+            new[node] = Node(Op.INPUT, (), attrs, *node.type, name=name, origins=())
+        for node in ordered(roots, names):
+            inputs = tuple(new[operand] for operand in node.inputs)
+            new[node] = Node(
+                node.op, inputs, node.attrs, *node.type, node.results, origins=node.origins
+            )
+        return Graph(tuple(new[n] for n in names), tuple(new[root] for root in roots), outputs)
+
+
+def _structure(piece: Graph) -> Hashable:
+    """What decides whether a target takes a piece of IR: all but the values of large constants."""
+    index = {node: i for i, node in enumerate(piece.nodes)}
+
+    def attributes(node: Node) -> Hashable:
+        if node.op == Op.CONST:
+            return node.array.tobytes() if node.size <= 64 or node.dtype.is_int else None
+        return tuple(node.attrs.items())
+
+    return tuple(index[output] for output in piece.outputs), tuple(
+        (node.op, node.type, attributes(node), tuple(index[v] for v in node.inputs))
+        for node in piece.nodes
+    )
+
+
+def _read_by_strides(graph: fx.Graph) -> dict[fx.Node, str]:
+    """The views that as_strided looks through. They must stay views, so they stay on the host."""
+    storages = {
+        storage_of(node.args[0])
+        for node in graph.nodes
+        if getattr(node.target, "overloadpacket", None) in STRIDE_READERS
+    }
+    if not storages:
+        return {}
+    return {
+        node: "as_strided reads the memory behind this view"
+        for node in graph.nodes
+        if storage_of(node) in storages
+        and getattr(node.target, "overloadpacket", None) not in STRIDE_READERS
+        and any(storage_of(operand) == storage_of(node) for operand in node.all_input_nodes)
+    }

@@ -1,0 +1,119 @@
+"""Which int64 tensors of unknown size may be narrowed: indices, ids and masks, not arithmetic."""
+
+import operator
+from collections import defaultdict
+from enum import Flag, auto
+
+import torch
+from torch import fx
+
+from lowering.bounds import Interval, hull
+from lowering.frontend.capture import Captured
+from lowering.frontend.tensors import is_integer
+
+aten = torch.ops.aten
+
+# What an integer input is taken to stay within when claiming operators. Each call is checked
+# against the widest range that its delegate can then prove exact.
+_NOMINAL = 1 << 20
+_NOMINAL_FOR_MASKS = 1 << 4  # Leaves room to sum them in fp32.
+_INDEX_ARGUMENTS = frozenset({"index", "indices", "target", "offsets"})
+_MOVES = frozenset(
+    {aten.cat, aten.stack, aten.clone, aten.repeat, aten.flip, aten.roll, aten.pad}
+    | {aten.constant_pad_nd, aten._to_copy, aten._unsafe_view}
+)
+
+
+class Use(Flag):
+    NONE = 0
+    INDEX = auto()
+    OUTPUT = auto()
+    OTHER = auto()
+
+
+def _dtype(node: fx.Node) -> torch.dtype | None:
+    return getattr(node.meta.get("val"), "dtype", None)
+
+
+def _holds_integers(node: fx.Node) -> bool:
+    dtype = _dtype(node)
+    return dtype is not None and is_integer(dtype)
+
+
+def _index_operands(node: fx.Node) -> set[fx.Node]:
+    found: set[fx.Node] = set()
+    if isinstance(node.target, torch._ops.OpOverload):
+        for position, argument in enumerate(node.target._schema.arguments):
+            if argument.name in _INDEX_ARGUMENTS:
+                given = node.args[position : position + 1] or node.kwargs.get(argument.name)
+                fx.map_arg(given, found.add)
+        if node.target.overloadpacket is aten.one_hot:
+            found.update(node.all_input_nodes)
+    return found
+
+
+class Narrowing:
+    """Judges nodes in graph order, following each int64 input through the arithmetic on it."""
+
+    def __init__(self, captured: Captured) -> None:
+        placeholders = captured.placeholders
+        self._examples = dict(zip(placeholders, captured.examples or ()))
+        self._state = set(placeholders[len(placeholders) - len(captured.signature.state) :])
+        self._sources: dict[fx.Node, frozenset[fx.Node]] = {}
+        self._uses: dict[fx.Node, Use] = defaultdict(lambda: Use.NONE)
+        for result in captured.results[: captured.signature.out_spec.num_leaves]:
+            if isinstance(result, fx.Node):
+                self._uses[result] |= Use.OUTPUT
+        for node in reversed(captured.graph.nodes):
+            integers = [v for v in node.all_input_nodes if _holds_integers(v)]
+            if integers and node.op == "call_function":
+                indices = _index_operands(node)
+                passed_on = self._uses[node] if _holds_integers(node) else Use.OTHER
+                for operand in integers:
+                    self._uses[operand] |= Use.INDEX if operand in indices else passed_on
+
+    def assumed_bounds(self, node: fx.Node) -> Interval:
+        """The range of an integer that comes from outside. It also marks int64 ones as sources."""
+        dtype = node.meta["val"].dtype
+        info = torch.iinfo(dtype)
+        if info.bits < 32:
+            return info.min, info.max
+        if dtype is torch.int64:
+            self._sources[node] = frozenset({node})
+        example = self._examples.get(node)
+        if example is None:
+            trusted = (
+                dtype is torch.int32 or Use.INDEX in self._uses[node] or node.op == "placeholder"
+            )
+            return (-_NOMINAL, _NOMINAL) if trusted else (info.min, info.max)
+        seen = (int(example.min()), int(example.max())) if example.numel() else (0, 0)
+        is_mask = hull(seen, (0, 1)) == (0, 1) and node not in self._state
+        nominal = _NOMINAL_FOR_MASKS if is_mask else _NOMINAL
+        return hull((-nominal, nominal), seen)
+
+    def objection(self, node: fx.Node) -> str | None:
+        """Why a node must keep its 64 bits, if it must."""
+        indices = _index_operands(node)
+        sources = frozenset[fx.Node]().union(
+            *(self._sources.get(v, ()) for v in node.all_input_nodes if v not in indices)
+        )
+        if not sources or _dtype(node) is not torch.int64:
+            return None
+        uses = self._uses[node]
+        moves = getattr(node.target, "is_view", False) or node.target is operator.getitem
+        if Use.OUTPUT in uses or not (
+            moves
+            or getattr(node.target, "overloadpacket", None) in _MOVES
+            or Use.INDEX in uses
+            or all(map(self._is_small, sources))
+        ):
+            return "its int64 values are not an index, id or mask, and may need 64 bits"
+        self._sources[node] = sources
+        return None
+
+    def _is_small(self, source: fx.Node) -> bool:
+        """Whether an input is an index elsewhere, a counter that the model keeps, or a mask."""
+        if Use.INDEX in self._uses[source] or source in self._state:
+            return True
+        example = self._examples.get(source)
+        return example is not None and bool(((example == 0) | (example == 1)).all())

@@ -1,0 +1,1 @@
+"""From IR to equal IR: the rewrite driver, its rules, and legalization."""

@@ -1,0 +1,73 @@
+"""Legalization: replace each operator that a target lacks by an equal form that it has."""
+
+from collections.abc import Callable
+
+from lowering import npu_forms
+from lowering.build import cast, rebuilt
+from lowering.composites import EXPANSIONS
+from lowering.passes.expansions import expand
+from lowering.passes.integers import rides_in_float
+from lowering.registry import Unsupported
+from lowering.value import Value, select
+from tosa_ref import DType, Graph, Node, Target, objection, ordered, originating, supports
+from tosa_ref.ir.operators import INDEXING, Op
+
+
+def legalize(graph: Graph, target: Target) -> Graph:
+    """An equal graph that the target takes. Raises `Unsupported` if there is none."""
+    legal: dict[Node, Node] = {}
+
+    def make_legal(node: Node, inputs: tuple[Node, ...]) -> Node:
+        graphs = {k: legalize(v, target) for k, v in node.attrs.items() if isinstance(v, Graph)}
+        new = rebuilt(node, inputs, **graphs)
+        # Constants and inputs are judged with the operators that read them.
+        if new.op not in (Op.CONST, Op.INPUT) and (reason := objection(new, target)):
+            with originating(node.origins):
+                form = next(filter(None, (form(new, target) for form in _FORMS)), None)
+            if form is None:
+                raise Unsupported(reason)
+            for part in ordered([form], legal):
+                legal[part] = make_legal(part, tuple(legal[operand] for operand in part.inputs))
+            return legal[form]
+        legal[new] = new
+        return new
+
+    return graph.mapped(make_legal)
+
+
+def _composite(node: Node, _: Target) -> Node | None:
+    return expand(node) if node.op in EXPANSIONS else None
+
+
+def _indirect_cast(node: Node, target: Target) -> Node | None:
+    if node.op != Op.CAST:
+        return None
+    x, to = Value(node.inputs[0]), node.dtype
+    if x.dtype is DType.BOOL and target.has_float:
+        return select(x, 1, 0, to if to.is_float else DType.FP32).cast(to).node
+    if to is DType.BOOL and target.has_float:
+        return (~x.cast(DType.FP32).eq(0)).node
+    if x.dtype.is_float and DType.FP32 not in (x.dtype, to):
+        return x.cast(DType.FP32).cast(to).node
+    return None
+
+
+def _in_another_type(node: Node, target: Target) -> Node | None:
+    if rides_in_float(node, target):
+        carrier = DType.FP32
+    elif node.op in INDEXING and node.dtype is DType.BOOL:
+        carrier = DType.INT8 if supports(target, node.op, DType.INT8) else DType.FP32
+    else:
+        return None
+    index = {Op.GATHER: 1, Op.SCATTER: 1, Op.SELECT: 0}.get(node.op)
+    inputs = tuple(x if i == index else cast(x, carrier) for i, x in enumerate(node.inputs))
+    attrs = {"out_type": carrier} if "out_type" in node.attrs else {}
+    return cast(rebuilt(node, inputs, **attrs), node.dtype)
+
+
+_FORMS: tuple[Callable[[Node, Target], Node | None], ...] = (
+    _composite,
+    _indirect_cast,
+    _in_another_type,
+    npu_forms.equivalent,
+)

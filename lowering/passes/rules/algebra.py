@@ -1,0 +1,150 @@
+"""Rules that keep every bit of the result. Each lowers the number of operators."""
+
+import numpy as np
+
+from lowering.bounds import Bounds
+from lowering.build import cast, folded, rebuilt, split_constant
+from lowering.composites import Composite
+from lowering.passes.rewrite import Pass, RuleSet
+from tosa_ref import DType, Node
+from tosa_ref.ir.operators import ELEMENTWISE, MOVEMENT, REDUCTIONS, Op
+
+rules = RuleSet()
+
+
+@rules.on(*ELEMENTWISE, *MOVEMENT, *REDUCTIONS, Op.CONCAT, Op.PAD, Op.GATHER)
+def fold_constants(node: Node, _: Pass) -> Node | None:
+    return folded(node)
+
+
+@rules.on(Op.ADD, Op.MUL, Op.LOGICAL_AND, Op.LOGICAL_OR)
+def drop_neutral_operand(node: Node, _: Pass) -> Node | None:
+    if (pair := split_constant(node)) is None or node.attrs.get("shift"):
+        return None
+    x, constant = pair
+    neutral = int(node.op in (Op.MUL, Op.LOGICAL_AND))
+    return x if x.type == node.type and (constant == neutral).all() else None
+
+
+@rules.on(Op.SUB)
+def drop_zero_subtrahend(node: Node, _: Pass) -> Node | None:
+    x, other = node.inputs
+    return x if other.op == Op.CONST and x.type == node.type and not other.array.any() else None
+
+
+@rules.on(Op.SELECT)
+def decide_selection(node: Node, _: Pass) -> Node | None:
+    condition, a, b = node.inputs
+    if condition.op == Op.LOGICAL_NOT:
+        return rebuilt(node, (condition.inputs[0], b, a))
+    if condition.op != Op.CONST or condition.array.any() != condition.array.all():
+        return None
+    chosen = a if condition.array.all() else b
+    return chosen if chosen.shape == node.shape else None
+
+
+@rules.on(Op.LOGICAL_NOT)
+def cancel_negations(node: Node, _: Pass) -> Node | None:
+    x = node.inputs[0]
+    return x.inputs[0] if x.op == Op.LOGICAL_NOT else None
+
+
+@rules.on(Op.CLAMP)
+def merge_clamps(node: Node, graph: Pass) -> Node | None:
+    x, low, high = node.inputs[0], node.attrs["min_val"], node.attrs["max_val"]
+    least, greatest = x.dtype.limits if x.dtype.is_int else (-np.inf, np.inf)
+    if low <= least and high >= greatest:
+        return x
+    if x.op != Op.CLAMP:
+        return None
+    inner = x.attrs["min_val"], x.attrs["max_val"]
+    low, high = (min(max(end, low), high) for end in inner)
+    if (low, high) == inner:
+        return x
+    return rebuilt(node, x.inputs, min_val=low, max_val=high) if graph.sole(x) else None
+
+
+@rules.on(Composite.PIN)
+def merge_pins(node: Node, _: Pass) -> Node | None:
+    """Movement keeps a value on its grid, so pinning it there again does nothing."""
+    x = node.inputs[0]
+    while x.op in MOVEMENT or x.op == Op.MAX_POOL2D:
+        x = x.inputs[0]
+    return node.inputs[0] if x.op == Composite.PIN and x.attrs == node.attrs else None
+
+
+_HOLDS = {
+    DType.BOOL: (DType.INT8, DType.INT16, DType.INT32, DType.INT64, DType.FP32),
+    DType.INT8: (DType.INT16, DType.INT32),
+    DType.INT16: (DType.INT32,),
+    DType.INT32: (DType.INT64,),
+    DType.FP16: (DType.FP32,),
+    DType.BF16: (DType.FP32,),
+}
+
+
+@rules.on(Op.CAST)
+def cancel_casts(node: Node, _: Pass) -> Node | None:
+    middle = node.inputs[0]
+    if middle.op != Op.CAST:
+        return None
+    x = middle.inputs[0]
+    if x.dtype is not node.dtype:
+        widened = x.dtype is DType.BOOL and middle.dtype in _HOLDS[x.dtype]
+        return cast(x, node.dtype) if widened else None
+    if middle.dtype in _HOLDS.get(x.dtype, ()):
+        return x
+    if x.dtype is DType.FP32 and middle.dtype is DType.INT32 and _is_whole(x):
+        return x
+    if x.dtype is DType.INT32 and middle.dtype is DType.FP32:
+        low, high = Bounds()[x]
+        return x if max(-low, high) <= 1 << 24 else None
+    return None
+
+
+_KEEP_WHOLE = MOVEMENT | {
+    Op.CONCAT,
+    Op.SELECT,
+    Op.GATHER,
+    Op.MAXIMUM,
+    Op.MINIMUM,
+    Op.ABS,
+    Op.REDUCE_SUM,
+}
+
+
+def _is_whole(node: Node, depth: int = 6) -> bool:
+    """Whether a float is known to hold an integer, as those that carry int32 do."""
+    if not node.dtype.is_float or (node.op == Op.CAST and not node.inputs[0].dtype.is_float):
+        return True
+    if node.op == Op.CONST:
+        return bool((node.array == np.rint(node.array)).all() and abs(node.array).max() < 1 << 31)
+    return (
+        depth > 0 and node.op in _KEEP_WHOLE and all(_is_whole(v, depth - 1) for v in node.inputs)
+    )
+
+
+def _ratio(node: Node) -> tuple[int, int] | None:
+    """The multiplier and shift of a RESCALE that has one of each."""
+    if node.op != Op.RESCALE or node.attrs["per_channel"]:
+        return None
+    return int(node.attrs["multiplier"][0]), int(node.attrs["shift"][0])
+
+
+def _is_unit(node: Node) -> bool:
+    ratio = _ratio(node)
+    return ratio is not None and ratio[0] == 1 << ratio[1]
+
+
+@rules.on(Op.RESCALE)
+def drop_exact_rescale(node: Node, _: Pass) -> Node | None:
+    """A RESCALE that changes nothing, or one that only widens the operand of the next."""
+    x = node.inputs[0]
+    if (
+        _is_unit(node)
+        and x.dtype is node.dtype
+        and node.attrs["input_zp"] == node.attrs["output_zp"]
+    ):
+        return x
+    widens = _is_unit(x) and x.dtype is DType.INT32 and x.inputs[0].dtype is not DType.INT48
+    return rebuilt(node, x.inputs, input_zp=x.attrs["input_zp"]) if widens else None

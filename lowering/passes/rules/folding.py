@@ -1,0 +1,112 @@
+"""Rules that fold padding and affine steps into convolutions. Each lowers the operator count."""
+
+import numpy as np
+
+from lowering.build import rebuilt, scalar_value, split_constant
+from lowering.composites import Composite
+from lowering.passes.rewrite import Pass, RuleSet
+from tosa_ref import Array, DType, Node, const, make
+from tosa_ref.ir.operators import CONVOLUTIONS, Op
+
+rules = RuleSet()
+
+# Adding a large number is a way of rounding, and folding it in would lose the small ones.
+_LARGEST_BIAS = 1e4
+_LARGEST_INPUT_SHIFT = 16
+
+
+def _channel_step(node: Node) -> tuple[Node, Array, Array] | None:
+    """(x, scale, shift), if the node is `x * scale + shift` with a constant for each channel."""
+    if node.op not in (Op.ADD, Op.SUB, Op.MUL) or node.dtype is not DType.FP32 or node.rank == 0:
+        return None
+    if (pair := split_constant(node)) is None:
+        return None
+    x, constant = pair
+    if x.shape != node.shape or constant.size != constant.shape[-1]:
+        return None
+    if not np.isfinite(constant).all():
+        return None
+    values = np.broadcast_to(constant.reshape(-1), node.shape[-1:])
+    one, zero = np.ones_like(values), np.zeros_like(values)
+    if node.op == Op.MUL:
+        return x, values, zero
+    if node.op == Op.SUB:
+        return (x, one, -values) if x is node.inputs[0] else (x, -one, values)
+    return x, one, values
+
+
+def _has_constant_weights(node: Node) -> bool:
+    return node.op in CONVOLUTIONS and all(operand.op == Op.CONST for operand in node.inputs[1:])
+
+
+def _with(conv: Node, x: Node, weight: Array, bias: Array) -> Node | None:
+    if not np.isfinite(bias).all():
+        return None
+    return rebuilt(conv, (x, const(weight, DType.FP32), const(bias, DType.FP32)))
+
+
+@rules.on(Op.ADD, Op.SUB, Op.MUL)
+def fold_into_producer(node: Node, graph: Pass) -> Node | None:
+    if (step := _channel_step(node)) is None:
+        return None
+    conv, scale, shift = step
+    if not _has_constant_weights(conv) or not graph.sole(conv) or abs(shift).max() > _LARGEST_BIAS:
+        return None
+    x, weight, bias = conv.inputs[0], conv.inputs[1].array, conv.inputs[2].array
+    if (scale != 1).any():
+        if graph.is_tied(conv.inputs[1]):
+            return None
+        depthwise = conv.op == Op.DEPTHWISE_CONV2D
+        shape = weight.shape[2:] if depthwise else (-1, *[1] * (weight.ndim - 1))
+        weight = np.multiply(weight, scale.reshape(shape), order="C")
+    return _with(conv, x, weight, bias * scale + shift)
+
+
+@rules.on(Op.CONV2D, Op.CONV3D, Op.DEPTHWISE_CONV2D)
+def fold_into_consumer(conv: Node, graph: Pass) -> Node | None:
+    operand = conv.inputs[0]
+    if not _has_constant_weights(conv) or (step := _channel_step(operand)) is None:
+        return None
+    # The step dies only if every reader takes it in; a tied weight would be stored twice.
+    if set(graph.readers(operand)) != {conv.op} or graph.is_tied(conv.inputs[1]):
+        return None
+    x, scale, shift = step
+    weight, bias = conv.inputs[1].array, conv.inputs[2].array
+    depthwise = conv.op == Op.DEPTHWISE_CONV2D
+    if shift.any():
+        # Padding is added after the shift, so it would have to be shifted too.
+        if any(conv.attrs["pad"]) or abs(shift).max() > _LARGEST_INPUT_SHIFT:
+            return None
+        if depthwise:
+            bias = bias + (weight.sum((0, 1)) * shift[:, None]).reshape(-1)
+        else:
+            bias = bias + (weight @ shift).reshape(len(weight), -1).sum(1)
+    if (scale != 1).any():
+        weight = np.multiply(weight, scale[:, None] if depthwise else scale, order="C")
+    return _with(conv, x, weight, bias)
+
+
+@rules.on(Op.CONV2D, Op.CONV3D, Op.DEPTHWISE_CONV2D)
+def fold_padding(conv: Node, graph: Pass) -> Node | None:
+    pad = conv.inputs[0]
+    if pad.op != Op.PAD or pad.attrs["pad_const"] != 0 or not graph.sole(pad):
+        return None
+    padding = pad.attrs["padding"]
+    total = [a + b for a, b in zip(padding[2:-2], conv.attrs["pad"])]
+    if any(padding[:2] + padding[-2:]) or max(total) > 127:
+        return None
+    return rebuilt(conv, (pad.inputs[0], *conv.inputs[1:]), pad=total)
+
+
+@rules.on(Op.MUL)
+def recognize_rms_norm(node: Node, _: Pass) -> Node | None:
+    """`x * rsqrt(mean(x * x) + eps)`, as language models spell it."""
+    for x, root in (node.inputs, node.inputs[::-1]):
+        if root.op != Op.RSQRT or (total := root.inputs[0]).op != Op.ADD:
+            continue
+        for mean, constant in (total.inputs, total.inputs[::-1]):
+            if mean.op != Composite.MEAN or (eps := scalar_value(constant)) is None or eps < 0:
+                continue
+            if mean.inputs[0].op == Op.MUL and mean.inputs[0].inputs == (x, x):
+                return make(Composite.NORM, x, axes=mean.attrs["axes"], eps=eps, center=False)
+    return None

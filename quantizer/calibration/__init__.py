@@ -1,0 +1,1 @@
+"""What each tensor held on the calibration data, and the ranges that follow from it."""

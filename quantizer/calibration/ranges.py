@@ -1,0 +1,119 @@
+"""The range of each tensor, from calibration, with room for masks and for what was not seen."""
+
+import math
+
+import numpy as np
+
+from lowering.bounds import Bounds, Interval, hull
+from lowering.build import unbroadcast
+from quantizer.calibration.masks import mask_depths, ordinary_values
+from quantizer.calibration.statistics import Statistics, Summary
+from quantizer.grids import TYPES, Grid
+from tosa_ref import Array, Graph, Node
+from tosa_ref.ir.operators import VIEWS, Op
+
+_CLIPS = np.array([1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3], np.float32)
+# Clipping is riskier than the calibration data can show, so it must win clearly.
+_CLIPPING_WEIGHT = 4.0
+_MIN_VALUES_TO_CLIP = 1 << 14
+
+
+def headroom(count: int, bits: int) -> float:
+    """How far beyond the largest of `count` values to reach. With 16 bits, room is cheap."""
+    return 1 + float(count) ** -0.4 if bits == 8 else 2.0
+
+
+class Ranges:
+    """`assumed` is the range of whatever calibration did not see."""
+
+    def __init__(
+        self, graph: Graph, statistics: Statistics | None, assumed: Interval | None
+    ) -> None:
+        self.summaries = statistics.summaries if statistics else {}
+        self._assumed = assumed
+        self._bounds = Bounds()
+        self._ordinary = ordinary_values(graph)
+        observed = {node for node, summary in self.summaries.items() if summary.masked}
+        self.depths = mask_depths(graph, self._ordinary, observed, self.seen)
+        """For each tensor that may hold a mask, the magnitude that stands for it."""
+
+    def summary(self, node: Node) -> Summary | None:
+        while node not in self.summaries and node.op in VIEWS:
+            node = node.inputs[0]
+        return self.summaries.get(node)
+
+    def seen(self, node: Node) -> Interval | None:
+        """The least and greatest value seen, masks aside."""
+        if node.op == Op.GATHER and node.inputs[0].op == Op.CONST:
+            node = node.inputs[0]  # Any row of an embedding may come, seen or not.
+        if node.op == Op.CONST:
+            values = self.values(node, 0)
+            return float(values.min()), float(values.max())
+        summary = self.summary(node)
+        return (summary.low, summary.high) if summary else self._assumed
+
+    def values(self, constant: Node, depth: float) -> Array:
+        """A constant's elements, unrepeated, with its masks at plus or minus `depth`."""
+        values, (least, greatest) = unbroadcast(constant.array), self._ordinary[constant]
+        if least < values.min() and values.max() < greatest:
+            return values
+        values = np.where(values <= least, -depth, np.where(values >= greatest, depth, values))
+        return np.nan_to_num(values)
+
+    def with_masks(self, node: Node, interval: Interval) -> Interval:
+        depth = self.depths.get(node, 0)
+        return hull(interval, (-depth, depth))
+
+    def expected(self, node: Node, bits: int) -> Interval | None:
+        """What was seen, and as much more as is likely and possible."""
+        seen, summary = self.seen(node), self.summary(node)
+        if seen is None or node.op == Op.CONST:
+            return seen and self.with_masks(node, seen)
+        room = headroom(summary.count if summary else 1, bits)
+        least, greatest = self._bounds[node]
+        low, high = max(min(seen[0], 0) * room, least), min(max(seen[1], 0) * room, greatest)
+        return self.with_masks(node, (low, high))
+
+    def grid(self, node: Node, bits: int, clip: bool = False) -> Grid | None:
+        """The node's own grid. With `clip`, rare values give way to finer steps where that pays."""
+        if (interval := self.expected(node, bits)) is None:
+            return None
+        summary = self.summary(node)
+        grid = Grid.spanning(*interval, bits)
+        if summary is None or node in self.depths:
+            return grid
+        if summary.whole and 0 < grid.scale <= 1:
+            # Counts and masks stay exact.
+            scale = 1 / math.floor(1 / grid.scale)
+            zero_point = -128 - round(grid.span[0] / scale) if bits == 8 else 0
+            return Grid(TYPES[bits], scale, zero_point)
+        if clip and bits == 8:
+            return Grid.spanning(*clipped(summary, interval)[0], bits)
+        return grid
+
+
+def clipped(
+    summary: Summary, interval: Interval, spread: Array | float = 1.0, weights: Array | None = None
+) -> tuple[Interval, float]:
+    """The part of an interval that 8 bits hold with least error, and that mean squared error.
+
+    Each channel is divided by its `spread` first, and its error counts by its weight.
+    """
+    low, high = interval
+    share = np.float32(1) if weights is None else (weights / weights.mean()).astype(np.float32)
+    costs = np.zeros((2, len(_CLIPS)))
+    if summary.count < _MIN_VALUES_TO_CLIP:
+        costs[:, 1:] = math.inf
+    else:
+        sample, (tails, tail_share) = summary.sample, summary.tails
+        for rows, each in ((sample, 1 / sample.size), (tails, tail_share)):
+            rows = rows / spread
+            for side, (values, end) in enumerate(((-rows, -low), (rows, high))):
+                at = np.nonzero(values > end * _CLIPS[-1])
+                excess = np.maximum(values[at][:, None] - end * _CLIPS, 0)
+                counted = np.broadcast_to(share, values.shape)[at] @ np.square(excess)
+                costs[side] = np.maximum(costs[side], counted * each)
+    errors = np.square((high * _CLIPS - low * _CLIPS[:, None]) / 255) / 12
+    errors = errors + _CLIPPING_WEIGHT * (costs[0][:, None] + costs[1])
+    below, above = np.unravel_index(errors.argmin(), errors.shape)
+    return (low * float(_CLIPS[below]), high * float(_CLIPS[above])), float(errors.min())

@@ -1,0 +1,153 @@
+"""Calibration: runs the float IR on each batch, and keeps a bounded summary of every tensor."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowering.bounds import Interval
+from lowering.composites import Composite
+from quantizer.calibration.masks import ordinary_values
+from quantizer.calibration.patches import PatchStatistics, geometry
+from quantizer.precision import CalibrationError
+from tosa_ref import Array, Executor, Graph, Node
+from tosa_ref.ir.operators import CONVOLUTIONS, VIEWS, Op
+
+_KEPT_BATCHES = 16
+_KEPT_ELEMENTS = 1024
+
+
+def _tensor(x: Array) -> torch.Tensor:
+    return torch.from_numpy(x if x.flags.writeable and min(x.strides, default=0) >= 0 else x.copy())
+
+
+def _norm(x: Array, axes: tuple[int, ...], eps: float, center: bool) -> Array:
+    t = _tensor(x)
+    if center and axes == (x.ndim - 1,):
+        return torch.layer_norm(t, x.shape[-1:], eps=eps).numpy()
+    t = t - t.mean(axes, keepdim=True) if center else t
+    return (t * (t.square().mean(axes, keepdim=True) + eps).rsqrt()).numpy()
+
+
+def _pin(x: Array, scale: float, zero_point: int, low: int, high: int) -> Array:
+    return np.asarray(np.clip(np.rint(x / np.float32(scale)), low - zero_point, high - zero_point))
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    Composite.FUNCTION: lambda x, chain: chain(_tensor(x).numpy()),
+    Composite.MEAN: lambda x, axes: _tensor(x).mean(axes, keepdim=True).numpy(),
+    Composite.NORM: _norm,
+    Composite.SOFTMAX: lambda x, axis, log: (torch.log_softmax if log else torch.softmax)(
+        _tensor(x), axis
+    ).numpy(),
+    Composite.PIN: lambda x, **grid: np.asarray(_pin(x, **grid) * np.float32(grid["scale"])),
+    Composite.QUANTIZE: lambda x, **grid: np.asarray(
+        _pin(x, **grid) + grid["zero_point"], np.int32
+    ),
+}
+
+
+class Summary:
+    """What one tensor held, masks aside. Channels are along its last axis."""
+
+    def __init__(self, by_channel: bool, ordinary: Interval) -> None:
+        self.low, self.high = math.inf, -math.inf
+        self.count = self.batches = 0
+        self.masked = False
+        self.whole = True
+        """Whether every value seen in the sample was an integer."""
+        self.channel_low: Array | None = None
+        self.channel_high: Array | None = None
+        self._by_channel, self._ordinary = by_channel, ordinary
+        self._rows: list[Array] = []
+        self._extremes: list[Array] = []
+
+    def add(self, value: Array, random: np.random.Generator) -> None:
+        rows = value.reshape(-1, value.shape[-1]) if self._by_channel else value.reshape(-1, 1)
+        extremes = _extremes(rows)
+        low, high = float(extremes[0].min()), float(extremes[1].max())
+        least, greatest = self._ordinary
+        if not least < low <= high < greatest:
+            masks = (rows <= least) | (rows >= greatest)
+            self.masked |= bool(masks.any())
+            rows = np.where(masks | np.isnan(rows), np.float32(0), rows)
+            extremes = _extremes(rows)
+            low, high = float(extremes[0].min()), float(extremes[1].max())
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        if self._by_channel:
+            first = self.channel_low is None or self.channel_high is None
+            self.channel_low = extremes[0] if first else np.minimum(self.channel_low, extremes[0])  # type: ignore[arg-type]
+            self.channel_high = extremes[1] if first else np.maximum(self.channel_high, extremes[1])  # type: ignore[arg-type]
+        wanted = max(4, _KEPT_ELEMENTS // rows.shape[1])
+        sample = (
+            rows.copy() if len(rows) <= wanted else rows[random.integers(len(rows), size=wanted)]
+        )
+        self.whole = self.whole and low % 1 == high % 1 == 0 and not (sample % 1).any()
+        self.count += rows.size
+        self.batches += 1
+        # Every batch has the same chance of being among those that are kept.
+        if len(self._rows) < _KEPT_BATCHES:
+            self._rows.append(sample)
+            self._extremes.append(extremes)
+        elif (slot := int(random.integers(self.batches))) < _KEPT_BATCHES:
+            self._rows[slot], self._extremes[slot] = sample, extremes
+
+    @property
+    def sample(self) -> Array:
+        """Rows drawn at random."""
+        return np.concatenate(self._rows)
+
+    @property
+    def tails(self) -> tuple[Array, float]:
+        """Rows of extremes, which a random sample misses, and the share of values that each is."""
+        return np.concatenate(self._extremes), self.batches / len(self._extremes) / self.count
+
+
+def _extremes(rows: Array) -> Array:
+    if rows.shape[1] == 1:
+        return np.array([[rows.min()], [rows.max()]])
+    # NumPy reduces long rows much faster than short ones.
+    fold = math.gcd(len(rows), max(1, 1 << (1024 // rows.shape[1]).bit_length()))
+    long = rows.reshape(-1, fold * rows.shape[1])
+    return np.stack([long.min(0).reshape(fold, -1).min(0), long.max(0).reshape(fold, -1).max(0)])
+
+
+class Statistics:
+    def __init__(self, graph: Graph) -> None:
+        self.summaries: dict[Node, Summary] = {}
+        self.patches: dict[Any, PatchStatistics] = {}
+        self._executor = Executor(graph, KERNELS)
+        self._graph = graph
+        self._random = np.random.default_rng(0)
+        self._readers: dict[Node, list[PatchStatistics]] = {}
+        ordinary, outputs = ordinary_values(graph), set(graph.outputs)
+        for node in graph.nodes:
+            users = graph.users[node]
+            by_channel = any(
+                user.op == Composite.NORM or (user.op in CONVOLUTIONS and user.inputs[0] is node)
+                for user in users
+            )
+            # A view has its source's range, and a clamp decides that of what it alone reads.
+            clamped = node.op in CONVOLUTIONS and [user.op for user in users] == [Op.CLAMP]
+            needed = by_channel or node in outputs or not (clamped or node.op in VIEWS)
+            if needed and node.dtype.is_float and node.op != Op.CONST and node.results is None:
+                self.summaries[node] = Summary(by_channel, ordinary[node])
+            if (key := geometry(node, graph)) and key not in self.patches:
+                self.patches[key] = PatchStatistics(node)
+                self._readers.setdefault(node.inputs[0], []).append(self.patches[key])
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """Compute the graph's outputs in float, and take note of everything on the way."""
+        for node, value in zip(self._graph.inputs, inputs):
+            if node.dtype.is_float and np.isnan(value).any():
+                raise CalibrationError(f"has NaN in {node.name!r}")
+        with np.errstate(all="ignore"):
+            return self._executor.run(inputs, self._observe)
+
+    def _observe(self, node: Node, value: Array) -> None:
+        if (summary := self.summaries.get(node)) is not None:
+            summary.add(np.asarray(value), self._random)
+            for patches in self._readers.get(node, ()):
+                patches.add(value, self._random)

@@ -1,0 +1,1 @@
+"""Chooses each tensor's width, scale and zero point."""

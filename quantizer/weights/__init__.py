@@ -1,0 +1,1 @@
+"""Turns a layer's float weights into integers."""

@@ -1,0 +1,1 @@
+"""Runs graphs: the executor and its kernels."""

@@ -1,0 +1,46 @@
+"""How much work an operator is."""
+
+import math
+
+from tosa_ref.ir.dtypes import NARROW_FLOATS
+from tosa_ref.ir.nodes import Node
+from tosa_ref.ir.operators import POOLS, Op
+
+# A step is a few nanoseconds. Calling a kernel at all takes about this many.
+_STEPS_PER_CALL = 256
+_MACS_PER_STEP = 32
+# These take several passes, over scratch arrays of 64 bits.
+_SLOW = dict.fromkeys((Op.CAST, Op.CLZ, Op.INTDIV, Op.MUL, Op.REDUCE_SUM, Op.RESIZE), 4)
+_SLOW |= dict.fromkeys((Op.AVG_POOL2D, Op.FFT2D, Op.RFFT2D), 16)
+
+
+def macs(node: Node) -> int:
+    """The multiply-accumulates of a convolution or a matrix product."""
+    match node.op:
+        case Op.CONV2D | Op.CONV3D | Op.FULLY_CONNECTED:
+            return node.size * math.prod(node.inputs[1].shape[1:])
+        case Op.DEPTHWISE_CONV2D:
+            return node.size * math.prod(node.inputs[1].shape[:2])
+        case Op.TRANSPOSE_CONV2D:
+            return math.prod(node.inputs[0].shape[:3]) * node.inputs[1].size
+        case Op.MATMUL:
+            return node.size * node.inputs[0].shape[-1]
+    return 0
+
+
+def steps(node: Node) -> int:
+    """What `Limits.work` counts: the elements of the largest tensor, and any windows or sums."""
+    tensors = [v for v in (node, *node.inputs) if v.results is None]
+    passes = _SLOW.get(node.op, 1)
+    if any(v.dtype in NARROW_FLOATS for v in tensors):
+        passes += 3
+    if node.op in POOLS:
+        passes += sum(k // s for k, s in zip(node.attrs["kernel"], node.attrs["stride"]))
+    total = _STEPS_PER_CALL + passes * max((v.size for v in tensors), default=0)
+    if node.op == Op.TRANSPOSE_CONV2D:
+        total += 8 * _STEPS_PER_CALL * math.prod(node.inputs[1].shape[1:3])
+    if count := macs(node):
+        # BLAS is fast only where many channels share each window.
+        sharing = 1 if node.op == Op.DEPTHWISE_CONV2D else min(node.shape[-1], _MACS_PER_STEP)
+        total += count // sharing
+    return total

@@ -1,0 +1,238 @@
+"""Runs a graph from a plan that is made once."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tosa_ref.errors import TosaError, UnpredictableError
+from tosa_ref.interpreter import cost
+from tosa_ref.interpreter.binding import bind
+from tosa_ref.interpreter.fusion import Task, lookups
+from tosa_ref.interpreter.kernels import Kernel
+from tosa_ref.ir.dtypes import Array
+from tosa_ref.ir.nodes import Graph, Node, Variable
+from tosa_ref.ir.operators import CONSTANTS, Op
+from tosa_ref.ir.text import all_graphs, describe
+from tosa_ref.limits import DEFAULT_LIMITS, Limits
+
+Observer = Callable[[Node, Array], None]
+Clock = Callable[[Node, float], None]
+CustomKernels = Mapping[str | tuple[str, str], Kernel]
+
+
+class _Step(NamedTuple):
+    node: Node
+    kernel: Kernel
+    operands: tuple[int, ...]
+    result: int
+    freed: list[int]
+    stateful: bool
+
+
+class _Plan(NamedTuple):
+    """`slots` holds the constants, and has the inputs' places first."""
+
+    slots: list[Any]
+    steps: list[_Step]
+    outputs: list[int]
+
+
+@dataclass
+class _Run:
+    observe: Observer | None
+    clock: Clock | None
+    work_left: float
+    iterations: int = 0
+
+
+def evaluate(node: Node, *arrays: Array) -> Array:
+    """The value of one node, given those of its operands."""
+    try:
+        with np.errstate(all="ignore"):
+            value: Array = bind(node)(*arrays)
+    except TosaError as error:
+        raise type(error)(f"{describe(node)}: {error}") from None
+    return value if node.results is not None else np.asarray(value)
+
+
+class Executor:
+    """Runs any graph, verified or not. Results may be views of inputs and constants.
+
+    `kernels` adds or replaces kernels by operator name, and `custom` gives those of CUSTOM by
+    `operator_name` or `(domain_name, operator_name)`. `variables` holds the state between runs.
+    `work` is the most steps that a run may take.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        kernels: Mapping[str, Kernel] = {},
+        *,
+        version: str = "1.0",
+        limits: Limits = DEFAULT_LIMITS,
+        custom: CustomKernels | None = None,
+        work: float = math.inf,
+    ) -> None:
+        self.graph, self.kernels, self.custom = graph, kernels, custom or {}
+        self.version, self.limits, self.work = version, limits, work
+        self.declared: dict[str, Variable] = {
+            variable.name: variable
+            for inner in all_graphs(graph)
+            for node in inner.nodes
+            if isinstance(variable := node.attrs.get("variable"), Variable)
+        }
+        self.variables: dict[str, Array] = {}
+        self.reset()
+        self._costs: dict[Graph, int] = {}
+        self._bound: dict[Node, Kernel] = {}
+        self._plans: dict[tuple[Graph, bool], _Plan] = {}
+
+    def reset(self) -> None:
+        """Give each variable its initial value."""
+        self.variables.clear()
+        for name, variable in self.declared.items():
+            if variable.initial is not None:
+                self.variables[name] = np.array(variable.initial, variable.type.dtype.numpy)
+
+    def run(
+        self, inputs: Sequence[Array], observe: Observer | None = None, clock: Clock | None = None
+    ) -> list[Array]:
+        """`observe` is given every node's value, and `clock` the seconds that each one took."""
+        if len(inputs) != len(self.graph.inputs):
+            raise TosaError(f"the graph takes {len(self.graph.inputs)} inputs, not {len(inputs)}")
+        with np.errstate(all="ignore"):
+            return self._execute(self.graph, inputs, _Run(observe, clock, self.work))
+
+    def _execute(self, graph: Graph, inputs: Sequence[Array], run: _Run) -> list[Array]:
+        observe, clock = run.observe, run.clock
+        self._spend_work(graph, run)
+        key = (graph, bool(observe or clock))
+        plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(*key))
+        values = plan.slots.copy()
+        values[: len(inputs)] = inputs
+        if observe:
+            for node, value in zip(graph.inputs, inputs):
+                observe(node, value)
+        for node, kernel, operands, result, freed, stateful in plan.steps:
+            started = time.perf_counter() if clock else 0
+            try:
+                arrays = [values[slot] for slot in operands]
+                value = kernel(self, run, node, *arrays) if stateful else kernel(*arrays)
+            except TosaError as error:
+                raise type(error)(f"{describe(node)}: {error}") from None
+            except MemoryError:
+                raise TosaError(f"{describe(node)}: out of memory") from None
+            if clock:
+                clock(node, time.perf_counter() - started)
+            if node.results is None:
+                value = np.asarray(value)
+                if observe:
+                    observe(node, value)
+            values[result] = value
+            del arrays, value
+            for slot in freed:
+                values[slot] = None
+        return [values[slot] for slot in plan.outputs]
+
+    def _bind(self, node: Node) -> Kernel:
+        if node not in self._bound:
+            try:
+                self._bound[node] = _STATEFUL.get(node.op) or bind(node, self.kernels, self.version)
+            except TosaError as error:
+                raise TosaError(f"{describe(node)}: {error}") from None
+        return self._bound[node]
+
+    def _plan(self, graph: Graph, watched: bool) -> _Plan:
+        places = {node: place for place, node in enumerate(graph.nodes)}
+        slots: list[Any] = [None] * len(places)
+        replaced = {} if watched else lookups(graph, self._bind, self.kernels)
+        steps, last_use = [], {}
+        for node in graph.nodes[len(graph.inputs) :]:
+            if node.op in CONSTANTS and not watched:
+                slots[places[node]] = node.array
+                continue
+            task = replaced[node] if node in replaced else Task(node.operands, self._bind(node))
+            if task:
+                operands = tuple([places[operand] for operand in task.operands])
+                step = _Step(node, task.kernel, operands, places[node], [], node.op in _STATEFUL)
+                steps.append(step)
+                last_use.update(dict.fromkeys((*operands, step.result), step))
+        outputs = [places[node] for node in graph.outputs]
+        for slot in last_use.keys() - outputs:
+            last_use[slot].freed.append(slot)
+        return _Plan(slots, steps, outputs)
+
+    def _spend_work(self, graph: Graph, run: _Run) -> None:
+        if graph not in self._costs:
+            self._costs[graph] = sum(cost.steps(node) for node in graph.nodes if node.inputs)
+        run.work_left -= self._costs[graph]
+        if run.work_left < 0:
+            raise TosaError(
+                f"the run exceeds Limits.work, {self.limits.work}: it asks for far more "
+                "arithmetic than the sizes of the file and its inputs account for"
+            )
+
+    def _count_iteration(self, run: _Run) -> None:
+        run.iterations += 1
+        if run.iterations > self.limits.iterations:
+            raise TosaError(f"the run exceeds Limits.iterations, {self.limits.iterations}")
+
+    def _cond_if(self, run: _Run, node: Node, condition: Array, *arrays: Array) -> list[Array]:
+        self._count_iteration(run)
+        return self._execute(
+            node.attrs["then_graph" if condition.item() else "else_graph"], arrays, run
+        )
+
+    def _while_loop(self, run: _Run, node: Node, *arrays: Array) -> Sequence[Array]:
+        state: Sequence[Array] = arrays
+        self._count_iteration(run)
+        while self._execute(node.attrs["cond_graph"], state, run)[0].item():
+            self._count_iteration(run)
+            state = self._execute(node.attrs["body_graph"], state, run)
+        return state
+
+    def _read(self, run: _Run, node: Node) -> Array:
+        name = node.attrs["variable"].name
+        if name not in self.variables:
+            raise UnpredictableError(f"variable {name!r} is read before it has a value")
+        # A copy, so that no result is a view of an array that the caller put there.
+        value = np.array(self.variables[name], node.dtype.numpy)
+        if value.shape != node.shape:
+            raise TosaError(f"variable {name!r} must be {node.type}, but has shape {value.shape}")
+        return value
+
+    def _write(self, run: _Run, node: Node, *written: Array) -> None:
+        for value in written:
+            self.variables[node.attrs["variable"].name] = value.copy()
+
+    def _custom(self, run: _Run, node: Node, *arrays: Array) -> list[Array]:
+        domain, name = node.attrs["domain_name"], node.attrs["operator_name"]
+        kernel = self.custom.get((domain, name)) or self.custom.get(name)
+        if kernel is None:
+            raise TosaError(f"no kernel is registered for {name!r} of domain {domain!r}")
+        given = kernel(*arrays, implementation_attrs=node.attrs["implementation_attrs"])
+        values = [
+            np.array(value) for value in (given if isinstance(given, list | tuple) else [given])
+        ]
+        expected = [(dtype.numpy, shape) for dtype, shape in node.results or ()]
+        if [(value.dtype, value.shape) for value in values] != expected:
+            found = ", ".join(f"{value.dtype}{list(value.shape)}" for value in values)
+            wanted = ", ".join(map(str, node.results or ()))
+            raise TosaError(f"the kernel for {name!r} gave ({found}), but must give ({wanted})")
+        return values
+
+
+_STATEFUL: dict[str, Kernel] = {
+    Op.COND_IF: Executor._cond_if,
+    Op.WHILE_LOOP: Executor._while_loop,
+    Op.VARIABLE: Executor._write,
+    Op.VARIABLE_READ: Executor._read,
+    Op.VARIABLE_WRITE: Executor._write,
+    Op.CUSTOM: Executor._custom,
+}

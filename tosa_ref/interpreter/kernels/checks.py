@@ -1,0 +1,23 @@
+"""The conditions without which the specification leaves a result undefined."""
+
+from tosa_ref.errors import UnpredictableError
+from tosa_ref.ir.dtypes import Array, DType
+
+
+def require_range(values: Array, low: int, high: int, what: str) -> None:
+    least, greatest = extremes(values)
+    if least < low or greatest > high:
+        culprit = least if least < low else greatest
+        raise UnpredictableError(f"{what} {culprit} is outside the range {low} to {high}")
+
+
+def extremes(values: Array) -> tuple[int, int]:
+    if values.size <= 1:
+        return (int(values.item()),) * 2 if values.size else (0, 0)
+    return int(values.min()), int(values.max())
+
+
+def narrowed(values: Array, dtype: DType, what: str = "result") -> Array:
+    """Wide integers in a type that they must not overflow."""
+    require_range(values, *dtype.limits, f"{dtype} overflow: the {what}")
+    return values.astype(dtype.numpy, copy=False)

@@ -1,0 +1,1 @@
+"""The IR: types, operators, nodes and graphs, and their text form."""

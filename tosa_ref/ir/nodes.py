@@ -1,0 +1,183 @@
+"""The one IR: immutable nodes with TOSA 1.0 semantics, and graphs of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tosa_ref.ir.dtypes import Array, DType, Shape
+from tosa_ref.ir.operators import Op
+
+
+class TensorType(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class Origin(NamedTuple):
+    """A PyTorch node that an operator came from."""
+
+    node: str
+    op: str = ""
+    module: str = ""
+    file: str = ""
+    line: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A tensor that keeps its value between runs."""
+
+    name: str
+    type: TensorType
+    initial: Array | None
+
+
+_origins: ContextVar[tuple[Origin, ...]] = ContextVar("origins", default=())
+
+
+@contextmanager
+def originating(origins: tuple[Origin, ...]) -> Iterator[None]:
+    """Give these origins to every node that is built inside."""
+    token = _origins.set(origins)
+    try:
+        yield
+    finally:
+        _origins.reset(token)
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """An operator and its result. Only `name` and `origins` may change once it is built.
+
+    Operands that TOSA wants constant (zero points, shifts, shapes, tables) are in `attrs`.
+    Under EXT-DYNAMIC such an attribute may be a node, which `dynamic` then names.
+
+    An operator with a list of results has them in `results`, and no type of its own; RESULT nodes
+    pick them out. INPUT and RESULT are the only operators that TOSA does not have.
+    """
+
+    op: str
+    inputs: tuple[Node, ...]
+    attrs: Mapping[str, Any]
+    dtype: DType
+    shape: Shape
+    results: tuple[TensorType, ...] | None = None
+    dynamic: tuple[str, ...] = ()
+    name: str = ""
+    origins: tuple[Origin, ...] = field(default_factory=_origins.get)
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        """Every node that must be computed first."""
+        if not self.dynamic:
+            return self.inputs
+        return (*self.inputs, *(self.attrs[name] for name in self.dynamic))
+
+    @property
+    def array(self) -> Array:
+        """The value of a CONST."""
+        value: Array = self.attrs["value"]
+        return value
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.name + ' ' if self.name else ''}{self.type}>"
+
+
+def placeholder(name: str, dtype: DType, shape: Sequence[int]) -> Node:
+    """A graph input."""
+    return Node(Op.INPUT, (), {}, dtype, tuple(shape), name=name)
+
+
+def const(value: ArrayLike, dtype: DType) -> Node:
+    """A constant. An array of the right type is kept as it is, with its strides."""
+    array = np.asarray(value, dtype=dtype.numpy)
+    return Node(Op.CONST, (), {"value": array}, dtype, array.shape)
+
+
+def results(node: Node) -> tuple[Node, ...]:
+    """The results of an operator that has a list of them."""
+    return tuple(
+        Node(Op.RESULT, (node,), {"index": index}, *type_)
+        for index, type_ in enumerate(node.results or ())
+    )
+
+
+def ordered(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """The roots and all that they need, operands first, stopping short of `known` nodes."""
+    done: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            done[node] = None
+        elif node not in done and node not in known:
+            stack.append((node, True))
+            stack.extend((operand, False) for operand in reversed(node.operands))
+    return list(done)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A block of operators.
+
+    `effects` run even though no output needs them: variable writes, or, in a graph that was read
+    from a file, every operator in the file's order. `unsigned` names the inputs and outputs that a
+    TOSA 0.80 file declares as UINT8 or UINT16.
+    """
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    output_names: tuple[str, ...] = ()
+    effects: tuple[Node, ...] = ()
+    unsigned: frozenset[str] = frozenset()
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Every node, in the order of execution."""
+        return ordered((*self.inputs, *self.effects, *self.outputs))
+
+    @cached_property
+    def users(self) -> dict[Node, list[Node]]:
+        """The nodes that read each node, once for each reading."""
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for operand in node.operands:
+                users[operand].append(node)
+        return users
+
+    def mapped(self, transform: Callable[[Node, tuple[Node, ...]], Node]) -> Graph:
+        """A graph in which each node is `transform(node, its transformed inputs)`."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            new[node] = transform(node, tuple(new[operand] for operand in node.inputs))
+        return Graph(
+            tuple(new[node] for node in self.inputs),
+            tuple(new[node] for node in self.outputs),
+            self.output_names,
+            tuple(new[node] for node in self.effects),
+            self.unsigned,
+        )

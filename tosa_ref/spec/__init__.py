@@ -1,0 +1,1 @@
+"""What the specification allows: profiles, extensions, levels and the verifier."""

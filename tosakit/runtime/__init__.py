@@ -1,0 +1,1 @@
+"""Runs, saves and loads programs. Nothing here imports the compiler."""
