@@ -3,13 +3,17 @@ BIN := .venv/bin
 VELA_4 := .venv-vela4/bin/vela
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint conformance opinfo fuzz bench package-check
+.PHONY: demo test test-system lint conformance opinfo fuzz bench package-check
 
 demo: .venv/.runtime
 	$(BIN)/tosakit demo
 
 test: lint $(VELA_4)
-	OMP_NUM_THREADS=1 VELA_4=$(CURDIR)/$(VELA_4) $(BIN)/pytest -q -n auto
+	OMP_NUM_THREADS=1 VELA_4=$(CURDIR)/$(VELA_4) $(BIN)/pytest -q -n auto -m "not system"
+
+# These tests need the system packages that .ci/run installs.
+test-system: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto -m system
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

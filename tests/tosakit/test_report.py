@@ -15,6 +15,8 @@ from tests.tosakit.samples import HOSTILE, Accumulator, convnet, convolution_fil
 from tosakit.inspection import report
 from tosakit.inspection.summary import Inspected
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(scope="module")
 def browser():
