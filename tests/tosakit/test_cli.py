@@ -2,6 +2,7 @@ import importlib
 import json
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +15,8 @@ import tosa_ref
 import tosakit
 from tests.support import INT, U55, module_of, sqnr
 from tests.tosakit.samples import FIXTURES, Accumulator, convnet, file_of, ramp
-from tosa_ref import DType, make, placeholder
-from tosakit.cli.arrays import samples
+from tosa_ref import DType, Graph, make, placeholder
+from tosakit.cli.arrays import read_inputs, samples
 
 IMAGE = ramp(1, 2, 6, 6)
 A, B = np.arange(6.0).reshape(2, 3), np.ones((2, 3), np.float32)
@@ -77,6 +78,76 @@ def test_bad_arrays_are_named_and_nothing_is_lost(cli, subtraction, arguments, m
     Path("y.npz").write_bytes(b"earlier")
     assert message in cli("run", subtraction, *arguments.split(), "-o", "y.npz", status=1).err
     assert Path("y.npz").read_bytes() == b"earlier"
+
+
+def widening_file(dtype, unsigned=False, version="1.0"):
+    """A file that gives the values of its input as wider integers."""
+    x = placeholder("x", dtype, (2,))
+    if unsigned:
+        scaling = {"multiplier": 1 << 30, "shift": 30, "out_type": DType.INT16}
+        y = make("RESCALE", x, input_unsigned=True, **scaling)
+    else:
+        y = make("IDENTITY", x) if dtype is DType.INT32 else make("CAST", x, out_type=DType.INT32)
+    graph = Graph((x,), (y,), ("y",), unsigned=frozenset(["x"] if unsigned else []))
+    Path("widen.tosa").write_bytes(tosa_ref.write(graph, version))
+    return "widen.tosa"
+
+
+@pytest.mark.parametrize("given", ["u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8"])
+@pytest.mark.parametrize(
+    ("port", "low", "high"),
+    [
+        ((DType.INT8,), -128, 127),
+        ((DType.INT16,), -32768, 32767),
+        ((DType.INT32,), -(2**31), 2**31 - 1),
+        ((DType.INT8, True, "0.80"), 0, 255),
+    ],
+    ids=["int8", "int16", "int32", "uint8"],
+)
+def test_integers_reach_a_bare_file_with_their_values_or_are_refused(cli, port, low, high, given):
+    path, limits = widening_file(*port), np.iinfo(given)
+    fitting = [max(low, limits.min), min(high, limits.max)]
+    np.save("x.npy", np.array(fitting, given))
+    cli("run", path, "x.npy", "-o", "y.npy")
+    assert np.load("y.npy").tolist() == fitting
+    for value in (low - 1, high + 1):
+        if limits.min <= value <= limits.max:
+            np.save("x.npy", np.array([0, value], given))
+            assert f"from {low} to {high}" in cli("run", path, "x.npy", status=1).err
+
+
+def test_bytes_fit_an_int8_port_that_is_rescaled_as_unsigned(cli):
+    np.save("x.npy", np.array([0, 200], np.uint8))
+    cli("run", widening_file(DType.INT8, unsigned=True), "x.npy", "-o", "y.npy")
+    assert np.load("y.npy").tolist() == [0, 200]
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_damage_to_any_byte_of_an_npz_is_named_or_harmless(tmp_path, save):
+    path = tmp_path / "broken.npz"
+    save(path, A)
+    whole = path.read_bytes()
+    for at in range(len(whole)):
+        flipped = [whole[:at] + bytes([whole[at] ^ bits]) + whole[at + 1 :] for bits in (1, 255)]
+        for data in (whole[:at], *flipped):
+            path.write_bytes(data)
+            try:
+                array = read_inputs([str(path)], ["x"])["x"]
+            except ValueError as error:
+                assert "broken.npz" in str(error)
+            else:
+                np.testing.assert_array_equal(array, A)
+
+
+@pytest.mark.parametrize(("save", "path"), [(np.save, "broken.npy"), (np.savez, "broken.npz")])
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [(b"<f8", b"<f4"), (b"<f8", b"<,8"), (b"(9000", b"(1000"), (b",), }", b",(, }")],
+)
+def test_a_damaged_header_is_named(cli, subtraction, save, path, good, bad):
+    save(path, np.zeros(9000))
+    Path(path).write_bytes(Path(path).read_bytes().replace(good, bad, 1))
+    assert f"cannot read '{path}'" in cli("run", subtraction, "a.npy", path, status=1).err
 
 
 def test_run_a_program_with_timings(cli):
@@ -153,6 +224,26 @@ def test_compile_options_and_refusals(cli):
     assert "2 delegates, 1 operator on the host" in cli(*kept).out
     cli("compile", exported(convnet(), IMAGE), "-o", "out", "--nhwc")
     assert tosakit.load("out").delegates[0].inputs[0].shape == (1, 6, 6, 2)
+
+
+OTHER_WAYS_TO_SAVE = {
+    "state_dict": (lambda m, file: torch.save(m.state_dict(), file), "as torch.save writes"),
+    "module": (torch.save, "as torch.save writes"),
+    "old_format": (partial(torch.save, _use_new_zipfile_serialization=False), "torch.save writes"),
+    "script": (lambda m, file: torch.jit.save(torch.jit.script(m), file), "TorchScript"),
+    "trace": (lambda m, file: torch.jit.save(torch.jit.trace(m, ramp(2)), file), "TorchScript"),
+    "arrays": (lambda m, file: np.savez(file, A), "not a whole .pt2 file"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("name", OTHER_WAYS_TO_SAVE)
+def test_a_model_that_was_not_exported_is_named_for_what_it_is(cli, name):
+    save, found = OTHER_WAYS_TO_SAVE[name]
+    with open("model.pt2", "wb") as file:
+        save(nn.Linear(2, 2), file)
+    error = cli("compile", "model.pt2", "-o", "out", status=1).err
+    assert found in error and "torch.export.export(" in error and "corrupted" not in error
 
 
 def test_a_model_whose_output_class_must_be_imported(cli, monkeypatch):

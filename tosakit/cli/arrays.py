@@ -1,14 +1,19 @@
 """Arrays in NumPy's files, matched to a model's inputs."""
 
 import io
+import math
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from tosa_ref import Array, Shape
+from tosa_ref import Array, Graph, Node, Shape
+
+_ZIP_PREFIX = b"PK"
+# numpy.savez calls the arrays that it is given by position arr_0, arr_1 and so on.
+_UNNAMED_PREFIX = "arr_"
 
 
 def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
@@ -23,7 +28,8 @@ def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Arr
         if name and len(arrays) != 1:
             raise ValueError(f"{argument!r} names one input, but has {len(arrays)} arrays")
         for key, array in arrays.items():
-            unnamed = key.startswith("arr_") or (len(arrays) == len(names) == 1)
+            # The name of an only array, for an only input, does not matter.
+            unnamed = key.startswith(_UNNAMED_PREFIX) or (len(arrays) == len(names) == 1)
             if not name and key not in names and unnamed:
                 positional.append(array)
             else:
@@ -37,31 +43,47 @@ def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Arr
         if name in given:
             raise ValueError(f"input {name!r} is given twice")
         given[name] = array
-    waiting = [name for name in names if name not in given]
-    if len(positional) > len(waiting):
+    unfilled = [name for name in names if name not in given]
+    if len(positional) > len(unfilled):
         raise ValueError(f"{len(named) + len(positional)} arrays were given, but {takes}")
-    if missing := waiting[len(positional) :]:
+    if missing := unfilled[len(positional) :]:
         raise ValueError(f"input {missing[0]!r} is missing: {takes}")
-    given.update(zip(waiting, positional))
+    given.update(zip(unfilled, positional))
     return {name: given[name] for name in names}
 
 
 def _load(path: str) -> dict[str, Array]:
     with open(path, "rb") as file:
-        if not file.peek().startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
+        if not file.peek().startswith((np.lib.format.MAGIC_PREFIX, _ZIP_PREFIX)):
             raise ValueError(f"{path!r} is not a .npy or .npz file: write it with numpy.save")
         try:
-            loaded = np.load(file, allow_pickle=False)
-            arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        except (ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise ValueError(f"cannot read {path!r} as arrays of numbers: {error}") from None
+            arrays = _read_whole(file)
+        # Damage can raise nearly anything, from zipfile, a decompressor or Python's own parser.
+        except Exception as error:
+            cause = str(error) or type(error).__name__
+            raise ValueError(f"cannot read {path!r} as arrays of numbers: {cause}") from None
     if not all(isinstance(a, np.ndarray) and a.dtype.kind in "biufc" for a in arrays.values()):
         raise ValueError(f"{path!r} holds something other than arrays of numbers")
     return {k: np.asarray(a, a.dtype.newbyteorder("="), order="C") for k, a in arrays.items()}
 
 
+def _read_whole(file: BinaryIO) -> dict[str, Array]:
+    """NumPy reads only as far as a header says, so a damaged header could give wrong values."""
+    loaded = np.load(file, allow_pickle=False)
+    if isinstance(loaded, np.ndarray):
+        if file.read(1):
+            raise ValueError("it is damaged, or holds several arrays; use numpy.savez for several")
+        return {f"{_UNNAMED_PREFIX}0": loaded}
+    if damaged := loaded.zip.testzip():
+        raise ValueError(f"its member {damaged!r} is damaged")
+    return dict(loaded)
+
+
 def samples(arrays: Mapping[str, Array], shapes: Sequence[Shape]) -> list[tuple[Array, ...]]:
-    """Input tuples from arrays that stack them on a new first axis, or batch them on the first."""
+    """Split calibration data into tuples of inputs that have the given shapes.
+
+    For an input of shape [B, C], an array may have the shape [N, B, C], [N, C] or [B, C].
+    """
     columns = []
     for (name, array), shape in zip(arrays.items(), shapes):
         if array.ndim and array.size and array.shape[1:] == shape:
@@ -70,7 +92,8 @@ def samples(arrays: Mapping[str, Array], shapes: Sequence[Shape]) -> list[tuple[
             columns.append(array[None])
         elif shape and array.size and array.ndim == len(shape) and array.shape[1:] == shape[1:]:
             # The last batch is filled up with the first samples.
-            columns.append(np.resize(array, (-(-len(array) // shape[0]), *shape)))
+            batches = math.ceil(len(array) / shape[0])
+            columns.append(np.resize(array, (batches, *shape)))
         else:
             forms = [", ".join(map(str, ("N", *tail))) for tail in (shape, shape[1:])]
             raise ValueError(
@@ -88,15 +111,40 @@ def to_tensor(name: str, array: Array, dtype: Any) -> Any:
     import torch
 
     given = torch.from_numpy(np.array(array))
-    tensor = given.to(dtype)
-    if (given.is_floating_point(), given.is_complex()) != (
-        dtype.is_floating_point,
-        dtype.is_complex,
+    if (
+        given.is_floating_point() != dtype.is_floating_point
+        or given.is_complex() != dtype.is_complex
     ):
         raise ValueError(f"input {name!r} is {array.dtype}, but the model takes {dtype}")
+    tensor = given.to(dtype)
     if array.dtype.kind in "iu" and not np.array_equal(tensor.numpy(), array):
         raise ValueError(f"input {name!r} has values outside the range of {dtype}")
     return tensor
+
+
+def to_port(array: Array, port: Node, graph: Graph) -> Array:
+    """An array for an input of a bare file. Integers keep their values, and must fit the port.
+
+    `Model.run` would take a uint8 of 200 as a bit pattern, and so as the int8 -56.
+    """
+    if array.dtype.kind not in "iu" or not port.dtype.is_int or not array.size:
+        return array
+    # TOSA 1.0 has no unsigned types: a RESCALE says that it reads its input as unsigned.
+    readers = graph.users[port]
+    read_as_unsigned = bool(readers) and all(node.attrs.get("input_unsigned") for node in readers)
+    if port.name in graph.unsigned or (read_as_unsigned and array.min() >= 0):
+        low, high = 0, 2**port.dtype.bits - 1
+        type_name, storage = f"u{port.dtype}", np.dtype(f"u{port.dtype.numpy.itemsize}")
+    else:
+        low, high = port.dtype.limits
+        type_name, storage = str(port.dtype), port.dtype.numpy
+    least, greatest = int(array.min()), int(array.max())
+    if least < low or greatest > high:
+        raise ValueError(
+            f"input {port.name!r} has values from {least} to {greatest}, but the file takes "
+            f"{type_name}, from {low} to {high}: quantize the data for this port first"
+        )
+    return array.astype(storage).view(port.dtype.numpy)
 
 
 def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -2,13 +2,14 @@
 
 import logging
 import os
+import pickle
 import zipfile
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
@@ -110,10 +111,31 @@ def _precision(argument: str) -> tuple[str, int | str]:
     return path, bits if bits == "float" else int(bits)
 
 
+def _check_is_exported(path: Path, file: BinaryIO) -> None:
+    """Name what PyTorch's other ways of saving wrote, which torch.export.load calls corrupted."""
+    is_pickle = file.read(1) == pickle.PROTO
+    try:
+        # PyTorch puts all the members of an archive in one folder.
+        members = {name.split("/", 1)[-1] for name in zipfile.ZipFile(file).namelist()}
+    except zipfile.BadZipFile:
+        members = set()
+    if "constants.pkl" in members:
+        found = "holds TorchScript, from torch.jit.save"
+    elif "data.pkl" in members or is_pickle:
+        found = "holds weights or a pickled module, as torch.save writes"
+    elif members.isdisjoint({"archive_format", "serialized_exported_program.json"}):
+        found = "is not a whole .pt2 file"
+    else:
+        return
+    raise ValueError(
+        f"'{path}' {found}. Export the model in Python: "
+        "torch.export.save(torch.export.export(model, example), 'model.pt2')"
+    )
+
+
 def _load(path: Path) -> "ExportedProgram":
     with path.open("rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise ValueError(f"'{path}' is not a whole .pt2 file, as torch.export.save writes")
+        _check_is_exported(path, file)
         import torch
 
         import lowering  # noqa: F401  (registers the operators of quantized models)

@@ -6,10 +6,13 @@ from pathlib import Path
 
 import click
 
+# click does not check the path, so that a failure to open it is reported like any other error.
 PATH = click.Path(path_type=Path, readable=False)
 
 
-def _import(context: click.Context, option: click.Parameter, modules: tuple[str, ...]) -> None:
+def _import_modules(
+    context: click.Context, option: click.Parameter, modules: tuple[str, ...]
+) -> None:
     for module in modules:
         sys.path.append(".")  # An installed script does not look in the current folder.
         import_module(module)
@@ -27,7 +30,7 @@ imports = click.option(
     "--import",
     multiple=True,
     metavar="MODULE",
-    callback=_import,
+    callback=_import_modules,
     expose_value=False,
     help="First import a module that defines custom operators or output classes.",
 )

@@ -10,13 +10,15 @@ import tosa_ref
 from tosa_ref import Array, Node
 from tosa_ref.ir.text import describe
 from tosakit.cli import options
-from tosakit.cli.arrays import read_inputs, to_tensor, write_outputs
+from tosakit.cli.arrays import read_inputs, to_port, to_tensor, write_outputs
 from tosakit.cli.options import PATH
 from tosakit.cli.terminal import say, table, working
 from tosakit.inspection.summary import type_text
 
 _SLOWEST_SHOWN = 15
+_VALUES_SHOWN = 6
 Results = tuple[dict[str, Array], dict[Node, float]]
+"""The outputs by name, and the seconds that each operator took, if the run was timed."""
 
 
 @click.command()
@@ -37,10 +39,9 @@ def run(path: Path, inputs: tuple[str, ...], output: Path | None, timings: bool)
       tosakit run out ids=tokens.npy mask=mask.npy -o y.npz
       tosakit run model.tosa inputs.npz --timings
     """
+    runner = _run_program if path.is_dir() else _run_file
     with working(f"Running {path}"):
-        outputs, seconds = (_run_program if path.is_dir() else _run_file)(
-            path, list(inputs), timings
-        )
+        outputs, seconds = runner(path, list(inputs), timings)
     if output:
         write_outputs(output, outputs)
     table((name, f"{a.dtype}{list(a.shape)}", _preview(a)) for name, a in outputs.items())
@@ -52,7 +53,10 @@ def run(path: Path, inputs: tuple[str, ...], output: Path | None, timings: bool)
 
 def _run_file(path: Path, arguments: list[str], timed: bool) -> Results:
     model = tosa_ref.load(path)
-    inputs = read_inputs(arguments, list(model.inputs))
+    arrays = read_inputs(arguments, list(model.inputs))
+    inputs = {
+        port.name: to_port(arrays[port.name], port, model.graph) for port in model.graph.inputs
+    }
     outputs = model.run(inputs)
     return outputs, model.trace(inputs, keep=()).seconds if timed else {}
 
@@ -81,13 +85,14 @@ def _run_program(path: Path, arguments: list[str], timed: bool) -> Results:
     def to_array(value: object) -> Array:
         if not isinstance(value, torch.Tensor):
             return np.asarray(value)
+        # NumPy has no bfloat16 or float8, so those are given as float32.
         in_numpy = not value.is_floating_point() or value.dtype in (torch.half, torch.double)
         return (value if in_numpy else value.float()).numpy(force=True)
 
     results = program(*args, **kwargs)
     leaves = pytree.tree_leaves(results)
-    keyed = isinstance(results, dict) and not any(map(_is_container, results.values()))
-    names = list(map(str, results)) if keyed else [f"output_{i}" for i in range(len(leaves))]
+    is_flat_dict = isinstance(results, dict) and not any(map(_is_container, results.values()))
+    names = list(map(str, results)) if is_flat_dict else [f"output_{i}" for i in range(len(leaves))]
     return {name: to_array(v) for name, v in zip(names, leaves) if v is not None}, seconds
 
 
@@ -96,28 +101,27 @@ def _is_container(value: object) -> bool:
 
 
 def _preview(array: Array) -> str:
-    values = [f"{v:.5g}" if array.dtype.kind == "f" else str(v) for v in array.flat[:6]]
+    values = [f"{v:.5g}" if array.dtype.kind == "f" else str(v) for v in array.flat[:_VALUES_SHOWN]]
     return " ".join(values + ["..."] * (array.size > len(values)))
 
 
 def _show_timings(seconds: dict[Node, float]) -> None:
     total = sum(seconds.values())
 
-    def spent(time: float) -> tuple[str, str]:
+    def time_and_share(time: float) -> tuple[str, str]:
         return f"{time * 1000:.3f}", f"{time / total:.1%}"
 
     counts = Counter(node.op for node in seconds)
     by_kind = {op: sum(time for node, time in seconds.items() if node.op == op) for op in counts}
     kinds = sorted(by_kind, key=by_kind.__getitem__, reverse=True)
-    rows = [(*spent(by_kind[op]), counts[op], op) for op in kinds]
+    rows = [(*time_and_share(by_kind[op]), counts[op], op) for op in kinds]
     say()
-    table(
-        [*rows, (*spent(total), len(seconds), "all")], ("ms", "share", "count", "kind"), (0, 1, 2)
-    )
+    rows.append((*time_and_share(total), len(seconds), "all"))
+    table(rows, ("ms", "share", "count", "kind"), right=(0, 1, 2))
     slowest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_SLOWEST_SHOWN]
     say()
     table(
-        [(*spent(seconds[node]), type_text(node), describe(node)) for node in slowest],
+        [(*time_and_share(seconds[node]), type_text(node), describe(node)) for node in slowest],
         ("ms", "share", "result", "slowest operators"),
-        (0, 1),
+        right=(0, 1),
     )

@@ -1,4 +1,7 @@
-"""Output that is styled on a terminal and plain in a pipe. Names from files stay text."""
+"""Output that is styled on a terminal and plain in a pipe.
+
+Names come from users' files, so their control characters are escaped and no markup is read.
+"""
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -16,19 +19,20 @@ def _console(stderr: bool = False) -> Console:
 
 
 def say(text: object = "", style: str = "", stderr: bool = False) -> None:
-    """Print a text whose line breaks are our own."""
+    """Print a text, keeping its line breaks. For a name from a file, use `line`."""
     lines = "\n".join(map(printable, str(text).split("\n")))
     _console(stderr).print(Text(lines, style))
 
 
 def line(text: str, style: str = "") -> None:
+    """Print a text on one line, escaping any line breaks in it."""
     say(printable(text), style)
 
 
 def table(
     rows: Iterable[Sequence[Any]], header: Sequence[str] = (), right: Sequence[int] = ()
 ) -> None:
-    """Print columns, of which those in `right` are aligned right. No cell is cut or wrapped."""
+    """Print rows without cutting or wrapping. `right` has the indices of right-aligned columns."""
     cells = [
         [printable(str(cell)) for cell in row] for row in ([header, *rows] if header else rows)
     ]
@@ -46,7 +50,7 @@ def table(
 
 
 def working(doing: str) -> AbstractContextManager[object]:
-    """A spinner, if a person is watching."""
+    """Show a spinner while the block runs, if stderr is a terminal."""
     return _console(stderr=True).status(Text(printable(doing)))
 
 
