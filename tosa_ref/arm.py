@@ -15,12 +15,16 @@ from tosa_ref.ir.dtypes import NOT_IN_NUMPY, Array, DType
 from tosa_ref.spec.target import Target
 from tosa_ref.wire.reader import read
 
+# The reference model exits with this status when the specification leaves a result undefined.
+_UNPREDICTABLE_STATUS = 1
+_LOG_LINES, _LOG_LINE_LENGTH = 12, 400
+
 
 def available() -> bool:
     return importlib.util.find_spec("tosa_tools") is not None
 
 
-def _call(tool: str, *arguments: str, folder: str, timeout: float) -> None:
+def _run_tool(tool: str, *arguments: str, folder: str, timeout: float) -> None:
     spec = importlib.util.find_spec("tosa_tools")
     if spec is None or not spec.submodule_search_locations:
         raise ModuleNotFoundError(f"{tool} is part of Arm's tools: pip install tosa-tools")
@@ -36,10 +40,9 @@ def _call(tool: str, *arguments: str, folder: str, timeout: float) -> None:
         timeout=timeout,
     )
     if done.returncode:
-        unpredictable = done.returncode == 1 and tool == "tosa_reference_model"
-        log = "\n".join(
-            line[:400] for line in (done.stdout + done.stderr).strip().splitlines()[:12]
-        )
+        unpredictable = done.returncode == _UNPREDICTABLE_STATUS and tool == "tosa_reference_model"
+        lines = (done.stdout + done.stderr).strip().splitlines()[:_LOG_LINES]
+        log = "\n".join(line[:_LOG_LINE_LENGTH] for line in lines)
         raise (UnpredictableError if unpredictable else TosaError)(
             f"Arm's {tool} refused the file (exit {done.returncode}):\n{log}"
         )
@@ -48,7 +51,7 @@ def _call(tool: str, *arguments: str, folder: str, timeout: float) -> None:
 def run_reference_model(
     tosa: bytes, inputs: Mapping[str, ArrayLike], *, level: str = "8k", timeout: float = 600
 ) -> dict[str, Array]:
-    """Run a file on Arm's reference model. The arrays are those of `Model.run`."""
+    """Run a file on Arm's reference model. It takes and gives arrays as `Model.run` does."""
     file = read(tosa, level=level)
     if file.version != "1.0":
         raise TosaError(f"Arm's reference model reads TOSA 1.0, but the file is {file.version}")
@@ -78,16 +81,17 @@ def run_reference_model(
             "--tosa_level",
             "EIGHTK" if level == "8k" else "NONE",
         ]
-        _call("tosa_reference_model", *options, folder=folder, timeout=timeout)
+        _run_tool("tosa_reference_model", *options, folder=folder, timeout=timeout)
         if not all(Path(folder, result).exists() for result in results):
             raise TosaError("Arm's tosa_reference_model left an output unwritten")
         return {
-            name: _plain(np.load(Path(folder, result)), node.dtype).reshape(node.shape)
+            name: _as_result(np.load(Path(folder, result)), node.dtype).reshape(node.shape)
             for name, node, result in zip(graph.output_names, graph.outputs, results)
         }
 
 
-def _plain(value: Array, dtype: DType) -> Array:
+def _as_result(value: Array, dtype: DType) -> Array:
+    """Convert an output as `Model.run` would. Some types come from the tool as raw bytes."""
     if dtype in NOT_IN_NUMPY:
         return value if value.dtype == np.float32 else value.view(dtype.numpy).astype(np.float32)
     return value.view(dtype.numpy) if value.dtype.kind == "V" else value.astype(dtype.numpy)
@@ -107,11 +111,11 @@ def check_profile(tosa: bytes, target: Target | str, *, timeout: float = 600) ->
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.tosa").write_bytes(tosa)
         translate = ["--deserialize", "model.tosa", "-o", "model.mlir"]
-        _call("tosa-translate", *translate, folder=folder, timeout=timeout)
+        _run_tool("tosa-translate", *translate, folder=folder, timeout=timeout)
         passes = [
             f"--tosa-attach-target={' '.join(options)}",
             "--tosa-validate=strict-op-spec-alignment",
         ]
-        _call(
+        _run_tool(
             "tosa-opt", "model.mlir", "-o", "checked.mlir", *passes, folder=folder, timeout=timeout
         )

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Limits:
-    """Each is checked before the memory or time is spent.
+    """Each limit is checked before the memory or time is spent.
 
     tensor_bytes: the size of any one tensor that an operator computes.
     live_bytes: the size of all computed tensors that are needed at the same moment.
     nesting: how deep COND_IF and WHILE_LOOP may nest.
-    iterations: the loop iterations and branches of one run, all together.
-    work: the steps of one run, each about one element's arithmetic, beyond those that the sizes
-        of the file and its inputs account for.
+    iterations: the total number of loop iterations and branches in one run.
+    work: the steps that one run may take, where a step is about one element's arithmetic. A model
+        is also allowed steps in proportion to the size of its file times that of its inputs.
     """
 
     tensor_bytes: int = 1 << 30

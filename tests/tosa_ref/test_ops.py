@@ -7,6 +7,7 @@ import tosa_ref
 from tests.tosa_ref.building import PLAIN_WINDOW, countdown, graph_of, needs_arm, nested, tensor
 from tosa_ref import (
     DType,
+    Op,
     Origin,
     Target,
     TosaError,
@@ -16,9 +17,11 @@ from tosa_ref import (
     objection,
     originating,
     requirements,
+    results,
     supports,
     verify,
 )
+from tosa_ref.ir.text import all_graphs
 
 FP, INT = Target.parse("TOSA-1.0+FP"), Target.parse("TOSA-1.0+INT")
 IMAGE, MATRIX = tensor(DType.FP32, 1, 4, 4, 8), tensor(DType.FP32, 2, 3)
@@ -84,6 +87,31 @@ def test_a_composite_runs_with_its_kernel_but_no_target_takes_it():
         tosa_ref.write(graph)
     with pytest.raises(ValueError, match="ADD is a TOSA operator"):
         tosa_ref.define("ADD", lambda x: x.type)
+
+
+def test_an_operator_given_by_name_becomes_a_member_of_the_enum():
+    node = make("CLAMP", MATRIX, min_val=0, max_val=6)
+    assert node.op is Op.CLAMP and node.op == "CLAMP"
+
+
+@pytest.mark.parametrize("version", ["1.0", "0.80"])
+def test_nodes_read_from_a_file_hold_members_of_the_enum(version):
+    graphs = [
+        graph_of(make("RESHAPE", conv(), shape=[32])),
+        graph_of(*results(countdown(tensor(DType.INT32)))),
+    ]
+    read = [tosa_ref.load(tosa_ref.write(graph, version)).graph for graph in graphs]
+    ops = [node.op for graph in read for inner in all_graphs(graph) for node in inner.nodes]
+    assert {Op.INPUT, Op.CONST, Op.CONV2D, Op.WHILE_LOOP, Op.RESULT} <= set(ops)
+    assert {type(op) for op in ops} == {Op}
+
+
+def test_a_composite_takes_only_what_its_inference_does():
+    tosa_ref.define("TEST_SHIFT", lambda x, *, by: x.type)
+    assert make("TEST_SHIFT", WORDS, by=1).type == WORDS.type
+    for inputs, attrs in [([], {"by": 1}), ([WORDS] * 2, {"by": 1}), ([WORDS], {"to": 1})]:
+        with pytest.raises(TosaError, match="TEST_SHIFT: wrong operands or attributes"):
+            make("TEST_SHIFT", *inputs, **attrs)
 
 
 def test_int64_runs_but_no_target_takes_it():

@@ -1,4 +1,4 @@
-"""How much work an operator is."""
+"""Estimates of the work that an operator takes, for summaries and for `Limits.work`."""
 
 import math
 
@@ -9,9 +9,15 @@ from tosa_ref.ir.operators import POOLS, Op
 # A step is a few nanoseconds. Calling a kernel at all takes about this many.
 _STEPS_PER_CALL = 256
 _MACS_PER_STEP = 32
-# These take several passes, over scratch arrays of 64 bits.
-_SLOW = dict.fromkeys((Op.CAST, Op.CLZ, Op.INTDIV, Op.MUL, Op.REDUCE_SUM, Op.RESIZE), 4)
-_SLOW |= dict.fromkeys((Op.AVG_POOL2D, Op.FFT2D, Op.RFFT2D), 16)
+# How many passes over their data the slower kernels make. The others make one.
+_PASSES: dict[str, int] = dict.fromkeys(
+    (Op.CAST, Op.CLZ, Op.INTDIV, Op.MUL, Op.REDUCE_SUM, Op.RESIZE), 4
+)
+_PASSES |= dict.fromkeys((Op.AVG_POOL2D, Op.FFT2D, Op.RFFT2D), 16)
+# Narrow floats are converted to float32 and back.
+_NARROW_FLOAT_PASSES = 3
+# A transposed convolution loops over its kernel's positions, with this many NumPy calls for each.
+_CALLS_PER_KERNEL_POSITION = 8
 
 
 def macs(node: Node) -> int:
@@ -29,18 +35,18 @@ def macs(node: Node) -> int:
 
 
 def steps(node: Node) -> int:
-    """What `Limits.work` counts: the elements of the largest tensor, and any windows or sums."""
+    """The steps that `Limits.work` counts: passes over the largest tensor, and any products."""
     tensors = [v for v in (node, *node.inputs) if v.results is None]
-    passes = _SLOW.get(node.op, 1)
+    passes = _PASSES.get(node.op, 1)
     if any(v.dtype in NARROW_FLOATS for v in tensors):
-        passes += 3
+        passes += _NARROW_FLOAT_PASSES
     if node.op in POOLS:
         passes += sum(k // s for k, s in zip(node.attrs["kernel"], node.attrs["stride"]))
     total = _STEPS_PER_CALL + passes * max((v.size for v in tensors), default=0)
     if node.op == Op.TRANSPOSE_CONV2D:
-        total += 8 * _STEPS_PER_CALL * math.prod(node.inputs[1].shape[1:3])
+        total += _CALLS_PER_KERNEL_POSITION * _STEPS_PER_CALL * math.prod(node.inputs[1].shape[1:3])
     if count := macs(node):
         # BLAS is fast only where many channels share each window.
-        sharing = 1 if node.op == Op.DEPTHWISE_CONV2D else min(node.shape[-1], _MACS_PER_STEP)
-        total += count // sharing
+        macs_per_step = 1 if node.op == Op.DEPTHWISE_CONV2D else min(node.shape[-1], _MACS_PER_STEP)
+        total += count // macs_per_step
     return total

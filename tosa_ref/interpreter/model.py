@@ -18,7 +18,8 @@ from tosa_ref.spec.verifier import nesting, requirements, verify
 from tosa_ref.wire.reader import File, read
 from tosa_ref.wire.source import Source
 
-_LEAST_INPUTS = 256
+# Added to the count of input elements, so that a model with tiny inputs may still do some work.
+_EXTRA_INPUT_ELEMENTS = 256
 
 
 class Trace(NamedTuple):
@@ -60,8 +61,10 @@ class Model:
         self.outputs = {
             name: node.type for name, node in zip(self.graph.output_names, self.graph.outputs)
         }
-        # A real model's work grows with its weights times its inputs; a damaged one's need not.
-        work = limits.work + file.size * (_LEAST_INPUTS + sum(v.size for v in self.graph.inputs))
+        # A real model's work grows with its weights times its inputs, so that much is allowed.
+        # The limit then stops only a small file that asks for far more, such as an endless loop.
+        input_elements = sum(node.size for node in self.graph.inputs)
+        work = limits.work + file.size * (_EXTRA_INPUT_ELEMENTS + input_elements)
         self._executor = Executor(
             self.graph, version=self.version, limits=limits, custom=custom, work=work
         )
@@ -77,7 +80,7 @@ class Model:
 
     @property
     def requirements(self) -> Target:
-        """The least target that takes this model."""
+        """The target with the fewest profiles and extensions that can run this model."""
         return requirements(self.graph, self.version)
 
     def reset(self) -> None:
@@ -121,42 +124,48 @@ class Model:
             raise TosaError(f"{error}; the model takes {ports or 'no inputs'}") from None
 
     def _results(self, values: list[Array], arguments: list[Array]) -> dict[str, Array]:
-        """Copy each result unless it is the whole of an array that nothing else can reach."""
-        taken = {id(_owner(array)) for array in arguments}
+        """Name the results, and copy any that might share memory with something else."""
+        used_memory = {id(_owner(array)) for array in arguments}
         results = {}
         for name, node, value in zip(self.graph.output_names, self.graph.outputs, values):
             owner = _owner(value)
             whole = owner.flags.owndata and owner.nbytes == value.nbytes and value.flags.writeable
-            results[name] = self._result(name, node.dtype, value, not whole or id(owner) in taken)
-            taken.add(id(owner))
+            results[name] = self._result(
+                name, node.dtype, value, not whole or id(owner) in used_memory
+            )
+            used_memory.add(id(owner))
         return results
 
     def _result(self, name: str, dtype: DType, value: Array, copy: bool = True) -> Array:
         if name in self.graph.unsigned:
             value = value.view(f"u{value.itemsize}")
-        plain = np.float32 if dtype in NOT_IN_NUMPY else value.dtype
+        result_type = np.float32 if dtype in NOT_IN_NUMPY else value.dtype
         with np.errstate(invalid="ignore"):
-            return value.astype(plain, order="C", copy=copy)
+            return value.astype(result_type, order="C", copy=copy)
 
 
 def _owner(array: Array) -> Array:
+    """The array whose memory a view uses."""
     return array.base if isinstance(array.base, np.ndarray) else array
 
 
 def _argument(name: str, type_: TensorType, given: ArrayLike) -> Array:
-    """Floats are rounded to the input's type. Integers must fit it, or be its unsigned twin."""
+    """Convert an array to an input's type. Floats are rounded, and integers must fit.
+
+    A uint8 for an int8 input, or a uint16 for an int16 one, is used_memory as a bit pattern.
+    """
     dtype = type_.dtype
     try:
         value = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
         raise TosaError(f"input {name!r} is not an array ({error})") from None
     kind = "f" if any(value.dtype == t.numpy for t in NOT_IN_NUMPY) else value.dtype.kind
-    kinds = "f" if dtype.is_float else "b" if dtype is DType.BOOL else "iu"
-    if value.shape != type_.shape or kind not in kinds:
+    allowed_kinds = "f" if dtype.is_float else "b" if dtype is DType.BOOL else "iu"
+    if value.shape != type_.shape or kind not in allowed_kinds:
         raise TosaError(f"input {name!r} is {value.dtype}{list(value.shape)}")
     if dtype in (DType.INT8, DType.INT16) and value.dtype == f"u{dtype.bits // 8}":
         return value.view(dtype.numpy)
-    if kinds == "iu" and value.size and (kind, 8 * value.itemsize) != ("i", dtype.bits):
+    if allowed_kinds == "iu" and value.size and (kind, 8 * value.itemsize) != ("i", dtype.bits):
         low, high = dtype.limits
         if int(value.min()) < low or int(value.max()) > high:
             raise TosaError(f"input {name!r} has values outside the range of {dtype}")
@@ -171,6 +180,7 @@ def _check_limits(graph: Graph, limits: Limits) -> None:
         raise TosaError(f"control flow nests deeper than Limits.nesting, {limits.nesting}")
     for inner in all_graphs(graph):
         readers = {node: len(users) for node, users in inner.users.items()}
+        # An output stays live to the end, so its count of readers must never reach zero.
         readers.update(dict.fromkeys(inner.outputs, -1))
         sizes: dict[Node, int] = {}
         live = 0

@@ -12,7 +12,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 
 class DType(Enum):
-    """An element type. No file holds INT64: it lives only until the compiler narrows it."""
+    """An element type. INT64 is not TOSA's: the compiler narrows it before it writes a file."""
 
     BOOL = ("bool", 1, np.bool_)
     INT4 = ("int4", 4, np.int8)
@@ -39,7 +39,7 @@ class DType(Enum):
         return self.label
 
     __repr__ = __str__
-    # Enum's own hash is written in Python, and types are looked up in tables all the time.
+    # Types are dict keys in hot loops, and Enum's own hash is slow because it is written in Python.
     __hash__ = object.__hash__
 
     @property
@@ -49,4 +49,5 @@ class DType(Enum):
 
 
 NOT_IN_NUMPY = (DType.BF16, DType.FP8E4M3, DType.FP8E5M2)
+"""The types that need ml_dtypes, and that a model therefore gives as float32."""
 NARROW_FLOATS = (DType.FP16, *NOT_IN_NUMPY)

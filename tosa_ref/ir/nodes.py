@@ -1,4 +1,4 @@
-"""The one IR: immutable nodes with TOSA 1.0 semantics, and graphs of them."""
+"""The IR: immutable nodes with TOSA 1.0 semantics, and graphs of them."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ class Node:
 
     @property
     def operands(self) -> tuple[Node, ...]:
-        """Every node that must be computed first."""
+        """The nodes that this one reads: its inputs, and any attributes that are nodes."""
         if not self.dynamic:
             return self.inputs
         return (*self.inputs, *(self.attrs[name] for name in self.dynamic))
@@ -113,7 +113,7 @@ def placeholder(name: str, dtype: DType, shape: Sequence[int]) -> Node:
 
 
 def const(value: ArrayLike, dtype: DType) -> Node:
-    """A constant. An array of the right type is kept as it is, with its strides."""
+    """A constant. An array that already has the right type is not copied."""
     array = np.asarray(value, dtype=dtype.numpy)
     return Node(Op.CONST, (), {"value": array}, dtype, array.shape)
 
@@ -127,12 +127,12 @@ def results(node: Node) -> tuple[Node, ...]:
 
 
 def ordered(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
-    """The roots and all that they need, operands first, stopping short of `known` nodes."""
+    """The roots and their ancestors in topological order. The search stops at `known` nodes."""
     done: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
-        node, ready = stack.pop()
-        if ready:
+        node, operands_done = stack.pop()
+        if operands_done:
             done[node] = None
         elif node not in done and node not in known:
             stack.append((node, True))
@@ -162,7 +162,7 @@ class Graph:
 
     @cached_property
     def users(self) -> dict[Node, list[Node]]:
-        """The nodes that read each node, once for each reading."""
+        """The nodes that read each node. One that reads it twice is listed twice."""
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
         for node in self.nodes:
             for operand in node.operands:

@@ -173,6 +173,7 @@ CONVOLUTIONS: frozenset[str] = frozenset(
 )
 PRODUCTS: frozenset[str] = frozenset({*CONVOLUTIONS, Op.FULLY_CONNECTED, Op.MATMUL})
 """Operators that sum products in an accumulator."""
+VARIABLE_OPS: frozenset[str] = frozenset({Op.VARIABLE, Op.VARIABLE_READ, Op.VARIABLE_WRITE})
 CONTROL_FLOW: frozenset[str] = frozenset({Op.COND_IF, Op.WHILE_LOOP})
 BOOKKEEPING: frozenset[str] = frozenset({*CONSTANTS, Op.INPUT, Op.RESULT})
 """Nodes that compute nothing, and so are left out when operators are counted."""

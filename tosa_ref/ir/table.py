@@ -16,15 +16,20 @@ from tosa_ref.ir.operators import COMPARISONS, CONSTANTS, Op
 
 Attrs = Mapping[str, Any]
 REQUIRED: Any = object()
+"""Stands in place of the default of an attribute that has none."""
 CHOICES = {
     "nan_mode": ("PROPAGATE", "IGNORE"),
     "mode": ("NEAREST", "BILINEAR"),
     "rounding_mode": ("SINGLE_ROUND", "INEXACT_ROUND", "DOUBLE_ROUND"),
 }
+"""The values of each enum attribute, in the order in which a file numbers them from 1."""
 
 
 class Operand(NamedTuple):
-    """An attribute of ours that a TOSA 1.0 file passes as a tensor."""
+    """An attribute in the IR that a TOSA 1.0 file passes as a tensor, such as a zero point.
+
+    `dtype` gives that tensor's type, from the operator's inputs and attributes.
+    """
 
     kind: Literal["number", "array", "shape"]
     dtype: Callable[[Sequence[Node], Attrs], DType]
@@ -32,7 +37,13 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class Operator:
-    """`attrs` gives each default, which may be a function of the first operand's type."""
+    """What `make` knows of an operator.
+
+    arity: the number of tensor inputs, or None if any number will do.
+    infer: checks the inputs and attributes, and gives the result's type or types.
+    attrs: each attribute's default, which may be a function of the first input's type.
+    operands: the attributes that a TOSA 1.0 file passes as tensors, in the file's order.
+    """
 
     name: str
     arity: int | None
@@ -45,10 +56,15 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def _declare(ops: Iterable[str], arity: int | None, rule: Callable[..., Any], **attrs: Any) -> None:
+def _declare(
+    ops: Op | Iterable[str], arity: int | None, rule: Callable[..., Any], **attrs: Any
+) -> None:
+    """Declare operators. Each keyword is an attribute, with its default, REQUIRED or an Operand."""
     operands = {name: value for name, value in attrs.items() if isinstance(value, Operand)}
-    attrs |= {name: 0 if how.kind == "number" else REQUIRED for name, how in operands.items()}
-    OPERATORS.update({op: Operator(op, arity, rule, attrs, operands) for op in ops})
+    for name, operand in operands.items():
+        attrs[name] = 0 if operand.kind == "number" else REQUIRED
+    for op in [ops] if isinstance(ops, Op) else ops:
+        OPERATORS[op] = Operator(op, arity, rule, attrs, operands)
 
 
 def _accumulator(dtype: DType) -> DType:
@@ -67,92 +83,82 @@ def _constant(value: Array) -> TensorType:
     raise TosaError("constants are built with const()")
 
 
-_FIRST = Operand("number", lambda inputs, _: inputs[0].dtype)
-_SECOND = Operand("number", lambda inputs, _: inputs[1].dtype)
+# Numbers, such as zero points, that have the type of the first or the second input.
+_LIKE_FIRST = Operand("number", lambda inputs, _: inputs[0].dtype)
+_LIKE_SECOND = Operand("number", lambda inputs, _: inputs[1].dtype)
 _SHAPE = Operand("shape", lambda *_: DType.SHAPE)
-_NAN = {"nan_mode": "PROPAGATE"}
-_POOL = dict.fromkeys(("kernel", "stride", "pad"), REQUIRED)
-_FILTER = {"input_zp": _FIRST, "weight_zp": _SECOND, "acc_type": _accumulator, "local_bound": False}
-_CONV = dict.fromkeys(("pad", "stride", "dilation"), REQUIRED) | _FILTER
+# Groups of attributes that several operators share.
+_NAN_MODE = {"nan_mode": "PROPAGATE"}
+_WINDOW = dict.fromkeys(("kernel", "stride", "pad"), REQUIRED)
+_WEIGHTED = {
+    "input_zp": _LIKE_FIRST,
+    "weight_zp": _LIKE_SECOND,
+    "acc_type": _accumulator,
+    "local_bound": False,
+}
+_CONV = dict.fromkeys(("pad", "stride", "dilation"), REQUIRED) | _WEIGHTED
 
-_declare([Op.ARGMAX], 1, infer.argmax, axis=REQUIRED, **_NAN)
+_declare(Op.ARGMAX, 1, infer.argmax, axis=REQUIRED, **_NAN_MODE)
 _declare(
-    [Op.AVG_POOL2D],
+    Op.AVG_POOL2D,
     1,
     infer.pool,
-    **_POOL,
-    input_zp=_FIRST,
-    output_zp=_FIRST,
+    **_WINDOW,
+    input_zp=_LIKE_FIRST,
+    output_zp=_LIKE_FIRST,
     acc_type=_pool_accumulator,
 )
-_declare([Op.MAX_POOL2D], 1, infer.pool, **_POOL, **_NAN)
-_declare([Op.CONV2D], 3, partial(infer.conv, 4), **_CONV)
-_declare([Op.CONV3D], 3, partial(infer.conv, 5), **_CONV)
-_declare([Op.DEPTHWISE_CONV2D], 3, infer.depthwise_conv, **_CONV)
+_declare(Op.MAX_POOL2D, 1, infer.pool, **_WINDOW, **_NAN_MODE)
+_declare(Op.CONV2D, 3, partial(infer.conv, 4), **_CONV)
+_declare(Op.CONV3D, 3, partial(infer.conv, 5), **_CONV)
+_declare(Op.DEPTHWISE_CONV2D, 3, infer.depthwise_conv, **_CONV)
 _declare(
-    [Op.TRANSPOSE_CONV2D], 3, infer.transpose_conv, out_pad=REQUIRED, stride=REQUIRED, **_FILTER
+    Op.TRANSPOSE_CONV2D, 3, infer.transpose_conv, out_pad=REQUIRED, stride=REQUIRED, **_WEIGHTED
 )
-_declare([Op.FULLY_CONNECTED], 3, infer.fully_connected, **_FILTER)
-_declare([Op.MATMUL], 2, infer.matmul, a_zp=_FIRST, b_zp=_SECOND, out_type=_matmul_type)
-_declare([Op.FFT2D], 2, infer.fft, inverse=False, local_bound=False)
-_declare([Op.RFFT2D], 1, infer.fft, local_bound=False)
-_declare(
-    [
-        Op.ABS,
-        Op.BITWISE_NOT,
-        Op.CEIL,
-        Op.CLZ,
-        Op.COS,
-        Op.ERF,
-        Op.EXP,
-        Op.FLOOR,
-        Op.IDENTITY,
-        Op.LOG,
-    ],
-    1,
-    infer.unary,
-)
-_declare([Op.LOGICAL_NOT, Op.RECIPROCAL, Op.RSQRT, Op.SIGMOID, Op.SIN, Op.TANH], 1, infer.unary)
-_declare(
-    [Op.ADD, Op.SUB, Op.INTDIV, Op.POW, Op.BITWISE_AND, Op.BITWISE_OR, Op.BITWISE_XOR],
-    2,
-    infer.binary,
-)
+_declare(Op.FULLY_CONNECTED, 3, infer.fully_connected, **_WEIGHTED)
+_declare(Op.MATMUL, 2, infer.matmul, a_zp=_LIKE_FIRST, b_zp=_LIKE_SECOND, out_type=_matmul_type)
+_declare(Op.FFT2D, 2, infer.fft, inverse=False, local_bound=False)
+_declare(Op.RFFT2D, 1, infer.fft, local_bound=False)
+_declare([Op.ABS, Op.CEIL, Op.FLOOR, Op.IDENTITY, Op.RECIPROCAL, Op.RSQRT], 1, infer.unary)
+_declare([Op.COS, Op.ERF, Op.EXP, Op.LOG, Op.SIGMOID, Op.SIN, Op.TANH], 1, infer.unary)
+_declare([Op.BITWISE_NOT, Op.CLZ, Op.LOGICAL_NOT], 1, infer.unary)
+_declare([Op.ADD, Op.SUB, Op.INTDIV, Op.POW], 2, infer.binary)
+_declare([Op.BITWISE_AND, Op.BITWISE_OR, Op.BITWISE_XOR], 2, infer.binary)
 _declare([Op.LOGICAL_AND, Op.LOGICAL_OR, Op.LOGICAL_XOR], 2, infer.binary)
 _declare([Op.LOGICAL_LEFT_SHIFT, Op.LOGICAL_RIGHT_SHIFT], 2, infer.binary)
-_declare([Op.ARITHMETIC_RIGHT_SHIFT], 2, infer.binary, round=False)
-_declare([Op.MAXIMUM, Op.MINIMUM], 2, infer.binary, **_NAN)
+_declare(Op.ARITHMETIC_RIGHT_SHIFT, 2, infer.binary, round=False)
+_declare([Op.MAXIMUM, Op.MINIMUM], 2, infer.binary, **_NAN_MODE)
 _declare(COMPARISONS, 2, infer.comparison)
-_declare([Op.MUL], 2, infer.mul, shift=Operand("number", lambda *_: DType.INT8))
-_declare([Op.SELECT], 3, infer.select)
-_declare([Op.CLAMP], 1, infer.clamp, min_val=REQUIRED, max_val=REQUIRED, **_NAN)
-_declare([Op.NEGATE], 1, infer.negate, input_zp=_FIRST, output_zp=_FIRST)
-_declare([Op.TABLE], 1, infer.table, table=Operand("array", _FIRST.dtype))
+_declare(Op.MUL, 2, infer.mul, shift=Operand("number", lambda *_: DType.INT8))
+_declare(Op.SELECT, 3, infer.select)
+_declare(Op.CLAMP, 1, infer.clamp, min_val=REQUIRED, max_val=REQUIRED, **_NAN_MODE)
+_declare(Op.NEGATE, 1, infer.negate, input_zp=_LIKE_FIRST, output_zp=_LIKE_FIRST)
+_declare(Op.TABLE, 1, infer.table, table=Operand("array", _LIKE_FIRST.dtype))
 _declare(
     [Op.REDUCE_ALL, Op.REDUCE_ANY, Op.REDUCE_PRODUCT, Op.REDUCE_SUM],
     1,
     infer.reduction,
     axis=REQUIRED,
 )
-_declare([Op.REDUCE_MAX, Op.REDUCE_MIN], 1, infer.reduction, axis=REQUIRED, **_NAN)
-_declare([Op.CONCAT], None, infer.concat, axis=REQUIRED)
-_declare([Op.PAD], 1, infer.pad, padding=_SHAPE, pad_const=_FIRST)
-_declare([Op.RESHAPE], 1, infer.reshape, shape=_SHAPE)
-_declare([Op.REVERSE], 1, infer.reverse, axis=REQUIRED)
-_declare([Op.SLICE], 1, infer.slice_, start=_SHAPE, size=_SHAPE)
-_declare([Op.TILE], 1, infer.tile, multiples=_SHAPE)
-_declare([Op.TRANSPOSE], 1, infer.transpose, perms=REQUIRED)
-_declare([Op.GATHER], 2, infer.gather)
-_declare([Op.SCATTER], 3, infer.scatter)
-_declare([Op.RESIZE], 1, infer.resize, scale=_SHAPE, offset=_SHAPE, border=_SHAPE, mode="NEAREST")
-_declare([Op.CAST], 1, infer.cast, out_type=REQUIRED)
+_declare([Op.REDUCE_MAX, Op.REDUCE_MIN], 1, infer.reduction, axis=REQUIRED, **_NAN_MODE)
+_declare(Op.CONCAT, None, infer.concat, axis=REQUIRED)
+_declare(Op.PAD, 1, infer.pad, padding=_SHAPE, pad_const=_LIKE_FIRST)
+_declare(Op.RESHAPE, 1, infer.reshape, shape=_SHAPE)
+_declare(Op.REVERSE, 1, infer.reverse, axis=REQUIRED)
+_declare(Op.SLICE, 1, infer.slice_, start=_SHAPE, size=_SHAPE)
+_declare(Op.TILE, 1, infer.tile, multiples=_SHAPE)
+_declare(Op.TRANSPOSE, 1, infer.transpose, perms=REQUIRED)
+_declare(Op.GATHER, 2, infer.gather)
+_declare(Op.SCATTER, 3, infer.scatter)
+_declare(Op.RESIZE, 1, infer.resize, scale=_SHAPE, offset=_SHAPE, border=_SHAPE, mode="NEAREST")
+_declare(Op.CAST, 1, infer.cast, out_type=REQUIRED)
 _declare(
-    [Op.RESCALE],
+    Op.RESCALE,
     1,
     infer.rescale,
     multiplier=Operand("array", lambda _, attrs: DType.INT32 if attrs["scale32"] else DType.INT16),
     shift=Operand("array", lambda *_: DType.INT8),
-    input_zp=_FIRST,
+    input_zp=_LIKE_FIRST,
     output_zp=Operand("number", lambda _, attrs: attrs["out_type"]),
     out_type=REQUIRED,
     scale32=True,
@@ -162,14 +168,14 @@ _declare(
     output_unsigned=False,
 )
 _declare(CONSTANTS, 0, _constant, value=REQUIRED)
-_declare([Op.COND_IF], None, infer.cond_if, then_graph=REQUIRED, else_graph=REQUIRED)
-_declare([Op.WHILE_LOOP], None, infer.while_loop, cond_graph=REQUIRED, body_graph=REQUIRED)
-_declare([Op.VARIABLE], 0, infer.variable_write, variable=REQUIRED)
-_declare([Op.VARIABLE_WRITE], 1, infer.variable_write, variable=REQUIRED)
-_declare([Op.VARIABLE_READ], 0, infer.variable_read, variable=REQUIRED)
-_declare([Op.RESULT], 1, infer.result, index=REQUIRED)
+_declare(Op.COND_IF, None, infer.cond_if, then_graph=REQUIRED, else_graph=REQUIRED)
+_declare(Op.WHILE_LOOP, None, infer.while_loop, cond_graph=REQUIRED, body_graph=REQUIRED)
+_declare(Op.VARIABLE, 0, infer.variable_write, variable=REQUIRED)
+_declare(Op.VARIABLE_WRITE, 1, infer.variable_write, variable=REQUIRED)
+_declare(Op.VARIABLE_READ, 0, infer.variable_read, variable=REQUIRED)
+_declare(Op.RESULT, 1, infer.result, index=REQUIRED)
 _declare(
-    [Op.CUSTOM],
+    Op.CUSTOM,
     None,
     infer.custom,
     operator_name=REQUIRED,
@@ -178,13 +184,15 @@ _declare(
     result_types=REQUIRED,
 )
 
-_SEQUENCES = frozenset(
-    ["pad", "stride", "dilation", "out_pad", "kernel", "perms", "padding", "shape"]
-) | {"start", "size", "multiples", "scale", "offset", "border"}
+_INTEGER_TUPLES = frozenset(
+    "border dilation kernel multiples offset out_pad pad padding perms scale shape size start "
+    "stride".split()
+)
+"""The attributes that may be given as any sequence, and are kept as tuples of ints."""
 
 
 def define(name: str, infer: Callable[..., TensorType]) -> None:
-    """Add a composite operator, which no target takes and no file can hold.
+    """Add a composite operator, which must be expanded before a graph is verified or written.
 
     `infer` takes the operands and attributes, checks them, and gives the result's type. Its
     parameters thus declare what `make` accepts.
@@ -218,18 +226,21 @@ def make(op: str, /, *inputs: Node, **attrs: Any) -> Node:
             raise TosaError(f"takes {operator.arity} tensor operands, but has {len(inputs)}")
         dynamic: tuple[str, ...] = ()
         if not operator.composite and (attrs or operator.attrs):
-            attrs = _completed(operator, inputs, attrs)
+            attrs = _complete_attributes(operator, inputs, attrs)
             dynamic = tuple([name for name in operator.operands if type(attrs[name]) is Node])
         type_ = _infer_dynamic(op, inputs, attrs) if dynamic else operator.infer(*inputs, **attrs)
     except TosaError as error:
         raise TosaError(f"{op}: {error}") from None
     if isinstance(type_, TensorType):
         return Node(op, inputs, attrs, type_.dtype, type_.shape, None, dynamic)
+    # An operator with a list of results has no type of its own, so this one is a stand-in.
     return Node(op, inputs, attrs, DType.BOOL, (), type_)
 
 
-def _completed(operator: Operator, inputs: Sequence[Node], given: Attrs) -> dict[str, Any]:
-    """The attributes with their defaults, each in its one canonical form."""
+def _complete_attributes(
+    operator: Operator, inputs: Sequence[Node], given: Attrs
+) -> dict[str, Any]:
+    """Fill in the defaults, and convert each attribute to the form that nodes keep it in."""
     attrs = {**operator.attrs, **given}
     if len(attrs) > len(operator.attrs):
         unknown = attrs.keys() - operator.attrs.keys()
@@ -238,7 +249,7 @@ def _completed(operator: Operator, inputs: Sequence[Node], given: Attrs) -> dict
     for name, value in attrs.items():
         if value is REQUIRED:
             raise TosaError(f"attribute {name!r} is missing")
-        if name in _SEQUENCES:
+        if name in _INTEGER_TUPLES:
             if type(value) is not Node:
                 attrs[name] = tuple(map(int, value))
         elif name in CHOICES:
@@ -250,13 +261,15 @@ def _completed(operator: Operator, inputs: Sequence[Node], given: Attrs) -> dict
             attrs[name] = value(inputs[0].dtype)
     for name, operand in operator.operands.items():
         if type(attrs[name]) is Node:
-            attrs[name] = _folded(name, operand, operand.dtype(inputs, attrs), attrs[name])
+            attrs[name] = _value_if_constant(
+                name, operand, operand.dtype(inputs, attrs), attrs[name]
+            )
         elif operand.kind == "array":
-            attrs[name] = _narrowed(name, operand.dtype(inputs, attrs), attrs[name])
+            attrs[name] = _array_of_type(name, operand.dtype(inputs, attrs), attrs[name])
     return attrs
 
 
-def _narrowed(name: str, dtype: DType, value: Any) -> Array:
+def _array_of_type(name: str, dtype: DType, value: Any) -> Array:
     wide: Array = np.atleast_1d(value)
     if wide.dtype == dtype.numpy:
         return wide
@@ -266,8 +279,8 @@ def _narrowed(name: str, dtype: DType, value: Any) -> Array:
     return narrow
 
 
-def _folded(name: str, operand: Operand, dtype: DType, node: Node) -> Any:
-    """A constant operand as a plain value; any other stays a node."""
+def _value_if_constant(name: str, operand: Operand, dtype: DType, node: Node) -> Any:
+    """Check an attribute that was given as a node, and replace a constant one by its value."""
     if node.dtype is not dtype or node.rank != 1 or (operand.kind == "number" and node.size != 1):
         expected = f"{dtype}[{1 if operand.kind == 'number' else 'n'}]"
         raise TosaError(f"{name} must be {expected}, but is {node.type}")
@@ -279,7 +292,7 @@ def _folded(name: str, operand: Operand, dtype: DType, node: Node) -> Any:
 
 
 def _infer_dynamic(op: str, inputs: Sequence[Node], attrs: Attrs) -> Any:
-    """Infer with zeros in place of what only a run will tell."""
+    """Infer the type when some attributes are known only at run time; zeros stand in for them."""
     operator, known = OPERATORS[op], dict(attrs)
     for name, operand in operator.operands.items():
         if type(node := attrs[name]) is not Node:

@@ -9,6 +9,8 @@ from tosa_ref.ir.operators import CONSTANTS, Op
 from tosa_ref.ir.table import OPERATORS
 
 _SHOWN_VALUES = 6
+# A damaged file may hold a name of any length.
+_SHOWN_CHARACTERS = 200
 
 
 def printable(text: str) -> str:
@@ -23,9 +25,9 @@ def label(op: str, name: str, origins: tuple[Origin, ...]) -> str:
     origin = origins[0] if origins else Origin("")
     words = [op]
     if title := origin.module or name or origin.node:
-        words.append(repr(title[:200]))
+        words.append(repr(title[:_SHOWN_CHARACTERS]))
     if origin.module and name:
-        words.append(f"giving {name[:200]!r}")
+        words.append(f"giving {name[:_SHOWN_CHARACTERS]!r}")
     if origin.file:
         words.append(f"({printable(origin.file)}:{origin.line})")
     return " ".join(words)

@@ -1,4 +1,7 @@
-"""Flatbuffer tables to and from dicts. The runtime, which checks nothing, only writes."""
+"""Flatbuffer tables to and from dicts.
+
+The flatbuffers package checks no bounds when it reads, so it is used only for writing.
+"""
 
 import io
 import struct
@@ -14,7 +17,7 @@ from tosa_ref.wire.schema import GRAPH, IDENTIFIER, TABLES, Fields
 Record = dict[str, Any]
 
 _U32 = struct.Struct("<I")
-# Enums are u32. A kind that ends in "?" has no zero default, so is always written.
+# `schema.Fields` explains the kinds.
 _SCALARS = {
     kind: struct.Struct("<" + code)
     for kind, code in {
@@ -27,10 +30,18 @@ _SCALARS = {
         "bool?": "?",
     }.items()
 } | dict.fromkeys(("acc_type", "nan_mode", "mode", "rounding_mode"), _U32)
-_NUMBERS: dict[str, np.dtype[Any]] = {"i32[]": np.dtype("<i4"), "i16[]": np.dtype("<i2")}
-_ABSENT = {"str": "", "bytes": b"", "i32?": -1, "bool?": True, "bool": False}
+_NUMBER_VECTORS: dict[str, np.dtype[Any]] = {"i32[]": np.dtype("<i4"), "i16[]": np.dtype("<i2")}
+# What a field that the file leaves out reads as. Other scalars read as 0, and vectors as empty.
+_DEFAULTS = {"str": "", "bytes": b"", "i32?": -1, "bool?": True, "bool": False}
 _SLOT_WRITERS = {"i": "Int32", "I": "Uint32", "B": "Uint8", "Q": "Uint64", "?": "Bool"}
 _LARGEST_FILE = 2**31 - 1
+# Tables may share their contents, so a small hostile file could expand to an enormous one.
+# Decoding stops once it has read this many times the file's size.
+_MAX_EXPANSION = 8
+_BYTES_PER_TABLE = 8
+# Upper bounds on the bytes that the format adds, for offsets, lengths and padding.
+_FILE_OVERHEAD, _OBJECT_OVERHEAD, _SCALAR_SIZE = 64, 16, 8
+_DATA_ALIGNMENT = 8
 
 
 class Decoder:
@@ -39,8 +50,7 @@ class Decoder:
     def __init__(self, data: memoryview) -> None:
         self.data = data
         self.strings: dict[int, str] = {}
-        # Offsets may be shared, so that a small file could stand for an enormous one.
-        self.allowance = 8 * len(data)
+        self.bytes_left = _MAX_EXPANSION * len(data)
 
     def root(self) -> Record:
         return self.table(_U32.unpack_from(self.data)[0], GRAPH)
@@ -53,14 +63,15 @@ class Decoder:
                 vtable = position - _SCALARS["i32"].unpack_from(data, position)[0]
                 if vtable < 0:
                     raise struct.error
+                # A vtable has 16-bit entries: its own size, the table's, then each field's offset.
                 slots = min(struct.unpack_from("<H", data, vtable)[0] // 2 - 2, len(fields))
                 offsets = struct.unpack_from(f"<{slots}H", data, vtable + 4)
-                self._spend(8)
+                self._count_read(_BYTES_PER_TABLE)
             for slot, (name, kind) in enumerate(fields):
                 if slot < len(offsets) and offsets[slot]:
                     record[name] = self._field(position + offsets[slot], kind)
                 else:
-                    record[name] = () if kind[-1] == "]" else _ABSENT.get(kind, 0)
+                    record[name] = () if kind[-1] == "]" else _DEFAULTS.get(kind, 0)
         except struct.error:
             raise TosaError(
                 f"the file is truncated or damaged: the table at byte {position} "
@@ -78,9 +89,9 @@ class Decoder:
             return self._vector(position, 1)
         if kind[-1] != "]":
             return position
-        numbers = _NUMBERS.get(kind)
+        numbers = _NUMBER_VECTORS.get(kind)
         vector = self._vector(position, numbers.itemsize if numbers else 4)
-        self._spend(len(vector))
+        self._count_read(len(vector))
         if numbers:
             return tuple(np.frombuffer(vector, numbers).tolist())
         items = [
@@ -98,26 +109,26 @@ class Decoder:
     def _string(self, position: int) -> str:
         if position not in self.strings:
             raw = self._vector(position, 1)
-            self._spend(len(raw))
+            self._count_read(len(raw))
             self.strings[position] = str(raw, "utf-8", "backslashreplace")
         return self.strings[position]
 
-    def _spend(self, size: int) -> None:
-        self.allowance -= size
-        if self.allowance < 0:
+    def _count_read(self, size: int) -> None:
+        self.bytes_left -= size
+        if self.bytes_left < 0:
             raise TosaError("the file is damaged: its tables overlap, or repeat many times over")
 
 
 def encode(graph: Record) -> bytes:
-    """A file from nested records. A union is given as its fields and its record."""
+    """Encode nested records as a file. The value of a union is a pair of Fields and a record."""
     blobs: dict[object, Blob] = {}
-    size = _bound(graph, blobs) + 64
-    data_size = sum(blob.size + 16 for blob in blobs.values())
+    size = _size_bound(graph, blobs) + _FILE_OVERHEAD
+    data_size = sum(blob.size + _OBJECT_OVERHEAD for blob in blobs.values())
     try:
         if data_size > _LARGEST_FILE:
             raise flatbuffers.builder.BuilderSizeError
-        # Room for everything, since each growth of the builder would copy the weights.
-        # A stream then hands its buffer over as bytes, where a bytearray would be copied.
+        # The builder gets its whole buffer at once, because growing it would copy the weights.
+        # BytesIO can return that buffer as bytes without a copy, which a bytearray cannot.
         stream = io.BytesIO(bytes(min(size + data_size, _LARGEST_FILE)))
         builder = flatbuffers.Builder(0)
         builder.Bytes = buffer = stream.getbuffer()
@@ -129,6 +140,7 @@ def encode(graph: Record) -> bytes:
             f"the constants take {data_size / 2**30:.2f} GiB, but a TOSA file holds at most 2 GiB: "
             "use a narrower type, or split the model"
         ) from None
+    # The builder fills its buffer from the end, so the file is moved to the start.
     length = builder.Offset()
     buffer[:length] = builder.Bytes[-length:]
     buffer.release()
@@ -136,15 +148,19 @@ def encode(graph: Record) -> bytes:
     return stream.getvalue()
 
 
-def _bound(value: Any, blobs: dict[object, Blob]) -> int:
-    """At least the encoded size of a value apart from its blobs, which it collects."""
+def _size_bound(value: Any, blobs: dict[object, Blob]) -> int:
+    """An upper bound on a value's encoded size without its blobs, which are added to `blobs`."""
     if isinstance(value, dict):
-        return 16 + sum([_bound(item, blobs) for item in value.values()])
+        return _OBJECT_OVERHEAD + sum([_size_bound(item, blobs) for item in value.values()])
     if isinstance(value, list | tuple):
-        return 16 + sum([_bound(item, blobs) for item in value])
+        return _OBJECT_OVERHEAD + sum([_size_bound(item, blobs) for item in value])
     if isinstance(value, Blob):
         blobs[value.key] = value
-    return 16 + len(value.encode(errors="replace")) if isinstance(value, str) else 8
+    return (
+        _OBJECT_OVERHEAD + len(value.encode(errors="replace"))
+        if isinstance(value, str)
+        else _SCALAR_SIZE
+    )
 
 
 class _Encoder:
@@ -174,14 +190,14 @@ class _Encoder:
             return int(builder.CreateSharedString(value, errors="replace"))
         if kind == "bytes":
             if value.key not in self.shared:
-                value.fill(self._reserve(value.size, 1, 8))
+                value.fill(self._reserve(value.size, 1, _DATA_ALIGNMENT))
                 self.shared[value.key] = builder.EndVector()
             return self.shared[value.key]
         if kind == "union":
             return self.table(value[1], value[0])
         if kind in TABLES:
             return self.table(value, TABLES[kind])
-        if numbers := _NUMBERS.get(kind):
+        if numbers := _NUMBER_VECTORS.get(kind):
             self._reserve(len(value), numbers.itemsize, 4).view(numbers)[:] = value
         else:
             items = [self._object(item, kind[:-2]) for item in value]

@@ -9,25 +9,33 @@ from tosa_ref.errors import TosaError
 from tosa_ref.ir.dtypes import Array, DType
 from tosa_ref.ir.nodes import TensorType
 
-SMALL = 2048
-"""Constants of up to this many bytes are compared by value; larger ones only by address."""
+_MAX_COMPARED_BYTES = 2048
+"""To find duplicates, constants of up to this size are compared by value, and others by address."""
 
 
 def _stored_type(dtype: DType, version: str) -> DType:
+    """TOSA 0.80 stores bf16 constants as fp32."""
     return DType.FP32 if dtype is DType.BF16 and version == "0.80" else dtype
 
 
+def _byte_size(dtype: DType, count: int) -> int:
+    """Two int4 values share a byte, and a bool takes a whole one."""
+    return (count + 1) // 2 if dtype is DType.INT4 else count * ((dtype.bits + 7) // 8)
+
+
 def decode(data: bytes | memoryview, type_: TensorType, version: str) -> Array:
-    """A view of the data, where NumPy has the same layout. The data may be padded."""
+    """Decode a constant, without a copy if NumPy has the same layout. Padding is ignored."""
     dtype, count = _stored_type(type_.dtype, version), math.prod(type_.shape)
-    size = (count + 1) // 2 if dtype is DType.INT4 else count * ((dtype.bits + 7) // 8)
+    size = _byte_size(dtype, count)
     if len(data) < size:
         raise TosaError(f"{type_} needs {size} bytes of data, but has {len(data)}")
     raw = np.frombuffer(data, np.int8, size)
     values: Array
     if dtype is DType.INT4:
+        # The low half of a byte comes first. Shifting right extends the sign.
         values = np.stack([(raw << 4) >> 4, raw >> 4], axis=1).ravel()[:count]
     elif dtype is DType.INT48:
+        # The six bytes go to the top of an int64, so that shifting down extends the sign.
         values = np.pad(raw.reshape(count, 6), ((0, 0), (2, 0))).view("<i8") >> 16
     elif dtype is DType.BOOL:
         values = raw != 0
@@ -44,20 +52,20 @@ def decode_number(data: bytes | memoryview, dtype: DType) -> float:
 
 
 class Blob:
-    """Values on their way into a file. Blobs with equal keys have equal bytes."""
+    """The values of a constant to be written. Blobs with equal keys are stored only once."""
 
     def __init__(self, values: ArrayLike, dtype: DType, version: str = "1.0") -> None:
         with np.errstate(over="ignore"):
             self.values = np.asarray(values, dtype.numpy)
         self.dtype = _stored_type(dtype, version)
-        count = self.values.size
-        self.size = (
-            (count + 1) // 2 if dtype is DType.INT4 else count * ((self.dtype.bits + 7) // 8)
+        self.size = _byte_size(self.dtype, self.values.size)
+        content = (
+            self.values.tobytes() if self.size <= _MAX_COMPARED_BYTES else _memory_key(self.values)
         )
-        content = self.values.tobytes() if self.size <= SMALL else _address(self.values)
         self.key = (dtype, content)
 
     def fill(self, target: Array) -> None:
+        """Encode the values into `target`, an array of `size` bytes."""
         values = self.values
         if self.dtype is DType.INT4:
             nibbles = values.ravel().view(np.uint8)
@@ -69,8 +77,8 @@ class Blob:
             target.view(self.dtype.numpy).reshape(values.shape)[...] = values
 
 
-def _address(values: Array) -> tuple[object, ...]:
-    """The same for any two views that walk the same memory in the same order."""
+def _memory_key(values: Array) -> tuple[object, ...]:
+    """A key that is equal for two views if they read the same memory in the same order."""
     runs: list[tuple[int, int]] = []
     for length, stride in zip(values.shape, values.strides):
         if length == 1:

@@ -1,4 +1,4 @@
-"""TOSA 0.80 operators as those of 1.0, and back."""
+"""Converts between TOSA 0.80's operators and the IR's, which are those of 1.0."""
 
 import math
 from collections.abc import Sequence
@@ -12,13 +12,19 @@ from tosa_ref.ir.operators import Op
 from tosa_ref.ir.table import OPERATORS, make
 from tosa_ref.wire.data import Blob, decode_number
 
+# The IR has no unsigned types, so these are held as signed ones with the same bits.
 UNSIGNED = {"UINT8": DType.INT8, "UINT16": DType.INT16}
-_NUMBERS = {Op.CLAMP: ("min_val", "max_val"), Op.PAD: ("pad_const",)}
+# In 0.80, each of these attributes is two fields, whose names end in _int and _fp.
+_INT_OR_FLOAT: dict[str, tuple[str, ...]] = {
+    Op.CLAMP: ("min_val", "max_val"),
+    Op.PAD: ("pad_const",),
+}
+_MAX_MULTIPLIED_AXES = 64
 
 
 def upgrade(op: str, inputs: Sequence[Node], fields: dict[str, Any], result: TensorType) -> Node:
     """The 1.0 node for a 0.80 operator with these attribute fields and this declared result."""
-    for name in _NUMBERS.get(op, ()):
+    for name in _INT_OR_FLOAT.get(op, ()):
         if result.dtype.is_float:
             fields[name] = decode_number(fields[f"{name}_fp"] or bytes(4), DType.FP32)
         else:
@@ -26,8 +32,9 @@ def upgrade(op: str, inputs: Sequence[Node], fields: dict[str, Any], result: Ten
     if op == Op.RESCALE:
         fields["rounding_mode"] = "DOUBLE_ROUND" if fields["double_round"] else "SINGLE_ROUND"
     elif op == Op.RESHAPE and len(inputs) == 1 and fields["shape"].count(-1) == 1:
-        rest = max(-math.prod(fields["shape"][:64]), 1)
-        fields["shape"] = [inputs[0].size // rest if n == -1 else n for n in fields["shape"]]
+        # The -1 makes the product negative. The cut keeps it cheap for a damaged file's long list.
+        other_axes = max(-math.prod(fields["shape"][:_MAX_MULTIPLIED_AXES]), 1)
+        fields["shape"] = [inputs[0].size // other_axes if n == -1 else n for n in fields["shape"]]
     elif op == "DIM":
         return _dim(inputs, fields["axis"])
     elif "weight_zp" in fields:
@@ -59,9 +66,9 @@ def _convolution(
 
 
 def modernize(graph: Graph) -> Graph:
-    """FULLY_CONNECTED, which 1.0 lacks, as a convolution.
+    """Replace FULLY_CONNECTED, which 1.0 lacks, by a 1x1 convolution.
 
-    Reading leaves it be, since no version can reshape its int48 results.
+    This is not done on reading: no version can reshape int48, so a valid file could turn invalid.
     """
 
     def as_image(matrix: Node) -> Node:
@@ -83,7 +90,10 @@ def modernize(graph: Graph) -> Graph:
 
 
 def downgrade(graph: Graph) -> Graph:
-    """In 0.80 a convolution gives its accumulator's type, so a narrower result takes more steps."""
+    """Rewrite for 0.80 each convolution whose result is narrower than its accumulator.
+
+    In 0.80 a convolution gives its accumulator's type, so a CAST and the bias's ADD follow it.
+    """
 
     def transform(node: Node, inputs: tuple[Node, ...]) -> Node:
         if "weight_zp" not in node.attrs or node.attrs["acc_type"] is node.dtype:
@@ -101,7 +111,7 @@ def downgrade(graph: Graph) -> Graph:
 def attribute_fields(node: Node) -> dict[str, Any]:
     """The fields that 0.80 has in place of, or as well as, the node's attributes."""
     attrs, fields = node.attrs, dict[str, Any]()
-    for name in _NUMBERS.get(node.op, ()):
+    for name in _INT_OR_FLOAT.get(node.op, ()):
         is_float = node.dtype.is_float
         fields[f"{name}_int"] = 0 if is_float else int(attrs[name])
         value = Blob(attrs[name], node.dtype).values if is_float else 0

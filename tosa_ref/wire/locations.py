@@ -1,4 +1,4 @@
-"""An operator's origins as its location text, which is JSON."""
+"""Stores an operator's PyTorch origins in its location text, as JSON."""
 
 import json
 from pathlib import PureWindowsPath
@@ -16,6 +16,7 @@ def to_text(origins: tuple[Origin, ...]) -> str:
 
 
 def from_text(text: str) -> tuple[Origin, ...]:
+    """Text that another tool wrote is kept whole, as the name of one origin."""
     if text in ("", "loc(unknown)"):
         return ()
     try:

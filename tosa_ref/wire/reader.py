@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tosa_ref.errors import TosaError
 from tosa_ref.ir.dtypes import DType
 from tosa_ref.ir.nodes import Graph, Node, TensorType, Variable, originating, placeholder, results
-from tosa_ref.ir.operators import CONSTANTS, Op
+from tosa_ref.ir.operators import CONSTANTS, VARIABLE_OPS, Op
 from tosa_ref.ir.table import CHOICES, OPERATORS, make
 from tosa_ref.ir.text import label
 from tosa_ref.limits import DEFAULT_LIMITS, Limits
@@ -19,7 +19,10 @@ from tosa_ref.wire.data import decode, decode_number
 from tosa_ref.wire.schema import ENTRY, LATER_DTYPES, LATER_OPS, SCHEMAS, TABLES
 from tosa_ref.wire.source import Source, tosa_bytes
 
-_BRANCHES = {Op.COND_IF: ("then_graph", "else_graph"), Op.WHILE_LOOP: ("cond_graph", "body_graph")}
+_SUBGRAPH_ATTRS: dict[str, tuple[str, str]] = {
+    Op.COND_IF: ("then_graph", "else_graph"),
+    Op.WHILE_LOOP: ("cond_graph", "body_graph"),
+}
 
 
 class Fault(NamedTuple):
@@ -45,14 +48,14 @@ class File:
 
 def read(source: Source, *, limits: Limits = DEFAULT_LIMITS, level: str = "8k") -> File:
     """Read and verify as far as possible. Raises TosaError only if the version cannot be read."""
-    reader = _Reader(tosa_bytes(source), limits)
-    version, entry, fault = reader.schema.version, _Block(reader, None), None
+    reader = _FileReader(tosa_bytes(source), limits)
+    version, entry, fault = reader.schema.version, _BlockReader(reader, None), None
     try:
         graph = entry.read(reader.entry())
     except (TosaError, RecursionError) as error:
         graph = Graph(tuple(entry.inputs), (), (), tuple(entry.operators))
         fault = Fault(str(error), entry.position)
-    # An illegal type comes before the faults that follow from it.
+    # An unsupported type often causes a later fault, so it is reported in place of that fault.
     if found := first_objection(graph, everything(version, level)):
         blamed = [i for i, node in enumerate(entry.operators) if node is found[0]]
         fault = Fault(found[1], entry.positions[blamed[0]] if blamed else None)
@@ -66,7 +69,7 @@ class _Tensor(NamedTuple):
     variable: Variable | None = None
 
 
-class _Reader:
+class _FileReader:
     """What the blocks of a file share."""
 
     def __init__(self, data: memoryview, limits: Limits) -> None:
@@ -77,8 +80,9 @@ class _Reader:
         if (major, minor) not in ((0, 80), (1, 0), (1, 1)):
             raise TosaError(f"the file is TOSA {self.declared_version}: expected 0.80, 1.0 or 1.1")
         self.schema = SCHEMAS["1.0" if major else "0.80"]
-        self.old = not major
+        self.is_0_80 = not major
         self.blocks: dict[str, Record] = {}
+        # A block that uses no outer tensor is read once, however many operators name it.
         self.graphs: dict[str, Graph] = {}
         self.variables: dict[str, Variable] = {}
 
@@ -86,6 +90,7 @@ class _Reader:
         return self.decoder.table(position, TABLES[kind])
 
     def entry(self) -> Record:
+        """Index the blocks, and give the main one. A region's name stands for its first block."""
         regions: dict[str, Record] = {}
         for position in self.root["regions"]:
             region = self.table(position, "Region")
@@ -99,7 +104,7 @@ class _Reader:
 
     def dtype(self, code: int) -> DType:
         if not 0 < code < len(self.schema.dtypes):
-            if code in LATER_DTYPES and not self.old:
+            if code in LATER_DTYPES and not self.is_0_80:
                 raise TosaError(f"type {LATER_DTYPES[code]} is new in TOSA 1.1, and not supported")
             raise TosaError(f"unknown element type {code}")
         name = self.schema.dtypes[code]
@@ -137,18 +142,20 @@ class _Reader:
         return attrs
 
 
-class _Block:
+class _BlockReader:
     """Reads one block. It may use tensors of the blocks around it, which become extra inputs."""
 
-    def __init__(self, reader: _Reader, outer: _Block | None) -> None:
+    def __init__(self, reader: _FileReader, outer: _BlockReader | None) -> None:
         self.reader, self.outer = reader, outer
         self.depth: int = outer.depth + 1 if outer else 0
         self.tensors: dict[str, _Tensor] = {}
         self.values: dict[str, Node] = {}
         self.inputs: list[Node] = []
         self.operators: list[Node] = []
+        # For errors: the index in the file of each node's operator, and of the one being read.
         self.positions: list[int | None] = []
         self.position: int | None = None
+        # The inputs that stand for tensors of outer blocks, by the names of those tensors.
         self.captured: dict[str, Node] = {}
         self.self_contained = True
 
@@ -223,14 +230,14 @@ class _Block:
         reader, code, names = self.reader, record["op"], record["outputs"]
         op = reader.schema.ops[code] if code < len(reader.schema.ops) else "UNKNOWN"
         if op == "UNKNOWN":
-            if code in LATER_OPS and not reader.old:
+            if code in LATER_OPS and not reader.is_0_80:
                 raise TosaError(f"{LATER_OPS[code]} is new in TOSA 1.1, and not supported")
             raise TosaError(f"operator {self.position} has the unknown opcode {code}")
         location = record["location"] and reader.table(record["location"], "Location")["text"]
         origins = locations.from_text(location) if location else ()
         try:
             with originating(origins):
-                if op.startswith(Op.VARIABLE) or (op == Op.IDENTITY and len(record["inputs"]) == 1):
+                if op in VARIABLE_OPS or (op == Op.IDENTITY and len(record["inputs"]) == 1):
                     self._copy(op, record["inputs"], names)
                 else:
                     nodes = self._nodes(op, record)
@@ -243,8 +250,8 @@ class _Block:
             raise TosaError(f"{label(op, names[0] if names else '', origins)}: {cause}") from None
 
     def _copy(self, op: str, sources: list[str], targets: list[str]) -> None:
-        """IDENTITY, or a variable operator, which Arm's tools also write as an IDENTITY."""
-        if len(targets) != 1 or len(sources) != (op != Op.VARIABLE):
+        """Read an IDENTITY or a variable operator. Arm's tools write the latter as IDENTITY too."""
+        if len(targets) != 1 or len(sources) != (0 if op == Op.VARIABLE else 1):
             raise TosaError(f"cannot have {len(sources)} operands and {len(targets)} results")
         source, target = (
             self._declared(name).variable for name in ((sources or targets)[0], *targets)
@@ -262,11 +269,12 @@ class _Block:
         """Build an operator, and give its results."""
         inputs = [self._value(name) for name in record["inputs"]]
         declared = [self._declared(name) for name in record["outputs"]]
-        attrs, hidden = self.reader.attributes(op, record), 0
-        if op in _BRANCHES:
+        attrs, unlisted = self.reader.attributes(op, record), 0
+        if op in _SUBGRAPH_ATTRS:
             captured = self._branches(op, attrs)
             inputs += captured
-            hidden = len(captured) if op == Op.WHILE_LOOP else 0
+            # A loop passes its captured tensors on as extra results, which the file does not list.
+            unlisted = len(captured) if op == Op.WHILE_LOOP else 0
             node = make(op, *inputs, **attrs)
         elif op == Op.CUSTOM:
             attrs["implementation_attrs"] = bytes(attrs["implementation_attrs"])
@@ -285,14 +293,14 @@ class _Block:
         if node.results is None:
             return (node,)
         node.name = record["outputs"][0] if declared else ""
-        return tuple(map(self._emit, results(node)[: len(node.results) - hidden]))
+        return tuple(map(self._emit, results(node)[: len(node.results) - unlisted]))
 
     def _computation(
         self, op: str, inputs: list[Node], attrs: Record, result: _Tensor, unsigned: bool
     ) -> Node:
         if op in (Op.CAST, Op.MATMUL, Op.RESCALE):
             attrs["out_type"] = result.type.dtype
-        if self.reader.old:
+        if self.reader.is_0_80:
             if op == Op.RESCALE:
                 attrs["input_unsigned"] |= unsigned
                 attrs["output_unsigned"] |= result.unsigned
@@ -312,6 +320,7 @@ class _Block:
                 attrs[name] = decode_number(attrs[name], inputs[0].dtype)
         elif op == Op.CAST and attrs.pop("input_unsigned"):
             raise TosaError("input_unsigned is new in TOSA 1.1, and not supported")
+        # Integers have no NaN, so a file may leave this attribute unset for them.
         if attrs.get("nan_mode") == "unknown (0)" and not inputs[0].dtype.is_float:
             del attrs["nan_mode"]
         return make(op, *inputs, **attrs)
@@ -323,7 +332,7 @@ class _Block:
             raise TosaError(
                 f"control flow nests deeper than Limits.nesting, {reader.limits.nesting}"
             )
-        blocks = {key: _Block(reader, self) for key in _BRANCHES[op]}
+        blocks = {key: _BlockReader(reader, self) for key in _SUBGRAPH_ATTRS[op]}
         for key, block in blocks.items():
             name = attrs[key]
             if name not in reader.blocks:
@@ -332,7 +341,10 @@ class _Block:
             if block.self_contained:
                 reader.graphs[name] = attrs[key]
         captured = {name: self._value(name) for b in blocks.values() for name in b.captured}
-        for key, block in blocks.items() if captured else ():
+        if not captured:
+            return []
+        # Both graphs must take the same inputs, so each also takes what only the other captures.
+        for key, block in blocks.items():
             graph: Graph = attrs[key]
             extra = tuple(
                 block.captured.get(name) or placeholder(name, *node.type)

@@ -6,14 +6,19 @@ from functools import cached_property
 from tosa_ref.ir.dtypes import DType
 
 Fields = tuple[tuple[str, str], ...]
-"""The name and kind of each field of a table, in the order of their slots."""
+"""The name and kind of each field of a table, in the order of their slots.
+
+A kind is a scalar (`i32`, `u8`, `bool` and so on), `str`, `bytes`, `union`, or the name of a table
+or an enum. A final `[]` makes it a vector. A final `?` marks a scalar whose default is not zero,
+and which is therefore always written.
+"""
 
 IDENTIFIER = b"TOSA"
 ENTRY = "main"
 
 
 def _fields(text: str) -> Fields:
-    """Parse `name:kind` words. An enum's kind is its name, which may then be left out."""
+    """Parse words of the form `name:kind`. A word without a colon is an enum of that name."""
     return tuple((word.split(":")[0], word.split(":")[-1]) for word in text.split())
 
 
@@ -38,7 +43,10 @@ TABLES = {
 
 @dataclass(frozen=True)
 class Schema:
-    """`attributes` gives each operator's tag in the attribute union, and that table's fields."""
+    """One version's numbering. The code of a type or an operator is its index in the list.
+
+    `attributes` gives each operator's tag in the attribute union, and that table's fields.
+    """
 
     version: str
     number: tuple[int, int, int]
@@ -56,11 +64,12 @@ class Schema:
         return {names[name]: code for code, name in enumerate(self.dtypes) if name in names}
 
 
-def _words(text: str) -> list[str]:
+def _enum(text: str) -> list[str]:
+    """The members of an enum in the order of their codes. Code 0 is always UNKNOWN."""
     return ["UNKNOWN", *text.split()]
 
 
-_OPS = _words("""
+_OPS = _enum("""
     ARGMAX AVG_POOL2D CONV2D CONV3D DEPTHWISE_CONV2D FFT2D MATMUL MAX_POOL2D RFFT2D TRANSPOSE_CONV2D
     CLAMP ERF SIGMOID TANH ADD ARITHMETIC_RIGHT_SHIFT BITWISE_AND BITWISE_OR BITWISE_XOR INTDIV
     LOGICAL_AND LOGICAL_LEFT_SHIFT LOGICAL_RIGHT_SHIFT LOGICAL_OR LOGICAL_XOR MAXIMUM MINIMUM MUL
@@ -69,10 +78,10 @@ _OPS = _words("""
     REDUCE_SUM CONCAT PAD RESHAPE REVERSE SLICE TILE TRANSPOSE GATHER SCATTER RESIZE CAST RESCALE
     CONST IDENTITY CUSTOM COND_IF WHILE_LOOP VARIABLE VARIABLE_WRITE VARIABLE_READ CONST_SHAPE
 """)
-_DTYPES = _words("BOOL INT4 INT8 INT16 INT32 INT48 FP32 FP16 BF16 SHAPE FP8E4M3 FP8E5M2")
+_DTYPES = _enum("BOOL INT4 INT8 INT16 INT32 INT48 FP32 FP16 BF16 SHAPE FP8E4M3 FP8E5M2")
 
 # What TOSA 1.1 appends to these enums, so that an error can name it.
-LATER_OPS = dict(enumerate(_words("""
+LATER_OPS = dict(enumerate(_enum("""
     MATMUL_T_BLOCK_SCALED CAST_FROM_BLOCK_SCALED CAST_TO_BLOCK_SCALED DIM CONCAT_SHAPE ADD_SHAPE
     SUB_SHAPE MUL_SHAPE SLICE_SHAPE EXP2_SHAPE LOG2_CEIL_SHAPE LOG2_FLOOR_SHAPE MAX_SHAPE MIN_SHAPE
     MOD_SHAPE DIV_CEIL_SHAPE DIV_FLOOR_SHAPE ASSERT_EQUAL_SHAPE CONV2D_BLOCK_SCALED
@@ -84,6 +93,7 @@ LATER_DTYPES = dict(
 )
 
 _CUSTOM = "operator_name:str domain_name:str implementation_attrs:bytes"
+# In 1.0, an operator's tag in the attribute union equals its opcode.
 _FIELDS = {
     "ARGMAX REDUCE_MAX REDUCE_MIN": "axis:i32 nan_mode",
     "AVG_POOL2D": "kernel:i32[] stride:i32[] pad:i32[] acc_type",
@@ -110,7 +120,7 @@ _FIELDS = {
 }
 _FIELDS_BY_OP = {op: _fields(text) for ops, text in _FIELDS.items() for op in ops.split()}
 
-_OPS_0_80 = _words("""
+_OPS_0_80 = _enum("""
     ARGMAX AVG_POOL2D CONV2D CONV3D DEPTHWISE_CONV2D FULLY_CONNECTED MATMUL MAX_POOL2D
     TRANSPOSE_CONV2D CLAMP UNKNOWN SIGMOID TANH ADD ARITHMETIC_RIGHT_SHIFT BITWISE_AND BITWISE_OR
     BITWISE_XOR INTDIV LOGICAL_AND LOGICAL_LEFT_SHIFT LOGICAL_RIGHT_SHIFT LOGICAL_OR LOGICAL_XOR
@@ -119,16 +129,18 @@ _OPS_0_80 = _words("""
     REDUCE_PRODUCT REDUCE_SUM CONCAT PAD RESHAPE REVERSE SLICE TILE TRANSPOSE GATHER SCATTER RESIZE
     CAST RESCALE CONST IDENTITY CUSTOM COND_IF WHILE_LOOP FFT2D RFFT2D ERF DIM
 """)
-_ZEROS = "input_zp:i32 weight_zp:i32"
-# In the order of the union.
+_ZERO_POINTS = "input_zp:i32 weight_zp:i32"
+# An entry's tag in the attribute union is its position here, counted from 1.
 _FIELDS_0_80 = {
     "AVG_POOL2D MAX_POOL2D": (
         "pad:i32[] kernel:i32[] stride:i32[] input_zp:i32 output_zp:i32 acc_type"
     ),
     "CONV2D CONV3D DEPTHWISE_CONV2D": (
-        f"pad:i32[] stride:i32[] dilation:i32[] {_ZEROS} local_bound:bool"
+        f"pad:i32[] stride:i32[] dilation:i32[] {_ZERO_POINTS} local_bound:bool"
     ),
-    "TRANSPOSE_CONV2D": f"out_pad:i32[] stride:i32[] output_shape:i32[] {_ZEROS} local_bound:bool",
+    "TRANSPOSE_CONV2D": (
+        f"out_pad:i32[] stride:i32[] output_shape:i32[] {_ZERO_POINTS} local_bound:bool"
+    ),
     "PAD": "padding:i32[] pad_const_int:i32 pad_const_fp:bytes",
     "ARGMAX CONCAT DIM REVERSE REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PRODUCT "
     "REDUCE_SUM": "axis:i32",
@@ -148,7 +160,7 @@ _FIELDS_0_80 = {
     "TRANSPOSE": "perms:i32[]",
     "TABLE": "table:i16[]",
     "MATMUL": "a_zp:i32 b_zp:i32",
-    "FULLY_CONNECTED": _ZEROS,
+    "FULLY_CONNECTED": _ZERO_POINTS,
     "NEGATE": "input_zp:i32 output_zp:i32",
     "CUSTOM": _CUSTOM,
     "FFT2D": _FIELDS["FFT2D"],
@@ -166,7 +178,7 @@ SCHEMAS = {
     "0.80": Schema(
         "0.80",
         (0, 80, 0),
-        _words("BOOL UINT8 INT4 INT8 INT16 INT32 INT48 FP32 UINT16 FP16 BF16 SHAPE"),
+        _enum("BOOL UINT8 INT4 INT8 INT16 INT32 INT48 FP32 UINT16 FP16 BF16 SHAPE"),
         _OPS_0_80,
         dict.fromkeys(_OPS_0_80, (0, ()))
         | {

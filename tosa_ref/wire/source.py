@@ -1,4 +1,4 @@
-"""From a path or a buffer to bytes that claim to be TOSA."""
+"""Opens a path or a buffer, and says what it holds if that is not a TOSA file."""
 
 import mmap
 import os
@@ -12,9 +12,10 @@ from tosa_ref.wire.schema import IDENTIFIER
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Array
 
-# A smaller file is read instead, which leaves it free to be overwritten.
-_MAPPED_FROM = 8 << 20
-_LOOKALIKES = {
+# A smaller file is read into memory, so that it may be overwritten while its model is in use.
+_MIN_MAPPED_BYTES = 8 << 20
+# Patterns for the first bytes of files that are often mistaken for TOSA.
+_OTHER_FORMATS = {
     rb"....ET\d\d": "an ExecuTorch program (.pte)",
     rb"....TFL3": "a TensorFlow Lite model (.tflite)",
     rb"PK\x03\x04": "a zip archive, such as a PyTorch .pt2 file, which must be compiled first",
@@ -26,23 +27,25 @@ _LOOKALIKES = {
 
 
 def tosa_bytes(source: Source) -> memoryview:
-    data = memoryview(_file(source) if isinstance(source, str | os.PathLike) else source)  # type: ignore[arg-type]
+    data = memoryview(_read_or_map(source) if isinstance(source, str | os.PathLike) else source)  # type: ignore[arg-type]
     if not data.nbytes:
         raise TosaError("the file is empty: expected a TOSA flatbuffer (.tosa)")
     data = data.cast("B") if data.c_contiguous else memoryview(data.tobytes())
     if data[4:8] != IDENTIFIER:
         start = data[:256].tobytes()
-        guesses = (what for pattern, what in _LOOKALIKES.items() if re.match(pattern, start, re.S))
+        guesses = (
+            what for pattern, what in _OTHER_FORMATS.items() if re.match(pattern, start, re.S)
+        )
         found = next((f"looks like {what}" for what in guesses), "lacks the identifier 'TOSA'")
         raise TosaError(f"the file {found}: expected a TOSA flatbuffer (.tosa)")
     return data.toreadonly()
 
 
-def _file(path: str | os.PathLike[str]) -> bytes | mmap.mmap:
+def _read_or_map(path: str | os.PathLike[str]) -> bytes | mmap.mmap:
     try:
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
-            if stat.S_ISREG(status.st_mode) and status.st_size >= _MAPPED_FROM:
+            if stat.S_ISREG(status.st_mode) and status.st_size >= _MIN_MAPPED_BYTES:
                 return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             return file.read()
     except OSError as error:
