@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from tosa_ref.arm import check_profile, run_reference_model
 FP, INT, INT16 = "TOSA-1.0+FP", "TOSA-1.0+INT", "TOSA-1.0+INT+int16"
 MI, BI = "TOSA-0.80+MI", "TOSA-0.80+BI"
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
+CALIBRATION_BATCHES = 8
 
 
 class Net(torch.nn.Module):
@@ -82,10 +84,39 @@ def check_float(model, *args, target=FP, host=(), rtol=1e-4, atol=1e-5, **option
     return program
 
 
+def _draw_like(tensor, generator):
+    """Other data with about the same distribution, and the same signs."""
+    if tensor.is_floating_point():
+        # Infinities belong to additive masks, so they stay in place. Resampling alone would keep
+        # the tensor's exact extremes, so each value is also moved by about a tenth of itself.
+        finite = tensor.isfinite()
+        values, draw = tensor[finite], tensor.clone()
+        picked = values[torch.randint(len(values), values.shape, generator=generator)]
+        factors = (0.1 * torch.randn(values.shape, generator=generator)).exp()
+        draw[finite] = picked * factors.to(tensor.dtype)
+        return draw
+    low, high = int(tensor.min()), int(tensor.max())
+    if tensor.dim() and low >= 0 and high <= 1:
+        # Each row of a mask keeps its count, so that none is wholly masked by chance.
+        return tensor.gather(-1, torch.rand(tensor.shape, generator=generator).argsort(-1))
+    # Ids outside the given range might not be valid.
+    return torch.randint(low, high + 1, tensor.shape, generator=generator).to(tensor.dtype)
+
+
+def draws_like(args, count=CALIBRATION_BATCHES):
+    """Calibration data that resembles the arguments, but has neither their values nor their range.
+
+    All elements of a tensor are taken to be alike. Where channels differ, make the data yourself.
+    """
+    draw = partial(_draw_like, generator=torch.Generator().manual_seed(1))
+    return [pytree.tree_map_only(torch.Tensor, draw, args) for _ in range(count)]
+
+
 def check_integer(model, *args, target=INT, host=(), decibels=20, calibration=None, **options):
-    """As `check_float`, but each float output must keep an SQNR."""
+    """As `check_float`, but each float output must keep an SQNR. Calibration never sees `args`."""
     model = model if isinstance(model, torch.nn.Module) else module_of(model)
-    program = tosakit.compile(model, args, target, calibration=calibration or [args], **options)
+    calibration = calibration or draws_like(args)
+    program = tosakit.compile(model, args, target, calibration=calibration, **options)
     assert [fallback.op for fallback in program.fallbacks] == list(host), program
     check_with_arm(program, *args)
     expected, actual = pytree.tree_leaves(eager(model, *args)), pytree.tree_leaves(program(*args))

@@ -16,6 +16,7 @@ from tests.support import (
     Net,
     check_integer,
     check_with_arm,
+    draws_like,
     eager,
     module_of,
     operators,
@@ -53,9 +54,26 @@ MODELS = {
 
 @pytest.mark.parametrize("target", [INT, INT16, BI, U55, U85])
 @pytest.mark.parametrize("name", MODELS)
-def test_accurate_in_range_and_defined_outside_it(name, target):
+def test_accurate_in_range_and_defined_outside_it(name, target, request):
+    if name == "long_softmax" and target != INT16:
+        reason = "an int8 output rounds most of 5,000 probabilities to zero"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     model, x = MODELS[name]()
     program = check_integer(model.eval(), x, target=target, decibels=35 if target == INT16 else 25)
+    check_defined_at_extremes(program, x)
+
+
+@pytest.mark.parametrize("target", [INT, BI, U55, U85])
+def test_a_long_softmax_loses_only_what_its_int8_output_must(target):
+    model, x = MODELS["long_softmax"]()
+    program = tosakit.compile(model, (x,), target, calibration=draws_like((x,)), whole=True)
+    step, exact = program.delegates[0].outputs[0].scale, model(x)
+    assert sqnr(exact, program(x)) > sqnr(exact, (exact / step).round() * step) - 1
+    check_with_arm(program, x)
+    check_defined_at_extremes(program, x)
+
+
+def check_defined_at_extremes(program, x):
     one_hot = torch.zeros_like(x).flatten().index_fill(0, torch.tensor([1]), 1e9).view_as(x)
     # Our interpreter and Arm's both refuse any overflow.
     for extreme in (x * 0, x * 0 + 1e9, x * 0 - 1e9, x.sign() * 1e9, one_hot, -one_hot):
@@ -124,7 +142,7 @@ def test_masks_never_enter_a_range(name, target):
     check_integer(model, q, k, keep, target=target, decibels=28)
     if name != "add_log":
         # The sharper queries give outputs as large as those that fewer keys will.
-        unmasked = [(q * factor, k, torch.ones_like(keep)) for factor in (1, 3)]
+        unmasked = [(randn(q.shape) * f, randn(k.shape), torch.ones_like(keep)) for f in (1, 3) * 4]
         check_integer(model, q, k, keep, target=target, decibels=28, calibration=unmasked)
 
 
