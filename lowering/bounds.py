@@ -71,6 +71,7 @@ _FROM_OPERANDS: dict[str, Callable[..., Interval]] = {
     ),
     **dict.fromkeys((Op.CAST, Op.FLOOR, Op.CEIL), _outward),
     **dict.fromkeys((Op.BITWISE_OR, Op.BITWISE_XOR), _bitwise),
+    Composite.CORRECTED: lambda _, precise, simple: hull(precise, simple),
     Op.BITWISE_AND: _bitwise_and,
     Op.BITWISE_NOT: lambda _, x: (-x[1] - 1, -x[0] - 1),
     Op.ADD: lambda _, a, b: (a[0] + b[0], a[1] + b[1]),

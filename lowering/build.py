@@ -22,6 +22,20 @@ def bloats(result_size: int, operand_size: int) -> bool:
     return result_size > max(_FREE_ELEMENTS, 2 * operand_size)
 
 
+def quantized_const(values: Array, dtype: DType, scales: Array | None) -> Node:
+    """A float constant that the model had quantized: each element is a multiple of its scale."""
+    node = const(values, dtype)
+    if scales is not None:
+        node.attrs = {**node.attrs, "scales": np.broadcast_to(scales, node.shape)}
+    return node
+
+
+def own_scales(constant: Node) -> Array | None:
+    """The scale of each element, if a constant comes from `quantized_const`."""
+    scales: Array | None = constant.attrs.get("scales")
+    return scales
+
+
 def folded(node: Node) -> Node | None:
     """The constant that a node computes, if its operands are constants and it is worth storing."""
     if node.op not in _FOLDABLE or any(operand.op != Op.CONST for operand in node.inputs):
@@ -29,6 +43,8 @@ def folded(node: Node) -> Node | None:
     if bloats(node.size, sum(operand.size for operand in node.inputs)):
         return None
     arrays = [operand.array for operand in node.inputs]
+    if node.op in MOVEMENT and (scales := own_scales(node.inputs[0])) is not None:
+        return quantized_const(evaluate(node, *arrays), node.dtype, evaluate(node, scales))
     # Views keep weights uncopied, and tied weights recognizable.
     if node.op == Op.TILE and all(n in (1, full) for n, full in zip(arrays[0].shape, node.shape)):
         return const(np.broadcast_to(arrays[0], node.shape), node.dtype)

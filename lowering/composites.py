@@ -27,18 +27,12 @@ class Composite(OperatorName):
     FUNCTION = auto()
     """A chain of pointwise operators on one tensor, which the quantizer makes into one TABLE."""
 
-    DIVIDE = auto()
-    """A quotient that is rounded once, where a product with the reciprocal rounds twice."""
-    FLOOR_DIVIDE = auto()
-    FMOD = auto()
-    REMAINDER = auto()
-    HYPOT = auto()
-    PRELU = auto()
     CUMSUM = auto()
     RESAMPLE = auto()
     """Along one axis, each output is a weighted sum of some inputs."""
     CORRECTED = auto()
-    """Its first operand. The second is the same but for NaN, infinities or a float's last bit."""
+    """The first of two forms of a value. The second is simpler, and differs from it only at NaN,
+    at infinities or in a float's last bits, which integers do not have."""
 
 
 KEPT_UNTIL_LEGALIZATION: frozenset[str] = frozenset(
@@ -91,11 +85,6 @@ def _quantize(x: Node, *, scale: float, zero_point: int, low: int, high: int) ->
     )
 
 
-def _float_pair(a: Node, b: Node) -> TensorType:
-    _float_type(a)
-    return inference.binary(a, b)
-
-
 def _resample(x: Node, *, axis: int, positions: Array, weights: Array) -> TensorType:
     dtype, shape = _float_type(x, axis)
     if positions.ndim != 2 or positions.shape != weights.shape:
@@ -109,12 +98,6 @@ define(Composite.SOFTMAX, lambda x, *, axis, log: _float_type(x, axis))
 define(Composite.QUANTIZE, _quantize)
 define(Composite.PIN, _pin)
 define(Composite.FUNCTION, lambda x, *, chain: _float_type(x))
-define(Composite.DIVIDE, _float_pair)
-define(Composite.FLOOR_DIVIDE, _float_pair)
-define(Composite.FMOD, _float_pair)
-define(Composite.REMAINDER, _float_pair)
-define(Composite.HYPOT, _float_pair)
-define(Composite.PRELU, _float_pair)
 define(Composite.CUMSUM, lambda x, *, axis: _float_type(x, axis))
 define(Composite.RESAMPLE, _resample)
-define(Composite.CORRECTED, lambda corrected, simple: inference.binary(corrected, simple))
+define(Composite.CORRECTED, lambda precise, simple: inference.binary(precise, simple))

@@ -5,11 +5,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-
 from tosa_ref import DType, Target
 
 if TYPE_CHECKING:
+    from torch import fx
+
     from lowering.bounds import Bounds
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -29,9 +29,8 @@ class Lowering:
 class Call:
     """What a lowering may ask about the PyTorch node that it is lowering."""
 
-    node: torch.fx.Node
+    node: "fx.Node"
     target: Target
-    quantized: bool
     dtype: DType | None
     """The type of the first result."""
     shape: tuple[int, ...]

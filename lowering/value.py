@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lowering import build
+import lowering.build as build
 from lowering.composites import Composite
 from lowering.registry import Unsupported
 from tosa_ref import Array, DType, Node, const
@@ -284,6 +284,11 @@ def select(condition: Value, a: Operand, b: Operand, dtype: DType = DType.FP32) 
     model = next((x for x in (a, b) if isinstance(x, Value)), None)
     model = full((), 0, dtype) if model is None else model
     return operator(Op.SELECT, *aligned([condition, like(a, model), like(b, model)]))
+
+
+def corrected(precise: Value, simple: Value) -> Value:
+    """`precise`, which is `simple` with corrections that matter only in floating point."""
+    return operator(Composite.CORRECTED, *aligned([precise, simple]))
 
 
 def concat(values: Sequence[Value], dim: int) -> Value:

@@ -1,19 +1,24 @@
 """From float IR to integer IR: calibration, the choice of scales, and integer forms."""
 
-from quantizer.convert import Quantized, Quantizer, rehearse
+from quantizer.calibration.statistics import Statistics
 from quantizer.grids import Grid
-from quantizer.precision import CalibrationError, Precision
-from quantizer.report import ErrorReport, LayerError, layer_errors, output_sqnr
+from quantizer.planning.plan import Plan
+from quantizer.policy import AdderShifts, Policy
+from quantizer.precision import CalibrationError, Precision, precision_of
+from quantizer.quantizer import Quantized, Quantizer, build
+from quantizer.simplifying import simplify_for_integers
 
 __all__ = [
+    "AdderShifts",
     "CalibrationError",
-    "ErrorReport",
     "Grid",
-    "LayerError",
+    "Plan",
+    "Policy",
     "Precision",
     "Quantized",
     "Quantizer",
-    "layer_errors",
-    "output_sqnr",
-    "rehearse",
+    "Statistics",
+    "build",
+    "precision_of",
+    "simplify_for_integers",
 ]

@@ -1,7 +1,7 @@
 """FUNCTION: a pointwise chain of one input, kept whole so that it becomes one TABLE."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from lowering.build import rebuilt, scalar_value
 from lowering.composites import Composite, expands
 from lowering.value import Value
-from tosa_ref import Array, DType, Graph, Node, make, ordered
+from tosa_ref import Array, DType, Graph, Node, const, make, ordered, placeholder
 from tosa_ref.ir.operators import Op
 
 _TORCH: dict[str, Callable[..., torch.Tensor]] = {
@@ -56,6 +56,17 @@ _EXACT_ALONE = (*_AFFINE, Op.CLAMP, Op.ABS, Op.MAXIMUM, Op.MINIMUM)
 class Chain:
     source: Node
     steps: tuple[Node, ...]
+
+    def detached(self) -> "Chain":
+        """A copy that keeps neither the graph before it nor any weight of the model alive."""
+        new = {self.source: placeholder("x", *self.source.type)}
+        for node in self.steps:
+            if node.op == Op.CONST:
+                new[node] = const(node.array.copy(), node.dtype)
+            else:
+                new[node] = replace(node, inputs=tuple(new[operand] for operand in node.inputs))
+        source, *steps = new.values()
+        return Chain(source, tuple(steps))
 
     def __call__(self, x: Array) -> Array:
         """The chain on any array, in float32 as the model computes it."""
@@ -105,10 +116,8 @@ def _wants_table(chain: Chain) -> bool:
     return not linear and (len(work) > 1 or work[0].op not in _EXACT_ALONE)
 
 
-def collapse_chains(
-    graph: Graph, replaced: dict[Node, Node], apart: Callable[[Node], Any]
-) -> Graph:
-    """Replace each chain by a FUNCTION, unless `apart` tells its steps apart. Fills `replaced`."""
+def collapse_chains(graph: Graph, precision: Callable[[Node], Any]) -> Graph:
+    """Replace each chain by a FUNCTION. Steps of different precision stay apart."""
     sources = _sources(graph)
     ends = set(graph.outputs)
     ends.update(
@@ -118,7 +127,7 @@ def collapse_chains(
     for node in reversed(graph.nodes):
         if node in ends and node in sources:
             chain = Chain(sources[node], tuple(ordered([node], {sources[node]})))
-            if len({apart(step) for step in chain.steps if step.inputs}) > 1:
+            if len({precision(step) for step in chain.steps if step.inputs}) > 1:
                 operand = next(v for v in node.inputs if v.op != Op.CONST)
                 if all(v is operand or v.op == Op.CONST for v in node.inputs):
                     chain = Chain(operand, tuple(ordered([node], {operand})))
@@ -128,9 +137,13 @@ def collapse_chains(
             else:
                 ends.update(node.inputs)
 
+    replaced: dict[Node, Node] = {}
+
     def collapse(node: Node, inputs: tuple[Node, ...]) -> Node:
         if node in chains:
-            new = make(Composite.FUNCTION, replaced[chains[node].source], chain=chains[node])
+            new = make(
+                Composite.FUNCTION, replaced[chains[node].source], chain=chains[node].detached()
+            )
             steps = [step for step in chains[node].steps if step.inputs]
             new.origins = tuple(dict.fromkeys(origin for step in steps for origin in step.origins))
         else:

@@ -1,9 +1,10 @@
 """What a user may choose for part of a model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from tosa_ref import Target
+from tosa_ref import Node, Target
 
 
 class CalibrationError(ValueError):
@@ -30,3 +31,11 @@ class Precision:
         for used, name in ((self.bits == 16, "int16"), (self.weight_bits == 4, "int4")):
             if used and target.version == "1.0" and name not in target.extensions:
                 raise ValueError(f"{self} needs +{name}, which {target} lacks")
+
+
+_DEFAULT = Precision()
+
+
+def precision_of(node: Node, chosen: Mapping[str, Precision]) -> Precision:
+    """The precision that was chosen, by name, for a PyTorch node that an IR node came from."""
+    return next((chosen[origin.node] for origin in node.origins if origin.node in chosen), _DEFAULT)

@@ -5,66 +5,57 @@ from typing import Any
 
 import numpy as np
 
-from lowering import npu_forms
 from lowering.build import rebuilt, scalar_value
 from lowering.composites import Composite
 from lowering.value import Value, constant, operator, zeros
 from quantizer.chains import collapse_chains
-from tosa_ref import DType, Graph, Node, Target, make, originating
+from quantizer.policy import Policy
+from tosa_ref import DType, Graph, Node, make, originating
 from tosa_ref.ir.operators import Op
 
-_MAX_NPU_WINDOW = 64
+
+def quantizable(graph: Graph, policy: Policy, precision: Callable[[Node], Any]) -> Graph:
+    """An equal graph of operators that have integer forms."""
+    return collapse_chains(_substituted(graph, policy), precision)
 
 
-def prepare(
-    graph: Graph, target: Target, apart: Callable[[Node], Any]
-) -> tuple[Graph, dict[Node, Node]]:
-    """An equal graph, and what stands in it for each node. `apart` splits pointwise chains."""
-    first: dict[Node, Node] = {}
-    second: dict[Node, Node] = {}
-    graph = collapse_chains(_substituted(graph, target, first), second, apart)
-    return graph, {old: second[new] for old, new in first.items() if new in second}
-
-
-def _substituted(graph: Graph, target: Target, replaced: dict[Node, Node]) -> Graph:
+def _substituted(graph: Graph, policy: Policy) -> Graph:
     pinned = any(node.op == Composite.PIN for node in graph.nodes)
 
     def convert(node: Node, inputs: tuple[Node, ...]) -> Node:
         new = rebuilt(node, inputs)
         with originating(node.origins):
-            if target.npu and (form := npu_forms.other_convolution(new, target)):
+            if form := policy.float_substitute(new):
                 new = form
             elif node.op == Op.AVG_POOL2D:
-                new = _average(new, target)
-            elif target.npu and _is_global_pool(node):
-                # An NPU sums along the last axis only, but it pools quickly.
+                new = _average(new, policy)
+            elif _is_mean_of_image(node, policy.longest_pooled_mean):
                 window = {"kernel": inputs[0].shape[1:3], "stride": (1, 1), "pad": (0, 0, 0, 0)}
                 pool = make(Op.AVG_POOL2D, *inputs, **window)
-                new = _average(pool, target) if pinned else pool
+                new = _average(pool, policy) if pinned else pool
             elif node.op == Op.REDUCE_PRODUCT and node.dtype.is_float:
                 new = _product(Value(inputs[0]), node.attrs["axis"]).node
             elif node.op == Op.POW and all(scalar_value(v) is None for v in inputs):
                 base, exponent = map(Value, inputs)
                 new = (base.apply(Op.LOG) * exponent).apply(Op.EXP).node
-        replaced[node] = new
         return new
 
     return graph.mapped(convert)
 
 
-def _is_global_pool(node: Node) -> bool:
+def _is_mean_of_image(node: Node, longest_side: int) -> bool:
     spatial = node.op == Composite.MEAN and node.rank == 4 and node.attrs["axes"] == (1, 2)
-    return spatial and node.shape[0] == 1 and max(node.inputs[0].shape[1:3]) <= _MAX_NPU_WINDOW
+    return spatial and node.shape[0] == 1 and max(node.inputs[0].shape[1:3]) <= longest_side
 
 
-def _average(pool: Node, target: Target) -> Node:
+def _average(pool: Node, policy: Policy) -> Node:
     """AVG_POOL2D rounds to its input's scale, though an average spans far less. A sum does not."""
     x, channels = Value(pool.inputs[0]), pool.shape[3]
     kernel, stride, pad = (pool.attrs[name] for name in ("kernel", "stride", "pad"))
     weight = constant(np.full((*kernel, channels, 1), 1 / np.prod(kernel)), DType.FP32)
     attrs = {"pad": pad, "stride": stride, "dilation": (1, 1)}
     y = operator(Op.DEPTHWISE_CONV2D, x, weight, zeros(channels, DType.FP32), **attrs)
-    y = Value(npu_forms.other_convolution(y.node, target) or y.node)
+    y = Value(policy.float_substitute(y.node) or y.node)
     if not any(pad):
         return y.node
     # Padding does not count towards the average.

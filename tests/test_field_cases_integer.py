@@ -21,4 +21,4 @@ def test_keeps_20_decibels(name, target):
     batches = MORE_BATCHES.get(name, CALIBRATION_BATCHES)
     calibration = [CASES[name](1 + batch)[1] for batch in range(batches)]
     program = check_integer(module, *args, target=target, host=host, calibration=calibration)
-    assert len(program.npu) == (len(program.delegates) if program.target.npu else 0)
+    assert len(program.npu) == (len(program.delegates) if target in (U55, U85) else 0)

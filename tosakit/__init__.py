@@ -4,32 +4,41 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lowering import Unsupported, Value, lowers
-    from partitioner import Delegate, DelegationError, Fallback, Port
+    from lowering import RuleSet, Unsupported, Value, lowers
     from quantizer import CalibrationError, Precision
-    from tosa_ref import Target
+    from tosakit.backends import Backend, Target
     from tosakit.compiler import compile
-    from tosakit.runtime.program import Program
-    from tosakit.runtime.storage import load
+    from tosakit.compiling.claiming import DelegationError
+    from tosakit.compiling.debugging import CompilerError
+    from tosakit.runtime.delegate import Delegate
+    from tosakit.runtime.fallbacks import Fallback
+    from tosakit.runtime.ports import Port
+    from tosakit.runtime.program import Program, load
 
-# Imported on first use, so that inspecting a file does not wait for torch.
+# Imported on first use, so that inspecting a file waits for no torch, and loading for no compiler.
 _HOMES = {
-    "tosakit.compiler": ("compile",),
-    "tosakit.runtime.program": ("Program",),
-    "tosakit.runtime.storage": ("load",),
-    "partitioner": ("Delegate", "DelegationError", "Fallback", "Port"),
+    "lowering": ("RuleSet", "Unsupported", "Value", "lowers"),
     "quantizer": ("CalibrationError", "Precision"),
-    "lowering": ("Unsupported", "Value", "lowers"),
-    "tosa_ref": ("Target",),
+    "tosakit.backends": ("Backend", "Target"),
+    "tosakit.compiler": ("compile",),
+    "tosakit.compiling.claiming": ("DelegationError",),
+    "tosakit.compiling.debugging": ("CompilerError",),
+    "tosakit.runtime.delegate": ("Delegate",),
+    "tosakit.runtime.fallbacks": ("Fallback",),
+    "tosakit.runtime.ports": ("Port",),
+    "tosakit.runtime.program": ("Program", "load"),
 }
 __all__ = [
+    "Backend",
     "CalibrationError",
+    "CompilerError",
     "Delegate",
     "DelegationError",
     "Fallback",
     "Port",
     "Precision",
     "Program",
+    "RuleSet",
     "Target",
     "Unsupported",
     "Value",

@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from lowering import capture, export
-from partitioner import Options, Partition, partition
+from lowering.frontend.exporting import export
 from partitioner.selection import Selector
 from quantizer import Precision
-from tosa_ref import Target
-from tosakit import vela
+from tosakit import pipeline
+from tosakit.backends import Backend, Target
+from tosakit.compiling.compilation import Compilation, Options
 from tosakit.runtime.program import Program
 
 
 def compile(
     model: torch.nn.Module | ExportedProgram,
     example_inputs: Sequence[Any] | torch.Tensor | None = None,
-    target: str | Target = "TOSA-1.0+FP",
+    target: str | Target | Backend = "TOSA-1.0+FP",
     *,
     example_kwargs: Mapping[str, Any] | None = None,
     calibration: Iterable[Any] | None = None,
@@ -44,8 +44,7 @@ def compile(
         nhwc_io: The file's 4-D float inputs and outputs are channels-last.
     """
     target = Target.parse(target)
-    if target.npu:
-        vela.require_vela()
+    target.backend.require_tools()
     args = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
     if args is None and example_kwargs is not None:
         args = ()
@@ -61,11 +60,5 @@ def compile(
         exported, module = export(model, args, example_kwargs), model
     kept = keep_on_host if isinstance(keep_on_host, list | tuple | set) else [keep_on_host]
     options = Options(list(kept), whole, precision or {}, integer_io, nhwc_io)
-    captured = capture(exported, args, example_kwargs)
-    return finish(partition(captured, target, calibration, options, module))
-
-
-def finish(parts: Partition) -> Program:
-    """The program, with each delegate compiled by Vela if the target is an NPU."""
-    npu = parts.target.npu
-    return Program(parts, [vela.build(part.tosa, npu) for part in parts.delegates] if npu else [])
+    job = Compilation(exported, target, calibration, options, module, args, example_kwargs)
+    return pipeline.run(job).program

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+from lowering.frontend.arrays import share_memory
 from lowering.frontend.functionalize import functional
 from lowering.frontend.signature import Signature, TensorSpec
 
@@ -35,16 +37,6 @@ class Captured:
         return list(self.graph.output_node().args[0])  # type: ignore[arg-type]
 
 
-def export(
-    model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
-) -> ExportedProgram:
-    # Export takes a tensor that is passed twice for one input, so each gets a copy.
-    args, kwargs = pytree.tree_map_only(
-        torch.Tensor, lambda t: t.detach().clone(), (tuple(args), dict(kwargs or {}))
-    )
-    return torch.export.export(model, tuple(args), kwargs)
-
-
 def capture(
     program: ExportedProgram,
     args: Sequence[Any] | None = None,
@@ -54,6 +46,7 @@ def capture(
     _require_static_shapes(program)
     if args is None and program.example_inputs:
         args, kwargs = program.example_inputs
+    _require_distinct_inputs(program)
     program, renames = functional(program)
 
     results = program.graph.output_node().args[0]
@@ -114,6 +107,9 @@ def capture(
     graph.output(fx.map_arg((*outputs, *updates, *input_updates), new.__getitem__))
     _remove_dead_code(graph)
 
+    read = {slot.target for node, slot in slots if slot.target in stored and new[node].users}
+    _require_separate_buffers(stored, list(state), read)
+
     out_spec = program.call_spec.out_spec
     if out_spec.num_leaves != len(outputs):
         # A joint forward and backward graph gives its gradients after the loss.
@@ -144,6 +140,32 @@ def _require_static_shapes(program: ExportedProgram) -> None:
                 raise ValueError(
                     f"dimension {axis} of input {node.name!r} is dynamic, and TOSA needs static "
                     "shapes: export without dynamic_shapes, once for each size"
+                )
+
+
+def _require_distinct_inputs(program: ExportedProgram) -> None:
+    """Given one tensor for two inputs, export reads only one of them and says nothing."""
+    examples = pytree.tree_leaves(program.example_inputs or ())
+    slots = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+    inputs = [node for node, slot in slots if slot.kind is InputKind.USER_INPUT]
+    for (a, a_example), (b, b_example) in combinations(zip(inputs, examples), 2):
+        if a_example is b_example and torch.is_tensor(a_example) and bool(a.users) != bool(b.users):
+            raise ValueError(
+                f"the program was exported with one tensor for both {a.name!r} and {b.name!r}, so "
+                "it reads only one of them: export it again with a clone for each input"
+            )
+
+
+def _require_separate_buffers(
+    stored: Mapping[str, Any], written: list[str], read: set[str]
+) -> None:
+    """Each buffer becomes a value of its own, so a write cannot show under another name."""
+    for name in written:
+        for other in sorted({*read, *written} - {name}):
+            if share_memory(stored[name], stored[other]):
+                raise ValueError(
+                    f"the model writes {name!r}, which shares memory with {other!r}: "
+                    "use one name for both, or give each a tensor of its own"
                 )
 
 

@@ -9,6 +9,8 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from lowering.frontend.exporting import TRACING
+
 aten = torch.ops.aten
 
 # These write their running statistics, though their schemas do not say so.
@@ -34,7 +36,7 @@ def without_pytree_warnings() -> warnings.catch_warnings:
 
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:
-    with without_pytree_warnings():
+    with TRACING, without_pytree_warnings():
         nodes = program.graph.nodes
         if any(map(_is_idle_dropout, nodes)) and any(map(_writes, nodes)):
             # Eager dropout hands back its operand itself, where the traced one makes a copy.

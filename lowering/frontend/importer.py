@@ -14,11 +14,12 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from lowering import registry
+import lowering.registry as registry
 from lowering.bounds import Bounds
 from lowering.build import bloats
 from lowering.frontend.decompose import Slot, decomposed
 from lowering.frontend.tensors import constant_value, ir_type
+from lowering.frontend.weight_scales import WeightScales
 from lowering.registry import Call, Unsupported
 from lowering.value import Value
 from tosa_ref import Target, TosaError
@@ -49,15 +50,16 @@ class Subgraph:
 class Importer:
     """Lowers nodes whose operands are `Value`s, constant tensors or plain numbers."""
 
-    def __init__(self, target: Target, quantized: bool) -> None:
-        self.target, self.quantized = target, quantized
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._weight_scales = WeightScales()
         self.bounds = Bounds()
         self._certain = Bounds(trusting=False)
         self._depth = 0
 
     def value(self, operand: Any) -> Any:
         if isinstance(operand, torch.Tensor):
-            return constant_value(operand, self.quantized)
+            return constant_value(operand, self._weight_scales.of(operand))
         return Subgraph(operand, self) if isinstance(operand, fx.GraphModule) else operand
 
     def convert(self, node: fx.Node, known: Callable[[fx.Node], Any]) -> Any:
@@ -74,6 +76,7 @@ class Importer:
         operands = pytree.tree_leaves([known(operand) for operand in node.all_input_nodes])
         foldable = not any(isinstance(v, Value) for v in operands) and not _is_random(node)
         if foldable and (folded := _fold(node, args, kwargs, operands)) is not _UNFOLDED:
+            self._weight_scales.note(node, args, folded, lambda other: _run(node, other, kwargs))
             return folded
         try:
             return self._lower(node, args, kwargs)
@@ -108,9 +111,9 @@ class Importer:
         result = NotImplemented
         if lowering:
             first = specs[0] if specs and isinstance(specs[0], torch.Tensor) else None
-            dtype = None if first is None else ir_type(first.dtype, self.quantized)
+            dtype = None if first is None else ir_type(first.dtype)
             shape = () if first is None else tuple(first.shape)
-            call = Call(node, self.target, self.quantized, dtype, shape, wanted, self._certain)
+            call = Call(node, self.target, dtype, shape, wanted, self._certain)
             result = self._apply(lowering, call, args, kwargs)
         if result is NotImplemented:
             result = self._decompose(node, args, kwargs)
@@ -127,7 +130,7 @@ class Importer:
             torch_type = _common_type(call.node)
             if torch_type in _NARROW_INTEGERS:
                 self._require_within(pytree.tree_leaves(args), torch_type, "an operand")
-            common = ir_type(torch_type, self.quantized)
+            common = ir_type(torch_type)
             args, kwargs = fx.node.map_aggregate(
                 (args, kwargs), lambda v: v.cast(common) if isinstance(v, Value) else v
             )
@@ -167,7 +170,7 @@ class Importer:
             )
         if isinstance(result, torch.Tensor):
             return result.to(expected.dtype)
-        result = result.cast(ir_type(expected.dtype, self.quantized))
+        result = result.cast(ir_type(expected.dtype))
         if expected.dtype in _NARROW_INTEGERS:
             self._require_within([result], expected.dtype, "its result")
         return result

@@ -29,6 +29,10 @@ class Signature:
     """Each buffer that the model writes, with its first value."""
     written_inputs: tuple[int, ...]
 
+    @property
+    def tensors(self) -> list[TensorSpec]:
+        return [spec for spec in self.inputs if isinstance(spec, TensorSpec)]
+
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
         """The tensors of a call, checked against those that the model was compiled for."""
         keywords = self.in_spec.child(1).context
@@ -44,7 +48,7 @@ class Signature:
             ) from None
         for spec, leaf in zip(self.inputs, leaves):
             if not isinstance(spec, TensorSpec):
-                if isinstance(leaf, torch.Tensor) or leaf != spec:
+                if isinstance(leaf, torch.Tensor) or not _same(leaf, spec):
                     raise ValueError(f"an argument was fixed to {spec!r} at export, not {leaf!r}")
             elif not isinstance(leaf, torch.Tensor) or leaf.dtype != spec.dtype:
                 raise TypeError(
@@ -57,6 +61,11 @@ class Signature:
                     f"got {tuple(leaf.shape)}. TOSA shapes are fixed when compiling"
                 )
         return [leaf for spec, leaf in zip(self.inputs, leaves) if isinstance(spec, TensorSpec)]
+
+
+def _same(given: Any, fixed: Any) -> bool:
+    """Equality, except that NaN is the same as NaN."""
+    return bool(given == fixed or (given != given and fixed != fixed))
 
 
 def _describe(leaf: Any) -> str:

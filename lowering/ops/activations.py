@@ -5,8 +5,8 @@ import math
 import torch
 
 from lowering.ops.elementary import exp, expm1, in_fp32, log1p
-from lowering.registry import Unsupported, call, lowers
-from lowering.value import Value, full, select
+from lowering.registry import Unsupported, lowers
+from lowering.value import Value, corrected, full, select
 from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
@@ -35,9 +35,7 @@ def leaky_relu(x: Value, negative_slope: float = 0.01) -> Value:
 
 @lowers(aten._prelu_kernel.default)
 def prelu(x: Value, weight: Value) -> Value:
-    if call().quantized:
-        return x.clamp(0) + x.clamp(high=0) * weight
-    return select(x >= 0, x, x * weight)
+    return corrected(select(x >= 0, x, x * weight), x.clamp(0) + x.clamp(high=0) * weight)
 
 
 @in_fp32(aten.hardsigmoid.default)

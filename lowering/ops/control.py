@@ -35,8 +35,6 @@ def _block(body: Subgraph, carried: list[Value], fixed: list[Any], loops: bool =
     graph = Graph(tuple(inputs), tuple(outputs))
     if any(node.size == 0 for node in graph.nodes):
         raise Unsupported("TOSA has no empty tensors")
-    if call().quantized and any(node.dtype.is_float for node in graph.nodes):
-        raise Unsupported("floats inside control flow are not quantized")
     if reason := excess(graph.nodes, body.importer.bounds, call().target):
         raise Unsupported(reason)
     return optimize(graph)

@@ -7,7 +7,7 @@ import torch
 from lowering.ops.arithmetic import floor, round_half_to_even, trunc
 from lowering.ops.exact import is_power_of_two, last_bit_matters, quotient, residual
 from lowering.registry import call, lowers
-from lowering.value import Operand, Value, aligned, like, operator, select
+from lowering.value import Operand, Value, aligned, corrected, like, operator, select
 from tosa_ref.ir.operators import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -47,11 +47,10 @@ def floor_divide(a: Operand, b: Operand) -> Value:
             return operator(Op.INTDIV, a, b)
         return operator(Op.INTDIV, a, b) - _opposed(fmod(a, b), b).cast(a.dtype)
     whole = floor(quotient(a, b))
-    if call().quantized:
-        return whole
     # The quotient may have been rounded up to a whole number. An infinite `a` gives NaN.
     left = select(whole.eq(0), a, residual(a, whole, b))
-    return select(b.eq(0), whole, select(_opposed(left, b), whole - 1, whole) + a * 0)
+    precise = select(b.eq(0), whole, select(_opposed(left, b), whole - 1, whole) + a * 0)
+    return corrected(precise, whole)
 
 
 @lowers(aten.fmod, prims.fmod, promote=True)
@@ -59,25 +58,27 @@ def fmod(a: Operand, b: Operand) -> Value:
     a, b = _operands(a, b)
     if a.dtype.is_int:
         return a - operator(Op.INTDIV, a, b) * b
-    if call().quantized or is_power_of_two(b):
-        return a - trunc(a / b) * b
+    simple = a - trunc(a / b) * b
+    if is_power_of_two(b):
+        return simple
     size, step = abs(a), abs(b)
     # Two exact reductions serve quotients up to 2**45. Any that is left unreduced gives NaN.
     left = residual(size, floor(quotient(size, step)), step)
     turns = floor(left / step + 0.5)
     left = residual(left, turns, step)
     left = select(abs(turns) <= 2**22, select(left < 0, left + step, left), math.nan)
-    return select(size < step, a, select(a < 0, -left, left))
+    return corrected(select(size < step, a, select(a < 0, -left, left)), simple)
 
 
 @lowers(aten.remainder, prims.remainder, promote=True)
 def remainder(a: Operand, b: Operand) -> Value:
     a, b = _operands(a, b)
-    if a.dtype.is_float and (call().quantized or is_power_of_two(b)):
-        return a - floor(a / b) * b
     left = fmod(a, b)
     if a.dtype.is_float:
-        return select(_opposed(left, b), left + b, left)
+        simple = a - floor(a / b) * b
+        if is_power_of_two(b):
+            return simple
+        return corrected(select(_opposed(left, b), left + b, left), simple)
     if call().bounds[a.node][0] >= 0 and call().bounds[b.node][0] >= 0:
         return left
     return (

@@ -17,6 +17,7 @@ from lowering.value import (
     Operand,
     Value,
     constant,
+    corrected,
     elementwise,
     full,
     like,
@@ -162,7 +163,8 @@ def _logarithm(x: Value, base: float) -> Value:
     most = int(126 / math.log2(base))
     nearest = floor(select(abs(y) < most, y, 0) + 0.5).clamp(-most, most)
     powers = constant([base**exponent for exponent in range(-most, most + 1)], x.dtype)
-    return select(take(powers, 0, (nearest + most).cast(DType.INT32)).eq(x), nearest, y)
+    is_power = take(powers, 0, (nearest + most).cast(DType.INT32)).eq(x)
+    return corrected(select(is_power, nearest, y), y)
 
 
 @in_fp32(aten.log2.default)
@@ -184,11 +186,10 @@ def logaddexp(a: Value, b: Value) -> Value:
 @in_fp32(aten.hypot.default)
 def hypot(a: Value, b: Value) -> Value:
     a, b = abs(a), abs(b)
-    if call().quantized:
-        return root(a * a + b * b)
     ratio = _lesser_ratio(a, b)
     infinite = a.eq(math.inf) | b.eq(math.inf)
-    return select(infinite, math.inf, maximum(a, b) * root(ratio * ratio + 1))
+    without_overflow = select(infinite, math.inf, maximum(a, b) * root(ratio * ratio + 1))
+    return corrected(without_overflow, root(a * a + b * b))
 
 
 def _lesser_ratio(a: Value, b: Value) -> Value:

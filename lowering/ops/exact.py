@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from lowering.registry import call
-from lowering.value import Value, select
+from lowering.value import Value, corrected, select
 from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
@@ -21,7 +21,7 @@ _CASTS = frozenset({aten.to, aten._to_copy, aten.type_as, torch.ops.prims.conver
 
 def last_bit_matters() -> bool:
     """Whether the result goes on to a step function, where 41 / 41 must not be just below one."""
-    return not call().quantized and _reaches_step(call().node, depth=4)
+    return _reaches_step(call().node, depth=4)
 
 
 def _reaches_step(node: fx.Node, depth: int) -> bool:
@@ -53,20 +53,20 @@ def residual(x: Value, a: Value, b: Value) -> Value:
     return x - product - lost
 
 
-def _corrected(x: Value, correction: Value) -> Value:
+def _adjusted(x: Value, correction: Value) -> Value:
     return select(abs(correction) > 0, x + correction, x)
 
 
 def quotient(a: Value, b: Value) -> Value:
     """`a / b`, rounded once."""
     rough = a / b
-    if call().quantized or is_power_of_two(b):
+    if is_power_of_two(b):
         return rough
-    return _corrected(rough, residual(a, rough, b) / b)
+    return corrected(_adjusted(rough, residual(a, rough, b) / b), rough)
 
 
 def square_root(x: Value) -> Value:
     """The square root, rounded once."""
     inverse = x.apply(Op.RSQRT)
     rough = inverse.apply(Op.RECIPROCAL)
-    return _corrected(rough, residual(x, rough, rough) * inverse * 0.5)
+    return corrected(_adjusted(rough, residual(x, rough, rough) * inverse * 0.5), rough)

@@ -8,7 +8,7 @@ import torch
 
 from lowering.composites import Composite
 from lowering.registry import Unsupported, call, lowers
-from lowering.value import Value, select
+from lowering.value import Value, corrected, select
 from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
@@ -119,6 +119,5 @@ def log_softmax(x: Value, dim: int, dtype: object = None) -> Value:
 @lowers(aten._safe_softmax.default)
 def safe_softmax(x: Value, dim: int, dtype: Any = None) -> Value:
     """A row that is wholly masked gives zeros."""
-    if call().quantized:
-        return softmax(x, dim)
-    return select(x.reduce(Op.REDUCE_MAX, [dim]).eq(-math.inf), 0, softmax(x, dim))
+    y = softmax(x, dim)
+    return corrected(select(x.reduce(Op.REDUCE_MAX, [dim]).eq(-math.inf), 0, y), y)

@@ -13,7 +13,7 @@ from lowering.ops.resizing import resampled, taps_of
 from lowering.ops.taking import take
 from lowering.ops.windows import Window, adaptive_windows, flat_positions, members, plain_windows
 from lowering.registry import Unsupported, call, lowers
-from lowering.value import Value, constant, maximum, operator, select
+from lowering.value import Value, constant, corrected, maximum, operator, select
 from tosa_ref import Array, DType
 from tosa_ref.ir.operators import Op
 
@@ -86,11 +86,10 @@ def _index_of_largest(x: Value, taps: Sequence[Array]) -> Value:
     flat = flat_positions(taps, x.shape[-count:])
     windows = take(x.reshape(-1, math.prod(x.shape[-count:])), 1, flat)
     tap = windows.apply(Op.ARGMAX, axis=2)
-    if x.dtype.is_float and not call().quantized:  # PyTorch gives the last NaN of a window.
+    if x.dtype.is_float:  # PyTorch gives the last NaN of a window.
         order = constant(np.arange(flat.shape[1]), DType.INT32)
-        tap = maximum(
-            tap, select(windows.eq(windows), 0, order).reduce(Op.REDUCE_MAX, [2]).without([2])
-        )
+        last_nan = select(windows.eq(windows), 0, order).reduce(Op.REDUCE_MAX, [2]).without([2])
+        tap = corrected(maximum(tap, last_nan), tap)
     table = constant(flat[..., None], DType.INT32)
     return operator(Op.GATHER, table, tap.permute(1, 0)).permute(1, 0, 2).reshape(*call().shape)
 

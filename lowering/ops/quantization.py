@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.ao.quantization.fx._decomposed  # registers quantized_decomposed
 
@@ -41,3 +42,34 @@ def dequantize(
         return Value(x.node.inputs[0]).apply(Composite.PIN, **grid)
     real: Value = (x.cast(DType.FP32) - grid["zero_point"]) * grid["scale"]
     return real.apply(Composite.PIN, **grid)
+
+
+def _along(axis: int, x: Value, scales: Value, zero_points: Value | None) -> tuple[Value, int]:
+    """The scales, shaped to multiply `x`, and the one zero point that all channels share."""
+    points = np.zeros(1) if zero_points is None else zero_points.array
+    if points is None or np.ptp(points):
+        raise Unsupported("its channels do not share one constant zero point")
+    return scales.with_rank(x.rank).move(-1, axis).wide(), int(points.flat[0])
+
+
+@lowers(quantized.quantize_per_channel)
+def quantize_channels(
+    x: Value, scales: Value, zero_points: Value, axis: int, low: int, high: int, dtype: object
+) -> Value:
+    scales, zero_point = _along(axis, x, scales, zero_points)
+    return quantize(x.wide() / scales, 1.0, zero_point, low, high, dtype)
+
+
+@lowers(quantized.dequantize_per_channel)
+def dequantize_channels(
+    x: Value,
+    scales: Value,
+    zero_points: Value | None,
+    axis: int,
+    low: int,
+    high: int,
+    dtype: object,
+    out_dtype: object = None,
+) -> Value:
+    scales, zero_point = _along(axis, x, scales, zero_points)
+    return dequantize(x, 1.0, zero_point, low, high, dtype) * scales

@@ -7,18 +7,17 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from lowering.composites import Composite, expands
 from lowering.ops.arithmetic import larger, smaller
 from lowering.ops.elementary import exp, log, logaddexp, power, root
-from lowering.ops.linear import matmul
 from lowering.ops.logic import as_result
 from lowering.registry import call, lowers
-from lowering.value import Value, concat, constant, full, select
+from lowering.value import Value, concat, constant, corrected, full, select
 from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Dims: TypeAlias = Sequence[int] | int | None
-_MAX_TRIANGLE = 512
 
 
 def _axes(x: Value, dim: Dims) -> list[int]:
@@ -150,8 +149,7 @@ def vector_norm(
 def logsumexp(x: Value, dim: Dims, keepdim: bool = False) -> Value:
     x, axes = x.wide(), _axes(x, dim)
     top = x.reduce(Op.REDUCE_MAX, axes)
-    if not call().quantized:
-        top = select(abs(top) < math.inf, top, 0)
+    top = corrected(select(abs(top) < math.inf, top, 0), top)
     return _shaped(log(exp(x - top).sum(*axes)) + top)
 
 
@@ -167,10 +165,14 @@ def _scan(x: Value, dim: int, combine: Callable[[Value, Value], Value], neutral:
 
 
 def running_total(x: Value, dim: int) -> Value:
-    if call().quantized and x.dtype.is_float and x.rank and x.shape[dim] <= _MAX_TRIANGLE:
-        triangle = constant(np.tri(x.shape[dim]).T, x.dtype)
-        return matmul(x.move(dim, -1), triangle).move(-1, dim)
-    return _scan(x, dim, Value.__add__, 0)
+    if x.dtype.is_float and x.rank:
+        return x.apply(Composite.CUMSUM, axis=x.axis(dim))
+    return running_total_by_doubling(x, dim)
+
+
+@expands(Composite.CUMSUM)
+def running_total_by_doubling(x: Value, axis: int) -> Value:
+    return _scan(x, axis, Value.__add__, 0)
 
 
 @lowers(aten.cumsum.default)

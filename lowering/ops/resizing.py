@@ -8,25 +8,27 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lowering.ops.linear import matmul
+from lowering.composites import Composite, expands
 from lowering.ops.taking import take
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value, constant
-from tosa_ref import Array, TosaError, objection
+from tosa_ref import Array, TosaError
 from tosa_ref.ir.operators import Op
+from tosa_ref.spec.verifier import limit_objection
 
 aten = torch.ops.aten
 _MAX_UPSCALE = 256
-_MAX_MATRIX = 1 << 22
 
 
 def resampled(x: Value, axis: int, positions: Array, weights: Array) -> Value:
     """Along one axis, each output is a weighted sum of inputs. Both arrays are [outputs, taps]."""
-    if call().quantized and len(positions) * x.shape[axis] <= _MAX_MATRIX:
-        matrix = np.zeros((x.shape[axis], len(positions)))
-        np.add.at(matrix, (positions, np.arange(len(positions))[:, None]), weights)
-        return matmul(x.move(axis, -1), constant(matrix, x.dtype)).move(-1, axis)
-    rows = x.wide().move(axis, 0)
+    taps = {"positions": np.asarray(positions), "weights": np.asarray(weights)}
+    return x.wide().apply(Composite.RESAMPLE, axis=x.axis(axis), **taps)
+
+
+@expands(Composite.RESAMPLE)
+def resampled_by_gathering(x: Value, axis: int, positions: Array, weights: Array) -> Value:
+    rows = x.move(axis, 0)
     taps = take(rows.reshape(x.shape[axis], -1), 0, positions)
     y = (taps * constant(weights[..., None], taps.dtype)).sum(1)
     return y.reshape(len(positions), *rows.shape[1:]).move(0, axis)
@@ -96,11 +98,7 @@ def _resized(x: Value, mode: str, points: Sequence[Array]) -> Value | None:
             )
         except TosaError:
             continue
-        if call().quantized:
-            refusal = target.npu and target.npu.objection(y.node)
-        else:
-            refusal = objection(y.node, target)
-        if not refusal:
+        if not limit_objection(y.node, target):
             return y.move(-1, 1)
     return None
 

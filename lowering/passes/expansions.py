@@ -23,13 +23,19 @@ def expand(node: Node, forms: Mapping[str, Callable[..., Any]] = EXPANSIONS) -> 
         return value.cast(node.dtype).node
 
 
+def _expands_early(node: Node) -> bool:
+    return node.op in EXPANSIONS and node.op not in KEPT_UNTIL_LEGALIZATION
+
+
 def expand_early(graph: Graph, choose: Callable[[Node], Node] = expand) -> Graph:
     """The graph without composites other than those that are kept until legalization."""
+    if not any(map(_expands_early, graph.nodes)):
+        return graph
     done: dict[Node, Node] = {}
 
     def visit(old: Node, inputs: tuple[Node, ...]) -> Node:
         node = rebuilt(old, inputs)
-        if node.op in EXPANSIONS and node.op not in KEPT_UNTIL_LEGALIZATION:
+        if _expands_early(node):
             form = choose(node)
             for part in ordered([form], done):
                 done[part] = visit(part, tuple(done[operand] for operand in part.inputs))
@@ -41,7 +47,7 @@ def expand_early(graph: Graph, choose: Callable[[Node], Node] = expand) -> Graph
 
 
 @expands(Composite.CORRECTED)
-def corrected(precise: Value, simple: Value) -> Value:
+def precise_form(precise: Value, simple: Value) -> Value:
     return precise
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from lowering import npu_forms
 from lowering.build import cast, rebuilt
 from lowering.composites import EXPANSIONS
 from lowering.passes.expansions import expand
@@ -13,17 +12,27 @@ from tosa_ref import DType, Graph, Node, Target, objection, ordered, originating
 from tosa_ref.ir.operators import INDEXING, Op
 
 
-def legalize(graph: Graph, target: Target) -> Graph:
-    """An equal graph that the target takes. Raises `Unsupported` if there is none."""
+def legalize(
+    graph: Graph, target: Target, substitute: Callable[[Node], Node | None] = lambda _: None
+) -> Graph:
+    """An equal graph that the target takes. Raises `Unsupported` if there is none.
+
+    `substitute` is a back end's own way around a node that it refuses.
+    """
     legal: dict[Node, Node] = {}
 
     def make_legal(node: Node, inputs: tuple[Node, ...]) -> Node:
-        graphs = {k: legalize(v, target) for k, v in node.attrs.items() if isinstance(v, Graph)}
+        graphs = {
+            k: legalize(v, target, substitute)
+            for k, v in node.attrs.items()
+            if isinstance(v, Graph)
+        }
         new = rebuilt(node, inputs, **graphs)
         # Constants and inputs are judged with the operators that read them.
         if new.op not in (Op.CONST, Op.INPUT) and (reason := objection(new, target)):
             with originating(node.origins):
                 form = next(filter(None, (form(new, target) for form in _FORMS)), None)
+                form = form or substitute(new)
             if form is None:
                 raise Unsupported(reason)
             for part in ordered([form], legal):
@@ -59,7 +68,7 @@ def _in_another_type(node: Node, target: Target) -> Node | None:
         carrier = DType.INT8 if supports(target, node.op, DType.INT8) else DType.FP32
     else:
         return None
-    index = {Op.GATHER: 1, Op.SCATTER: 1, Op.SELECT: 0}.get(node.op)
+    index = 0 if node.op == Op.SELECT else 1 if node.op in INDEXING else None
     inputs = tuple(x if i == index else cast(x, carrier) for i, x in enumerate(node.inputs))
     attrs = {"out_type": carrier} if "out_type" in node.attrs else {}
     return cast(rebuilt(node, inputs, **attrs), node.dtype)
@@ -69,5 +78,4 @@ _FORMS: tuple[Callable[[Node, Target], Node | None], ...] = (
     _composite,
     _indirect_cast,
     _in_another_type,
-    npu_forms.equivalent,
 )

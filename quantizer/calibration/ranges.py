@@ -26,10 +26,8 @@ def headroom(count: int, bits: int) -> float:
 class Ranges:
     """`assumed` is the range of whatever calibration did not see."""
 
-    def __init__(
-        self, graph: Graph, statistics: Statistics | None, assumed: Interval | None
-    ) -> None:
-        self.summaries = statistics.summaries if statistics else {}
+    def __init__(self, graph: Graph, statistics: Statistics, assumed: Interval | None) -> None:
+        self.summaries, self.patches = statistics.summaries, statistics.patches
         self._assumed = assumed
         self._bounds = Bounds()
         self._ordinary = ordinary_values(graph)

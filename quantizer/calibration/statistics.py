@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -114,10 +115,19 @@ def _extremes(rows: Array) -> Array:
     return np.stack([long.min(0).reshape(fold, -1).min(0), long.max(0).reshape(fold, -1).max(0)])
 
 
+@dataclass(frozen=True)
 class Statistics:
+    """All that calibration found. It is plain data, and serves any number of plans."""
+
+    summaries: dict[Node, Summary] = field(default_factory=dict)
+    patches: dict[Any, PatchStatistics] = field(default_factory=dict)
+
+
+class Calibrator:
+    """Runs a float graph on batches, and fills `statistics` on the way."""
+
     def __init__(self, graph: Graph) -> None:
-        self.summaries: dict[Node, Summary] = {}
-        self.patches: dict[Any, PatchStatistics] = {}
+        self.statistics = Statistics()
         self._executor = Executor(graph, KERNELS)
         self._graph = graph
         self._random = np.random.default_rng(0)
@@ -133,10 +143,10 @@ class Statistics:
             clamped = node.op in CONVOLUTIONS and [user.op for user in users] == [Op.CLAMP]
             needed = by_channel or node in outputs or not (clamped or node.op in VIEWS)
             if needed and node.dtype.is_float and node.op != Op.CONST and node.results is None:
-                self.summaries[node] = Summary(by_channel, ordinary[node])
-            if (key := geometry(node, graph)) and key not in self.patches:
-                self.patches[key] = PatchStatistics(node)
-                self._readers.setdefault(node.inputs[0], []).append(self.patches[key])
+                self.statistics.summaries[node] = Summary(by_channel, ordinary[node])
+            if (key := geometry(node, graph)) and key not in self.statistics.patches:
+                self.statistics.patches[key] = PatchStatistics(node)
+                self._readers.setdefault(node.inputs[0], []).append(self.statistics.patches[key])
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """Compute the graph's outputs in float, and take note of everything on the way."""
@@ -147,7 +157,7 @@ class Statistics:
             return self._executor.run(inputs, self._observe)
 
     def _observe(self, node: Node, value: Array) -> None:
-        if (summary := self.summaries.get(node)) is not None:
+        if (summary := self.statistics.summaries.get(node)) is not None:
             summary.add(np.asarray(value), self._random)
             for patches in self._readers.get(node, ()):
                 patches.add(value, self._random)

@@ -1,3 +1,1 @@
-"""The integer forms, by class of operator. Importing this registers them."""
-
-from quantizer.forms import arithmetic, movement, normalization, products  # noqa: F401
+"""The integer forms, by class of operator. Importing a module registers those in it."""

@@ -10,7 +10,7 @@ from lowering.composites import Composite
 from lowering.registry import Unsupported
 from quantizer.forms.builder import Builder, form
 from quantizer.forms.fixed_point import Fixed, clamped, int32, on_grid, plain, requantized, summed
-from quantizer.forms.tables import beside_relu, has_wide_table, narrow_lookup, wide_lookup
+from quantizer.forms.tables import beside_relu, narrow_lookup, wide_lookup
 from quantizer.grids import Grid
 from tosa_ref import DType, Node, const, make
 from tosa_ref.ir.operators import COMPARISONS, Op
@@ -20,13 +20,13 @@ _FACTOR_PEAK = 2.0**15
 
 @form(Op.ADD, Op.SUB)
 def add(b: Builder, node: Node) -> Fixed:
-    x, y = _npu_summands(b, node) or b.aligned(node.inputs, b.ranges.depths.get(node, 0))
+    x, y = _fused_summands(b, node) or b.aligned(node.inputs, b.ranges.depths.get(node, 0))
     return Fixed(make(node.op, x.node, y.node), x.scale, 0, x.peak + y.peak)
 
 
-def _npu_summands(b: Builder, node: Node) -> list[Fixed] | None:
-    """Operands scaled just as an Ethos-U's adder scales them, so that the sum takes one pass."""
-    if not b.target.npu:
+def _fused_summands(b: Builder, node: Node) -> list[Fixed] | None:
+    """Operands scaled just as the device's adder scales them, so that the sum takes one pass."""
+    if (shifts := b.policy.adder_shifts) is None:
         return None
     bits = max((b.wide(v).dtype.bits for v in node.inputs if v.op != Op.CONST), default=16)
     values = [b.narrow(v, min(bits, 16)) if v.op == Op.CONST else b.wide(v) for v in node.inputs]
@@ -34,7 +34,9 @@ def _npu_summands(b: Builder, node: Node) -> list[Fixed] | None:
         return None
     coarsest = max(x.scale for x in values)
     alike = all(x.scale == coarsest for x in values)
-    scale = coarsest / 2 ** (14 if bits == 16 or alike else 19)
+    scale = coarsest / 2 ** (
+        shifts.otherwise if bits == 16 or alike else shifts.unlike_8_bit_scales
+    )
     return [
         Fixed(
             requantized(x.node, x.scale / scale, DType.INT32, x.zero_point),
@@ -140,7 +142,7 @@ def argmax(b: Builder, node: Node) -> Node:
 
 def below_the_greatest(x: Fixed, axis: int) -> Fixed:
     """Each element less the greatest along an axis."""
-    # Narrow types are reduced as they are, since not every NPU can reduce int32.
+    # Narrow types are reduced as they are, since not every device can reduce int32.
     x = x if x.dtype.bits <= 16 and not np.ndim(x.scale) else plain(x)
     greatest = plain(x.holding(make(Op.REDUCE_MAX, x.node, axis=axis)))
     return Fixed(make(Op.SUB, plain(x).node, greatest.node), x.scale, 0, 2 * x.peak)
@@ -171,15 +173,15 @@ def function(b: Builder, node: Node) -> Fixed:
         values = np.nan_to_num(chain(np.linspace(*x.grid.span, 1025)), posinf=0, neginf=0)
         result = Grid.spanning(values.min(), values.max(), 16 if wide else 8)
     if wide:
-        return wide_lookup(x, chain, result.span[1], b.target)
+        return wide_lookup(x, chain, result.span[1], b.policy)
     return narrow_lookup(x, chain, result)
 
 
 def _relu_and_bend(b: Builder, node: Node, source: Grid, result: Grid) -> Fixed:
     """Outliers take the straight part, which is exact, and leave the table's steps to the bend."""
     x, difference = plain(b.wide(node.inputs[0])), beside_relu(node.attrs["chain"])
-    if has_wide_table(b.target):
-        bent = wide_lookup(on_grid(x, source), difference, result.span[1], b.target)
+    if b.policy.has_wide_table:
+        bent = wide_lookup(on_grid(x, source), difference, result.span[1], b.policy)
     else:
         source, result = (Grid.spanning(*grid.span, 8) for grid in (source, result))
         bent = narrow_lookup(on_grid(x, source), difference, result)

@@ -9,10 +9,10 @@ from lowering.bounds import magnitude
 from lowering.build import rebuilt
 from lowering.composites import Composite
 from lowering.registry import Unsupported
-from quantizer.calibration.patches import PatchStatistics
 from quantizer.forms.fixed_point import ROOM, Fixed, from_float, on_grid, plain, to_float, widened
-from quantizer.grids import Grid
+from quantizer.grids import Grid, Scale
 from quantizer.planning.plan import Plan
+from quantizer.weights.scales import IntegerWeights
 from tosa_ref import DType, Node, const, originating
 from tosa_ref.ir.operators import MOVEMENT, Op
 
@@ -38,11 +38,15 @@ def touches_float(node: Node) -> bool:
 
 
 class Builder:
-    def __init__(self, plan: Plan, patches: dict[Any, PatchStatistics], rehearsal: bool) -> None:
+    def __init__(self, plan: Plan, rehearsal: bool) -> None:
         self.plan, self.target, self.ranges = plan, plan.target, plan.ranges
-        self.patches, self.rehearsal = patches, rehearsal
+        self.policy, self.rehearsal = plan.policy, rehearsal
+        self.floats = set(plan.floats)
+        """The operators that stay in float: the plan's, and movement that follows them."""
         self.values: dict[Node, Fixed | Node] = {}
         """What stands for each node. Booleans, integers and what stays in float are nodes."""
+        self.weights: dict[Node, tuple[IntegerWeights, Scale]] = {}
+        """Each convolution's integer weights, and the scale of the input that they are for."""
         self.cache: dict[Hashable, Any] = {}
         for node in plan.graph.nodes:
             with originating(node.origins):
@@ -54,10 +58,10 @@ class Builder:
             return Fixed.on(Node(Op.INPUT, (), {}, grid.dtype, node.shape, name=node.name), grid)
         if not node.inputs:
             return node
-        still_float = node.op in MOVEMENT and node.inputs[0] in self.plan.floats and not grid
+        still_float = node.op in MOVEMENT and node.inputs[0] in self.floats and not grid
         if still_float and node not in self.plan.ports:
-            self.plan.floats.add(node)
-        if node in self.plan.floats or not touches_float(node):
+            self.floats.add(node)
+        if node in self.floats or not touches_float(node):
             return rebuilt(node, tuple(map(self.real, node.inputs)))
         if node.op not in FORMS:
             raise Unsupported(f"{node.op} has no integer form")
@@ -67,7 +71,7 @@ class Builder:
         if value.node.inputs and node.op != Composite.PIN:
             # A clamp or a factor may need no operator of its own, but still has a part in one.
             value.node.origins = tuple(dict.fromkeys((*value.node.origins, *node.origins)))
-        if grid is None and self.target.npu:
+        if grid is None and self.policy.narrow_between_operators:
             grid = Grid.spanning(-value.worst, value.worst, 16)
         return _at_most(value, grid) if grid else value
 

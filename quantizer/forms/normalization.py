@@ -12,7 +12,6 @@ from quantizer.forms.arithmetic import averaged, below_the_greatest
 from quantizer.forms.builder import Builder, form
 from quantizer.forms.fixed_point import Fixed, int32, multiplied, on_grid, plain, summed, widened
 from quantizer.forms.tables import (
-    has_wide_table,
     inverse_root,
     logarithm,
     narrow_lookup,
@@ -20,7 +19,8 @@ from quantizer.forms.tables import (
     wide_lookup,
 )
 from quantizer.grids import Grid
-from tosa_ref import DType, Node, Target, make, objection
+from quantizer.policy import Policy
+from tosa_ref import DType, Node, make, objection
 from tosa_ref.ir.operators import Op
 
 _WIDEST = 2.0**28
@@ -28,32 +28,32 @@ _WIDEST = 2.0**28
 
 def exponential_digits(b: Builder, softmax: Node, bits: int) -> tuple[list[Fixed], Fixed]:
     """exp(x - max) as a sum of tensors of so many bits, and the reciprocal of each row's sum."""
-    axis, target = softmax.attrs["axis"], b.target
+    axis, policy = softmax.attrs["axis"], b.policy
     x, unit = below_the_greatest(b.wide(softmax.inputs[0]), axis), Grid.spanning(0, 1, bits)
     if bits == 16:
-        digits = [e := on_grid(_exponential(x, target), unit)]
-    elif target.npu or not has_wide_table(target):
+        digits = [e := on_grid(_exponential(x, policy), unit)]
+    elif not policy.prefers_wide_table:
         # The table reaches down to where its result rounds to zero.
         digits = [e := narrow_lookup(on_grid(x, Grid.spanning(-6.5, 0, 8)), np.exp, unit)]
     else:
         # A second int8 keeps the many small weights that the first rounds away.
-        high = on_grid(e := _exponential(x, target), unit)
+        high = on_grid(e := _exponential(x, policy), unit)
         rest = Fixed(make(Op.SUB, e.node, widened(high, e.scale).node), e.scale, 0, e.peak)
         digits = [high, on_grid(rest, Grid(DType.INT8, unit.scale / 250))]
-    return digits, reciprocal(summed(e, axis), 0.99, target, fine=bits == 16)
+    return digits, reciprocal(summed(e, axis), 0.99, policy, fine=bits == 16)
 
 
-def _exponential(x: Fixed, target: Target) -> Fixed:
-    return plain(wide_lookup(on_grid(x, Grid.spanning(-12, 0, 16)), np.exp, 1.06, target))
+def _exponential(x: Fixed, policy: Policy) -> Fixed:
+    return plain(wide_lookup(on_grid(x, Grid.spanning(-12, 0, 16)), np.exp, 1.06, policy))
 
 
 @form(Composite.SOFTMAX)
 def softmax(b: Builder, node: Node) -> Fixed:
     x = below_the_greatest(b.wide(node.inputs[0]), node.attrs["axis"])
-    total = summed(e := _exponential(x, b.target), node.attrs["axis"])
+    total = summed(e := _exponential(x, b.policy), node.attrs["axis"])
     if not node.attrs["log"]:
-        return multiplied(e, reciprocal(total, 0.99, b.target, fine=True), worst=1.1)
-    x, total = b.aligned([x, logarithm(total, b.target)])
+        return multiplied(e, reciprocal(total, 0.99, b.policy, fine=True), worst=1.1)
+    x, total = b.aligned([x, logarithm(total, b.policy)])
     return Fixed(make(Op.SUB, x.node, total.node), x.scale, 0, x.peak + total.peak)
 
 
@@ -96,15 +96,15 @@ def norm(b: Builder, node: Node) -> Fixed:
     # Rounding the squares down can make the result a little larger than its exact bound.
     worst = 1.5 * math.sqrt(math.prod(lengths))
     return multiplied(
-        x, inverse_root(total, b.target, fine), worst, 2.0**15 - 1 if worst < 64 else _WIDEST
+        x, inverse_root(total, b.policy, fine), worst, 2.0**15 - 1 if worst < 64 else _WIDEST
     )
 
 
 def _is_steady(b: Builder, node: Node) -> bool:
-    """Whether rows are so alike in size that an NPU can spare itself scaling each one."""
+    """Whether rows are so alike in size that scaling each one can be left out."""
     x = node.inputs[0]
     summary, value = b.ranges.summaries.get(x), b.wide(x)
-    if not b.target.npu or summary is None or node.attrs["axes"] != (x.rank - 1,):
+    if not b.policy.skips_row_scaling or summary is None or node.attrs["axes"] != (x.rank - 1,):
         return False
     rows = summary.sample
     least = np.sqrt((rows.var(1) if node.attrs["center"] else np.square(rows).mean(1)).min())

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lowering.build import reshape
+from lowering.build import own_scales, reshape
 from lowering.registry import Unsupported
 from lowering.value import Value
 from quantizer.calibration.patches import geometry
@@ -14,10 +14,10 @@ from quantizer.forms.fixed_point import Fixed, multiplied, on_grid, plain
 from quantizer.forms.normalization import exponential_digits
 from quantizer.grids import Grid, Scale
 from quantizer.weights.scales import IntegerWeights, Layer, quantize_weights
-from tosa_ref import DType, Node, Shape, const, make, supports
+from tosa_ref import Array, DType, Node, Shape, const, make, supports
 from tosa_ref.ir.operators import CONVOLUTIONS, Op
 
-# An Ethos-U holds 40 bits where TOSA has 48.
+# TOSA sums 16-bit products in 48 bits, but NPUs have only 40, so every file keeps within those.
 _ACCUMULATORS = {DType.INT8: (DType.INT32, 2.0**31 - 1), DType.INT16: (DType.INT48, 2.0**39 - 1)}
 
 
@@ -40,7 +40,8 @@ def convolution(b: Builder, node: Node) -> Fixed:
     fused = weight.op == Op.CONST and bias.op == Op.CONST
     if weight.op == Op.CONST:
         integers = _weights(b, node, x, limit, fused)
-        choice = b.plan.precision(node)
+        b.weights[node] = integers, x.scale
+        choice = b.plan.precision[node]
         levels = const(integers.weight, DType.INT4 if choice.weight_bits == 4 else DType.INT8)
         scale: Scale = integers.scale
         peak: Scale = integers.peak
@@ -59,6 +60,13 @@ def convolution(b: Builder, node: Node) -> Fixed:
     return Fixed(total, y.scale, 0, y.peak + shift.peak)
 
 
+def by_output(conv: Node, weight: Array) -> Array:
+    """A convolution's weights as [output, tap, input channel]."""
+    if conv.op == Op.DEPTHWISE_CONV2D:
+        return weight.reshape(-1, conv.shape[-1]).T[:, :, None]
+    return weight.reshape(conv.shape[-1], -1, weight.shape[-1])
+
+
 def _weights(b: Builder, node: Node, x: Fixed, limit: float, fused: bool) -> IntegerWeights:
     weight, outputs = node.inputs[1], node.shape[-1]
     if b.rehearsal:
@@ -75,15 +83,22 @@ def _weights(b: Builder, node: Node, x: Fixed, limit: float, fused: bool) -> Int
     depthwise = node.op == Op.DEPTHWISE_CONV2D
     scale = np.atleast_1d(np.asarray(x.scale, np.float32))
     if depthwise:
-        values = weight.array.reshape(-1, outputs).T[:, :, None]
         scale = np.broadcast_to(scale, weight.shape[2]).repeat(weight.shape[3])[:, None, None]
-    else:
-        values = weight.array.reshape(outputs, -1, weight.shape[-1])
-    layer = Layer(values, bias, scale, x.peak, limit, b.plan.precision(node), depthwise)
+    brought = own_scales(weight)
+    layer = Layer(
+        by_output(node, weight.array),
+        bias,
+        scale,
+        x.peak,
+        limit,
+        b.plan.precision[node],
+        depthwise,
+        None if brought is None else by_output(node, brought),
+    )
     pinned = node.inputs[0] in b.plan.pins
 
     def quantized(layer: Layer) -> IntegerWeights:
-        done = quantize_weights(layer, b.patches.get(geometry(node, b.plan.graph)), pinned)
+        done = quantize_weights(layer, b.ranges.patches.get(geometry(node, b.plan.graph)), pinned)
         levels = done.weight[:, :, 0].T if depthwise else done.weight
         return replace(done, weight=np.ascontiguousarray(levels).reshape(weight.shape))
 

@@ -1,24 +1,18 @@
 """Functions of one integer, by TABLE."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import TypeAlias
 
 import numpy as np
 
 from quantizer.forms.fixed_point import ROOM, Fixed, int32, on_grid, plain, widened
 from quantizer.grids import Grid
-from tosa_ref import Array, DType, Node, Target, make, objection, placeholder
+from quantizer.policy import Policy
+from tosa_ref import Array, DType, Node, make, objection
 from tosa_ref.ir.operators import Op
 
 Function: TypeAlias = Callable[[Array], Array]
 _MOST_TERMS_TO_DIVIDE = 2048
-
-
-@cache
-def has_wide_table(target: Target) -> bool:
-    table = make(Op.TABLE, placeholder("x", DType.INT16, (1,)), table=np.zeros(513, np.int16))
-    return objection(table, target) is None
 
 
 def _sampled(function: Function, points: Array) -> Array:
@@ -75,20 +69,19 @@ def narrow_lookup(x: Fixed, function: Function, result: Grid) -> Fixed:
     return Fixed.on(_table(x.node, result.quantize(np.clip(values, *result.span))), result)
 
 
-def wide_lookup(x: Fixed, function: Function, largest: float, target: Target) -> Fixed:
+def wide_lookup(x: Fixed, function: Function, largest: float, policy: Policy) -> Fixed:
     """From int16 to int32, by interpolation. Results saturate at `largest`."""
     step = largest / 32767
 
     def levels(points: Array) -> Array:
         return np.clip(_sampled(function, points * x.scale) / step, -32767, 32767)
 
-    if has_wide_table(target):
+    if policy.has_wide_table:
         entries = np.rint(levels(np.arange(-256, 257) * 128.0))
         if np.abs(np.diff(entries)).max() > 32767:  # TABLE cannot climb further in one segment.
             entries, step = np.trunc(entries / 2), step * 2
         y = Fixed(_table(x.node, entries), step / 128, 0, float(np.abs(entries).max() * 128 + 1))
-        # An NPU's table gives int16 in one pass, and anything else in two.
-        return on_grid(y, Grid(DType.INT16, step)) if target.npu else y
+        return y if policy.cheap_wide_tables else on_grid(y, Grid(DType.INT16, step))
 
     # Three int8 tables give the two bytes of the value at the nearest knot, and the slope there.
     knots = np.arange(-128, 128) * 256.0
@@ -118,27 +111,27 @@ def _normalized(total: Fixed) -> tuple[Fixed, Node]:
     return Fixed(shifted, 2.0**-31, 0, 2.0**31), quarters
 
 
-def _of_mantissa(m: Fixed, function: Function, largest: float, target: Target, fine: bool) -> Fixed:
-    if fine or (has_wide_table(target) and not target.npu):
-        return wide_lookup(on_grid(m, Grid(DType.INT16, 1 / 32000)), function, largest, target)
+def _of_mantissa(m: Fixed, function: Function, largest: float, policy: Policy, fine: bool) -> Fixed:
+    if fine or policy.prefers_wide_table:
+        return wide_lookup(on_grid(m, Grid(DType.INT16, 1 / 32000)), function, largest, policy)
     x = on_grid(m, Grid.spanning(0, 1, 8))
     return plain(narrow_lookup(x, function, Grid.spanning(0, largest, 8)))
 
 
-def inverse_root(total: Fixed, target: Target, fine: bool) -> Fixed:
+def inverse_root(total: Fixed, policy: Policy, fine: bool) -> Fixed:
     """1 / sqrt(total), for any total of at least one step."""
     m, quarters = _normalized(total)
-    root = _of_mantissa(m, lambda v: np.maximum(v, 0.24) ** -0.5, 2.05, target, fine)
+    root = _of_mantissa(m, lambda v: np.maximum(v, 0.24) ** -0.5, 2.05, policy, fine)
     root = plain(root, 2.0**15)
     node = make(Op.LOGICAL_LEFT_SHIFT, root.node, quarters)
     return Fixed(node, root.scale / np.sqrt(2.0**31 * total.scale), 0, root.peak * 2.0**15)
 
 
-def reciprocal(total: Fixed, least: float, target: Target, fine: bool) -> Fixed:
+def reciprocal(total: Fixed, least: float, policy: Policy, fine: bool) -> Fixed:
     """1 / total, for a total that is never below `least`."""
     terms = total.worst / least
     if terms <= _MOST_TERMS_TO_DIVIDE and not objection(
-        make(Op.INTDIV, total.node, total.node), target
+        make(Op.INTDIV, total.node, total.node), policy.target
     ):
         # The divisor and the quotient share 30 bits.
         total = widened(total, max(total.scale, least * np.sqrt(terms) / 2**15))
@@ -146,17 +139,17 @@ def reciprocal(total: Fixed, least: float, target: Target, fine: bool) -> Fixed:
         return Fixed(node, 2.0**-30 / total.scale, 0, 2.0**30 * total.scale / least * 1.01)
     total = widened(total, total.worst / ROOM)
     m, quarters = _normalized(total)
-    inverse = _of_mantissa(m, lambda v: 1 / np.maximum(v, 0.24), 4.2, target, fine)
+    inverse = _of_mantissa(m, lambda v: 1 / np.maximum(v, 0.24), 4.2, policy, fine)
     inverse = plain(inverse, least / total.scale)
     node = make(Op.LOGICAL_LEFT_SHIFT, inverse.node, make(Op.ADD, quarters, quarters))
     scale = inverse.scale / (2.0**31 * total.scale)
     return Fixed(node, scale, 0, 1.02 / least / scale)
 
 
-def logarithm(total: Fixed, target: Target) -> Fixed:
+def logarithm(total: Fixed, policy: Policy) -> Fixed:
     """log(total), for any total of at least one step."""
     m, quarters = _normalized(total)
-    part = _of_mantissa(m, lambda v: np.log(np.maximum(v, 0.24)), 1.5, target, fine=True)
+    part = _of_mantissa(m, lambda v: np.log(np.maximum(v, 0.24)), 1.5, policy, fine=True)
     part = plain(part)
     whole = make(Op.MUL, quarters, int32(round(np.log(4) / part.scale), quarters))
     offset = np.log(2.0**31 * total.scale) / part.scale

@@ -6,19 +6,21 @@ values asks for the grid that it was asked for, so the one RESCALE lands right a
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 
 from lowering.bounds import hull
-from lowering.build import scalar_value
+from lowering.build import own_scales, scalar_value
 from lowering.composites import Composite
 from lowering.passes.views import behind_views
 from quantizer.calibration.ranges import Ranges
 from quantizer.forms.tables import trimmed
 from quantizer.grids import Grid
+from quantizer.pins import keeps_grid
 from quantizer.planning.balancing import Balance
-from quantizer.planning.traits import Traits, ceiling, passes
+from quantizer.planning.traits import Traits, ceiling
+from quantizer.policy import Policy
 from quantizer.precision import Precision
-from tosa_ref import DType, Graph, Node, Target, supports
+from tosa_ref import DType, Graph, Node, supports
 from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, MOVEMENT, VIEWS, Op
 
 _ARITHMETIC = (Op.ADD, Op.SUB, Op.MUL, Composite.NORM, Composite.MEAN, Op.REDUCE_SUM, Op.SELECT)
@@ -28,13 +30,14 @@ class Plan(Traits):
     def __init__(
         self,
         graph: Graph,
-        target: Target,
+        policy: Policy,
         ranges: Ranges,
-        precision: Callable[[Node], Precision],
+        precision: Mapping[Node, Precision],
         floats: set[Node],
         state: dict[Node, Node],
     ) -> None:
-        super().__init__(graph, target, ranges, precision)
+        super().__init__(graph, policy, ranges, precision)
+        self.state = state
         self.floats = floats
         """The operators that stay in float."""
         self.grids: dict[Node, Grid | None] = {}
@@ -45,7 +48,7 @@ class Plan(Traits):
         self._conv_grids: dict[tuple[Node, Precision], Grid] = {}
 
         # Errors in state add up over calls, so it has 16 bits unless it must be a variable.
-        state_bits = 8 if "variable" in target.extensions else 16
+        state_bits = 8 if "variable" in self.target.extensions else 16
         for source, update in state.items():
             before, after = (ranges.expected(node, state_bits) for node in (source, update))
             if before and after:
@@ -63,7 +66,7 @@ class Plan(Traits):
         users, grid = self.graph.users[node], self.grids.get(node)
         if len(users) != 1 or node in self.ports or node.op == Op.INPUT:
             return False
-        lent = passes(users[0]) or users[0].op in (Composite.PIN, Composite.FUNCTION)
+        lent = keeps_grid(users[0]) or users[0].op in (Composite.PIN, Composite.FUNCTION)
         return (
             (lent and grid is not None)
             or node.op == Composite.SOFTMAX
@@ -129,14 +132,16 @@ class Plan(Traits):
         if agreed and self.joins_unlike_scales(node) and (agreed.bits == 8 or agreed.per_channel):
             agreed, wanted = None, [None]
         has_int16 = supports(self.target, node.op, DType.INT16) and node.op != Op.CONCAT
-        if agreed and (agreed.bits == 8 or has_int16 or not (passes(node) or node.op in JOINING)):
+        if agreed and (
+            agreed.bits == 8 or has_int16 or not (keeps_grid(node) or node.op in JOINING)
+        ):
             return agreed
         narrow_only = node.op in (Op.MAX_POOL2D, Op.RESIZE) or node.attrs.get("pad_const")
-        if not narrow_only and not self.target.npu:
+        if not narrow_only and not self.policy.narrow_between_operators:
             return None
         if narrow_only and not has_int16:
             return self.required(node, 8)
-        # An NPU fuses an operator with the one RESCALE that reads it, and moves int32 slowly.
+        # The device fuses an operator with the one RESCALE that reads it.
         bits = max((grid.bits if grid else 16 for grid in wanted), default=8)
         return self.own(node, bits, clip=node not in self.ports)
 
@@ -144,7 +149,7 @@ class Plan(Traits):
         own, first = self.grids.get(node), x is node.inputs[0]
         if node.op in (Composite.PIN, Composite.QUANTIZE):
             return Grid.of_pin(node)
-        if passes(node) or node.op in JOINING:
+        if keeps_grid(node) or node.op in JOINING:
             return own
         if node.op in CONVOLUTIONS and first:
             return self._conv_input(node)
@@ -159,9 +164,9 @@ class Plan(Traits):
         factor = max(scalar_value(v) or 0 for v in node.inputs) if node.op == Op.MUL else 0
         if own and 0 < factor < math.inf and x not in self.ranges.depths:
             return Grid(own.dtype, own.scale / factor, own.zero_point)
-        if not self.target.npu or x.op == Op.CONST:
+        if not self.policy.narrow_between_operators or x.op == Op.CONST:
             return None
-        # On an NPU, arithmetic with an 8-bit result takes 8 bits, but not from other arithmetic,
+        # Arithmetic with an 8-bit result takes 8 bits, but not from other arithmetic,
         # nor in a model that holds its own scales and so expects no other rounding.
         inner = x.op in _ARITHMETIC and len(self.graph.users[x]) == 1
         wide = (
@@ -182,7 +187,7 @@ class Plan(Traits):
         return Grid.spanning(*trimmed(node.attrs["chain"], span, result), bits)
 
     def _conv_input(self, conv: Node) -> Grid:
-        x, choice, bits = conv.inputs[0], self.precision(conv), self.bits(conv)
+        x, choice, bits = conv.inputs[0], self.precision[conv], self.bits(conv)
         summary, users = self.ranges.summaries.get(x), self.graph.users
         if x in self.pins or summary is None or summary.whole or conv.inputs[1].op != Op.CONST:
             return self.required(x, bits)
@@ -190,15 +195,21 @@ class Plan(Traits):
             return self._conv_grids[x, choice]
         convs = [v for v in users[x] if v.op in CONVOLUTIONS and v.inputs[1].op == Op.CONST]
         convs = [v for v in convs if v.inputs[0] is x]
-        # On an NPU, other readers share these 8 bits unless they have asked for more.
+        # Other readers share these 8 bits unless they have asked for more.
         others = [self.asked.get((user, x)) for user in users[x] if user not in convs]
-        if self.target.npu and others and all(grid is None or grid.bits == 8 for grid in others):
+        if (
+            self.policy.narrow_between_operators
+            and others
+            and all(grid is None or grid.bits == 8 for grid in others)
+        ):
             return self.required(x, bits)
         balance = Balance(summary, convs, choice.weight_bits)
         if bits == 16 and choice.bits is None and not balance.needs_16_bits():
             bits = 8
         # A tied weight is stored once, so it cannot take in the scales of each of its inputs.
         untied = all(len(users[user.inputs[1]]) == 1 for user in convs)
+        # Nor can weights that bring their own scales.
+        untied = untied and all(own_scales(user.inputs[1]) is None for user in convs)
         by_channel = x in self.by_channel and choice.per_channel and untied
         return self._conv_grids.setdefault((x, choice), balance.grid(bits, by_channel, ceiling(x)))
 

@@ -1,32 +1,30 @@
 """What follows for each tensor from the operators before it, whoever reads it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 
 from lowering.bounds import magnitude
 from lowering.composites import Composite
 from lowering.passes.views import behind_views
 from quantizer.calibration.ranges import Ranges
-from quantizer.forms.tables import bend, has_wide_table, table_sqnr, trimmed
+from quantizer.forms.tables import bend, table_sqnr, trimmed
 from quantizer.grids import Grid
+from quantizer.pins import keeps_grid, pin_behind
+from quantizer.policy import Policy
 from quantizer.precision import CalibrationError, Precision
-from tosa_ref import Graph, Node, Target
-from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, MOVEMENT, Op
+from tosa_ref import Graph, Node
+from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, Op
 
-_PASSING = MOVEMENT | {Op.PAD, Op.CLAMP, Op.MAX_POOL2D, Op.REDUCE_MAX, Op.REDUCE_MIN, Op.GATHER}
 _UNLIKE = 8
-
-
-def passes(node: Node) -> bool:
-    """Whether an operator only picks or clamps values, so that saturating before it is the same."""
-    return node.op in _PASSING or (node.op == Op.RESIZE and node.attrs["mode"] == "NEAREST")
 
 
 class Traits:
     def __init__(
-        self, graph: Graph, target: Target, ranges: Ranges, precision: Callable[[Node], Precision]
+        self, graph: Graph, policy: Policy, ranges: Ranges, precision: Mapping[Node, Precision]
     ) -> None:
-        self.graph, self.target, self.ranges, self.precision = graph, target, ranges, precision
+        self.graph, self.policy, self.ranges, self.precision = graph, policy, ranges, precision
+        self.target = policy.target
+        pins: dict[Node, Node] = {}
         self.pins: dict[Node, Grid] = {}
         """The grids that the model itself holds."""
         self.interpolated: set[Node] = set()
@@ -38,11 +36,13 @@ class Traits:
         for node in graph.nodes:
             if not node.dtype.is_float:
                 continue
-            if pin := self._pin(node):
-                self.pins[node] = pin
+            if pin := pin_behind(node, pins):
+                pins[node], self.pins[node] = pin, Grid.of_pin(pin)
             if node.op == Composite.FUNCTION and self._wants_interpolation(node):
                 self.interpolated.add(node)
-                span = None if target.npu else ranges.expected(node.inputs[0], 16)
+                span = (
+                    None if policy.narrow_between_operators else ranges.expected(node.inputs[0], 16)
+                )
                 if span and (grids := bend(node.attrs["chain"], span)):
                     self.bends[node] = grids
             if self._takes_channel_scales(node) and node not in ranges.depths:
@@ -62,13 +62,12 @@ class Traits:
 
     def bits(self, node: Node) -> int:
         """The width of an operator's activations: the user's choice, or else the target's."""
-        choice, npu = self.precision(node), self.target.npu
-        lacks_16 = npu and npu.family != "u85" and node.op in (Op.MATMUL, Op.TRANSPOSE_CONV2D)
-        if lacks_16 or choice.weight_bits == 4:
+        choice = self.precision[node]
+        if node.op in self.policy.only_8_bits or choice.weight_bits == 4:
             return 8
         if isinstance(choice.bits, int):
             return choice.bits
-        return 16 if "int16" in self.target.extensions and not npu else 8
+        return 16 if "int16" in self.target.extensions and self.policy.prefers_16_bits else 8
 
     def joins_unlike_scales(self, node: Node) -> bool:
         if node.op not in JOINING:
@@ -76,21 +75,10 @@ class Traits:
         sizes = [magnitude(self.ranges.seen(v) or (0, 0)) for v in node.inputs if v.dtype.is_float]
         return max(sizes) > _UNLIKE * min(filter(None, sizes), default=math.inf)
 
-    def _pin(self, node: Node) -> Grid | None:
-        if node.op == Composite.PIN:
-            return Grid.of_pin(node)
-        if not (passes(node) or node.op == Op.CONCAT) or node.attrs.get("pad_const"):
-            return None
-        # Zero is on every grid.
-        sources = [v for v in node.inputs if v.op != Op.CONST or v.array.any()]
-        pin, *others = [self.pins.get(v) for v in sources if v.dtype.is_float] or [None]
-        return pin if pin and all(map(pin.matches, others)) else None
-
     def _takes_channel_scales(self, node: Node) -> bool:
-        if passes(node):
+        if keeps_grid(node):
             return node.inputs[0] in self.by_channel and _keeps_channels(node)
-        # An NPU has a multiplier for each channel only at the end of a convolution.
-        if self.target.npu:
+        if not self.policy.channel_scales_anywhere:
             return node.op in CONVOLUTIONS
         if node.op == Composite.FUNCTION or node.op in JOINING:
             return node in self.interpolated or self.joins_unlike_scales(node)
@@ -103,15 +91,13 @@ class Traits:
             return False  # Counts and masks must be looked up exactly.
         if x in self.pins:
             return self.pins[x].bits > 8
-        if self.bits(node) == 16 or self.precision(node).bits == 8:
+        if self.bits(node) == 16 or self.precision[node].bits == 8:
             return self.bits(node) == 16
         if summary is None or behind_views(x).op == Op.INPUT:
             return False
         chain, result = node.attrs["chain"], self.required(node, 8)
         source = Grid.spanning(*trimmed(chain, self.required(x, 8, False).span, result), 8)
-        # Interpolation is one operator with a 16-bit TABLE, many without, and slow on an NPU.
-        enough = 22 if self.target.npu else 42 if has_wide_table(self.target) else 32
-        return table_sqnr(chain, summary.sample, source, result) < enough
+        return table_sqnr(chain, summary.sample, source, result) < self.policy.table_sqnr_bar
 
 
 def _keeps_channels(node: Node) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from lowering.build import unbroadcast
 from quantizer.calibration.patches import PatchStatistics
 from quantizer.precision import Precision
 from tosa_ref import Array
@@ -27,6 +28,8 @@ class Layer:
     accumulator: float
     precision: Precision
     depthwise: bool
+    own_scales: Array | None
+    """The scale of each weight, if the model brings them quantized."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,11 @@ def quantize_weights(layer: Layer, patches: PatchStatistics | None, pinned: bool
     # In pieces, so that the float copies are small and stay in the cache.
     size = outputs if layer.depthwise else max(32, _CHUNK // layer.weight[0].size)
     pieces = [slice(start, start + size) for start in range(0, outputs, size)]
-    scale = np.concatenate([_scales(layer, piece, top, pinned) for piece in pieces])
+    scale = np.concatenate([_scales(layer, piece, top) for piece in pieces])
     if not layer.precision.per_channel:
         scale[:] = scale.max()
-    usable = patches is not None and patches.rows >= _MIN_ROWS_FOR_MEAN and not pinned
+    usable = patches is not None and patches.rows >= _MIN_ROWS_FOR_MEAN
+    usable = usable and not pinned and layer.own_scales is None
     rounder = _Rounder(layer, patches, top) if usable and patches else None
 
     weight, bias = np.empty(layer.weight.shape, np.int8), layer.bias / scale
@@ -63,27 +67,26 @@ def quantize_weights(layer: Layer, patches: PatchStatistics | None, pinned: bool
     return IntegerWeights(weight, bias, scale, reach + np.abs(bias))
 
 
-def _scales(layer: Layer, piece: slice, top: int, pinned: bool) -> Array:
+def _scales(layer: Layer, piece: slice, top: int) -> Array:
     sizes = np.abs(layer.weight[piece] * layer.input_scale).reshape(len(layer.bias[piece]), -1)
     scale = sizes.max(1).astype(np.float64) / top
-    if pinned and top == 127:
-        scale = _own_scales(sizes, scale)
+    if layer.own_scales is not None:
+        scale = _kept_scales(layer, piece, top, scale)
     # Rounding at most doubles a weight, and half the accumulator is left for that.
     reach = sizes.sum(1, dtype=np.float64) * layer.input_peak + np.abs(layer.bias[piece])
     return np.asarray(np.maximum(np.maximum(scale, reach / (0.49 * layer.accumulator)), 1e-30))
 
 
-def _own_scales(sizes: Array, scale: Array) -> Array:
-    """The step of each channel whose weights were quantized before, so that none moves."""
-    found, pending = scale.copy(), np.flatnonzero(scale)
-    for levels in (127, 128, *range(126, 0, -1)):
-        step = scale[pending, None] * (127 / levels)
-        fits = (np.abs((sizes[pending, :64] / step + 0.5) % 1 - 0.5) < 1e-3).all(1)
-        fits[fits] = (np.abs((sizes[pending[fits]] / step[fits] + 0.5) % 1 - 0.5) < 1e-3).all(1)
-        found[pending[fits]], pending = step[fits, 0], pending[~fits]
-        if not len(pending):
-            break
-    return found
+def _kept_scales(layer: Layer, piece: slice, top: int, otherwise: Array) -> Array:
+    """The model's own scale for each output that has just one, and whose integers fit."""
+    assert layer.own_scales is not None
+    own, count = layer.own_scales[piece], len(otherwise)
+    scales = (unbroadcast(own) * layer.input_scale).astype(np.float64)
+    scales = np.broadcast_to(scales, (count, *scales.shape[1:])).reshape(count, -1)
+    with np.errstate(all="ignore"):
+        levels = np.rint(layer.weight[piece] / own).reshape(count, -1)
+    fits = (levels.min(1) >= -top - (top == 127)) & (levels.max(1) <= top)
+    return np.where(fits & (np.ptp(scales, axis=1) == 0), scales[:, 0], otherwise)
 
 
 class _Rounder:

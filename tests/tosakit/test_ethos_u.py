@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 import tosakit
-from lowering import npu_tuning
 from tests.support import U55, U85, Net, check_integer, counts, module_of
-from tosa_ref.ethos_u import NAMES
+from tosakit.backends.ethos_u import NAMES, tuning
 
 EQUAL_FORMS = {
     "padded_long_stride": lambda: (nn.Conv2d(3, 4, 5, 4, 2), randn(1, 3, 17, 17)),
@@ -95,7 +94,7 @@ def attention(m, x):
 def test_tuning_saves_cycles_and_keeps_every_bit(monkeypatch, build, target):
     model, x = build()
     tuned = check_integer(model, x, target=target)
-    monkeypatch.setattr(npu_tuning, "_tuned", lambda *_: None)
+    monkeypatch.setattr(tuning, "_tuned", lambda *_: None)
     plain = check_integer(model, x, target=target)
     assert counts(tuned) != counts(plain) and tuned.npu[0].cycles < plain.npu[0].cycles
     assert torch.equal(tuned(x), plain(x))

@@ -9,6 +9,7 @@ from torch import nn
 
 from lowering import registry
 from tests.support import FP, INT, INT16, U55, U85, Net, module_of
+from tosakit.backends.ethos_u import VelaError
 from tosakit.testing import (
     ArmTester,
     StageError,
@@ -16,7 +17,6 @@ from tosakit.testing import (
     get_u55_compile_spec,
     get_u85_compile_spec,
 )
-from tosakit.vela import VelaError
 
 aten = torch.ops.aten
 

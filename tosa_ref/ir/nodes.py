@@ -47,12 +47,26 @@ class Variable:
 _origins: ContextVar[tuple[Origin, ...]] = ContextVar("origins", default=())
 
 
+def _blame(error: Exception, origins: tuple[Origin, ...]) -> None:
+    if origins:
+        vars(error).setdefault("origins", origins)
+
+
+def origins_of(error: Exception) -> tuple[Origin, ...]:
+    """The origins of the node that was being built or transformed when an error was raised."""
+    origins: tuple[Origin, ...] = vars(error).get("origins", ())
+    return origins
+
+
 @contextmanager
 def originating(origins: tuple[Origin, ...]) -> Iterator[None]:
     """Give these origins to every node that is built inside."""
     token = _origins.set(origins)
     try:
         yield
+    except Exception as error:
+        _blame(error, origins)
+        raise
     finally:
         _origins.reset(token)
 
@@ -173,7 +187,11 @@ class Graph:
         """A graph in which each node is `transform(node, its transformed inputs)`."""
         new: dict[Node, Node] = {}
         for node in self.nodes:
-            new[node] = transform(node, tuple(new[operand] for operand in node.inputs))
+            try:
+                new[node] = transform(node, tuple(new[operand] for operand in node.inputs))
+            except Exception as error:
+                _blame(error, node.origins)
+                raise
         return Graph(
             tuple(new[node] for node in self.inputs),
             tuple(new[node] for node in self.outputs),

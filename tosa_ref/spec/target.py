@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from tosa_ref.errors import TosaError
-from tosa_ref.ethos_u import Npu
+from tosa_ref.ir.nodes import Node
 
 PROFILES = {"1.0": ("INT", "FP"), "0.80": ("BI", "MI")}
 EXTENSIONS = {
@@ -22,7 +22,7 @@ EXTENSIONS = {
     "controlflow": ("INT", "FP"),
     "dynamic": ("INT", "FP"),
 }
-_EXAMPLES = "'TOSA-1.0+FP', 'TOSA-1.0+INT+int16', 'TOSA-0.80+BI' or 'ethos-u55-128'"
+_EXAMPLES = "'TOSA-1.0+FP', 'TOSA-1.0+INT+int16' or 'TOSA-0.80+BI'"
 
 
 class TargetError(TosaError, ValueError):
@@ -31,20 +31,17 @@ class TargetError(TosaError, ValueError):
 
 @dataclass(frozen=True)
 class Target:
-    """A TOSA version with profiles, extensions and a level, and perhaps an NPU's own limits."""
+    """A TOSA version with profiles, extensions and a level."""
 
     version: str
     profiles: frozenset[str]
     extensions: frozenset[str] = frozenset()
     level: str = "8k"
-    npu: Npu | None = None
 
     @classmethod
     def parse(cls, text: str | Target) -> Target:
         if isinstance(text, Target):
             return text
-        if str(text).strip().lower().startswith("ethos"):
-            return cls.ethos_u(text)
         match = re.fullmatch(r"TOSA-(1\.0|0\.80)(?:\.\d)?((?:\+\w+)*)", str(text).strip().upper())
         if not match:
             raise TargetError(f"unknown target {text!r}: expected one such as {_EXAMPLES}")
@@ -66,17 +63,9 @@ class Target:
         level = "none" if "NOLEVEL" in words else "8k"
         return cls(version, frozenset(profiles), frozenset(extensions), level)
 
-    @classmethod
-    def ethos_u(
-        cls, name: str, system_config: str | None = None, memory_mode: str | None = None
-    ) -> Target:
-        """An Ethos-U, with the names of a system and a memory mode from Vela's configuration."""
-        try:
-            npu = Npu.named(name, system_config, memory_mode)
-        except ValueError as error:
-            raise TargetError(str(error)) from None
-        extensions = frozenset({"int16", "int4", "doubleround"})
-        return cls("1.0", frozenset({"INT"}), extensions, npu=npu)
+    def device_objection(self, node: Node) -> str | None:
+        """Why a device refuses a node that TOSA allows. Targets for devices override this."""
+        return None
 
     @property
     def has_float(self) -> bool:
@@ -88,8 +77,6 @@ class Target:
         return not self.profiles.isdisjoint(("INT", "BI"))
 
     def __str__(self) -> str:
-        if self.npu:
-            return self.npu.name
         profiles = [name for name in PROFILES[self.version] if name in self.profiles]
         level = ["nolevel"] if self.level == "none" else []
         return "+".join([f"TOSA-{self.version}", *profiles, *sorted(self.extensions), *level])

@@ -51,28 +51,29 @@ def objection(node: Node, target: Target) -> str | None:
     if node.op in (Op.INPUT, Op.RESULT):
         if node.dtype is DType.INT64:
             return "TOSA has no int64"
-        return _beyond_level(node, target)
+        return _level_objection(node, target)
     rows = SUPPORT[target.version].get(node.op)
     if rows is None:
         return f"TOSA {target.version} has no {node.op}"
     types = signature(node)
     needs = rows.get(types)
     if needs is not None and target.version == "1.0":
-        needs = needs | _extensions(node)
+        needs = needs | _required_extensions(node)
     if needs is None or not needs <= target.profiles | target.extensions:
         what = f"{node.op} of {', '.join(map(str, types))}" if types else node.op
         if needs is None:
             return f"TOSA {target.version} has no {what}"
         missing = sorted(needs - target.profiles - target.extensions)
         return f"{what} needs +{' and +'.join(missing)}, which {target} lacks"
-    return (
-        _against_version(node, target.version)
-        or _beyond_level(node, target)
-        or (target.npu.objection(node) if target.npu else None)
-    )
+    return _version_objection(node, target.version) or limit_objection(node, target)
 
 
-def _extensions(node: Node) -> set[str]:
+def limit_objection(node: Node, target: Target) -> str | None:
+    """Why the target's level or its device refuses a node, whatever its element types are."""
+    return _level_objection(node, target) or target.device_objection(node)
+
+
+def _required_extensions(node: Node) -> set[str]:
     """The extensions that the attributes call for."""
     needs = {"dynamic"} if node.dynamic else set()
     if extension := _ROUNDING.get(node.attrs.get("rounding_mode", "")):
@@ -80,14 +81,18 @@ def _extensions(node: Node) -> set[str]:
     return needs
 
 
-def _against_version(node: Node, version: str) -> str | None:
-    attrs, old = node.attrs, version == "0.80"
-    if node.op in _NO_SCALARS and not node.inputs[0].shape and not (old and node.op == Op.CONCAT):
+def _version_objection(node: Node, version: str) -> str | None:
+    attrs, is_0_80 = node.attrs, version == "0.80"
+    if (
+        node.op in _NO_SCALARS
+        and not node.inputs[0].shape
+        and not (is_0_80 and node.op == Op.CONCAT)
+    ):
         return f"{node.op} takes no tensor of rank 0"
     if node.op == Op.RESCALE:
         source, result = node.inputs[0].dtype, node.dtype
         from_unsigned, to_unsigned = attrs["input_unsigned"], attrs["output_unsigned"]
-        if old:
+        if is_0_80:
             refused = (from_unsigned and (source, result) == (DType.INT16, DType.INT32)) or (
                 to_unsigned and (source, result) == (DType.INT32, DType.INT16)
             )
@@ -97,7 +102,7 @@ def _against_version(node: Node, version: str) -> str | None:
         if refused:
             sides = f"{'u' * from_unsigned}{source} to {'u' * to_unsigned}{result}"
             return f"TOSA {version} has no RESCALE from {sides}"
-    if old:
+    if is_0_80:
         if node.dynamic:
             return f"TOSA 0.80 needs a constant {node.dynamic[0]}"
         if attrs.get("rounding_mode") == "INEXACT_ROUND":
@@ -111,7 +116,7 @@ def byte_size(tensor: Node | TensorType) -> int:
     return math.prod(tensor.shape) * ((tensor.dtype.bits + 7) // 8)
 
 
-def _beyond_level(node: Node, target: Target) -> str | None:
+def _level_objection(node: Node, target: Target) -> str | None:
     level, attrs = LEVELS[target.level], node.attrs
     for tensor in (node, *node.inputs):
         if tensor.dtype is DType.SHAPE:
@@ -185,7 +190,7 @@ def requirements(graph: Graph, version: str = "1.0") -> Target:
     for inner in all_graphs(graph):
         for node in inner.nodes:
             if node.op not in (Op.INPUT, Op.RESULT):
-                needs |= SUPPORT[version][node.op][signature(node)] | _extensions(node)
+                needs |= SUPPORT[version][node.op][signature(node)] | _required_extensions(node)
     extensions = needs & EXTENSIONS.keys() if version == "1.0" else set()
     needs |= {EXTENSIONS[name][0] for name in extensions if len(EXTENSIONS[name]) == 1}
     profiles = needs & set(PROFILES[version]) or {PROFILES[version][0]}

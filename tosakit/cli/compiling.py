@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import click
 
 import tosakit
-from tosa_ref import Target
+from tosakit.backends import Target
 from tosakit.cli import options
 from tosakit.cli.arrays import read_inputs, samples, to_tensor, write_file
 from tosakit.cli.inspecting import show_errors
@@ -66,11 +66,8 @@ def compile(
       tosakit compile model.pt2 -t TOSA-1.0+INT -c data.npz -o out --html report.html
       tosakit compile model.pt2 -t ethos-u55-128 -c data.npz -o out --precision fc=16
     """
-    chosen = Target.parse(target)
-    if system_config or memory_mode:
-        if not chosen.npu:
-            raise ValueError(f"--system-config and --memory-mode are for an NPU, not {chosen}")
-        chosen = Target.ethos_u(target, system_config, memory_mode)
+    settings = {"system_config": system_config, "memory_mode": memory_mode}
+    chosen = Target.parse(target, **{name: value for name, value in settings.items() if value})
     precisions = dict(map(_precision, precision))
     with working(f"Loading {model}"):
         exported = _load(model)
@@ -94,7 +91,7 @@ def compile(
             raise ValueError(
                 f"{chosen} needs calibration data: add --calibration data.npz"
             ) from error
-    if not no_errors and batches and program.partition.calibration:
+    if not no_errors and batches and chosen.has_integer and program.delegates:
         with working("Measuring each layer's error"):
             program.error_report()
     program.save(output)
@@ -138,7 +135,7 @@ def _load(path: Path) -> "ExportedProgram":
         _check_is_exported(path, file)
         import torch
 
-        import lowering  # noqa: F401  (registers the operators of quantized models)
+        import lowering.ops  # noqa: F401  (registers the operators of quantized models)
 
         # On failure, torch logs the cause with a traceback, and raises an error that lacks it.
         log, causes = logging.getLogger("torch.export"), []

@@ -6,9 +6,10 @@ from typing import Any
 
 import click
 
-from tosa_ref import Target, listing
+from tosa_ref import listing
 from tosa_ref.ir.text import printable
 from tosa_ref.wire.source import tosa_bytes
+from tosakit.backends import Target
 from tosakit.cli import options
 from tosakit.cli.arrays import write_file
 from tosakit.cli.options import PATH

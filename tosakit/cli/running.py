@@ -65,11 +65,11 @@ def _run_program(path: Path, arguments: list[str], timed: bool) -> Results:
     import torch
     from torch.utils import _pytree as pytree
 
-    from lowering import TensorSpec
-    from tosakit.runtime.storage import load
+    from lowering.frontend.signature import TensorSpec
+    from tosakit.runtime.program import load
 
     program = load(path)
-    signature = program.partition.signature
+    signature = program.signature
     arrays = read_inputs(arguments, [s.name for s in signature.inputs if isinstance(s, TensorSpec)])
     args, kwargs = signature.in_spec.unflatten(
         to_tensor(s.name, arrays[s.name], s.dtype) if isinstance(s, TensorSpec) else s

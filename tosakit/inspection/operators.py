@@ -3,16 +3,18 @@
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload, OpOverloadPacket
 
-import quantizer
-from lowering import LOWERINGS, Lowered, legalize
+from lowering import LOWERINGS
 from lowering.registry import find
-from tosa_ref import Target
+from partitioner import Claims
+from tosakit.backends import Target
+from tosakit.compiling.claiming import rehearse
 from tosakit.inspection.probes import probe
 
 _MAIN_TARGETS = ("TOSA-1.0+FP", "TOSA-1.0+INT", "ethos-u55-128", "ethos-u85-256")
@@ -113,10 +115,10 @@ def _is_functional(op: OpOverload) -> bool:
 
 def _row(name: str, overloads: list[OpOverload], target: Target) -> Support:
     route = "lowered" if not overloads or any(map(find, overloads)) else "decomposed"
-    quantized = not target.has_float
-    finish = quantizer.rehearse if quantized else legalize
+    claim = partial(Claims, target=target, rehearse=partial(rehearse, target))
+    precision: dict[Any, Any] | None = None if target.has_float else {}
     reasons = {
-        op._overloadname: next(iter(Lowered(call, target, quantized, finish).refusals.values()), "")
+        op._overloadname: next(iter(claim(call, precision=precision).refusals.values()), "")
         for op in overloads
         if (call := probe(op))
     }

@@ -11,7 +11,8 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from lowering import Captured, Signature, TensorSpec
+from lowering.frontend.capture import Captured
+from lowering.frontend.signature import Signature, TensorSpec
 
 _INDICES = {"index", "indices", "offsets"}
 _MASKS = {"mask", "condition"}

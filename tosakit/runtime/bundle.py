@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tosa_ref import TargetError
+
 FORMAT, VERSION = "tosakit-program", 1
 MANIFEST, HOST_GRAPH, TENSORS = "manifest.json", "host_graph.json", "tensors.bin"
-_OUR_NAMES = re.compile(r"delegate_\d+\.(tosa|vela\.npz|ports\.json)|host_graph\.json|tensors\.bin")
+_OUR_NAMES = re.compile(r"delegate_\d+(\.\w+)+|host_graph\.json|tensors\.bin")
 
 
 class StorageError(ValueError):
@@ -41,7 +43,7 @@ def reading(folder: Path) -> Iterator[None]:
     """Report whatever goes wrong in making sense of a folder as damage to it."""
     try:
         yield
-    except StorageError:
+    except (StorageError, TargetError):
         raise
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         cause = f"{type(error).__name__}: {error}"

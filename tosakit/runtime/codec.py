@@ -18,10 +18,9 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
 
-from lowering import origin
-from partitioner import Delegate, call_delegate
-from partitioner.partition import add_delegate_call
+from tosa_ref import Origin
 from tosakit.runtime.bundle import StorageError
+from tosakit.runtime.delegate import Delegate, add_delegate_call, call_delegate
 
 _FUNCTIONS = {
     f"{module.__name__}.{name}": getattr(module, name)
@@ -119,8 +118,8 @@ class Encoder:
         entry = {"kind": "call", "operator": name, "args": self.value(list(node.args))}
         if node.kwargs:
             entry["kwargs"] = {key: self.value(value) for key, value in node.kwargs.items()}
-        _, _, module, file, line = origin(node)
-        source = node.meta.get("saved_source") or [module, PureWindowsPath(file).name, line]
+        _, _, module, file, line = node.meta.get("origin", Origin(""))
+        source = [module, PureWindowsPath(file).name, line]
         return {**entry, "source": source} if any(source) else entry
 
     def structure(self, spec: pytree.TreeSpec) -> dict[str, Any] | None:
@@ -200,7 +199,7 @@ class Decoder:
                     if not all(key.isidentifier() for key in kwargs):
                         raise ValueError(f"{name} cannot have the keywords {list(kwargs)}")
                     node = graph.call_function(_operator(name), tuple(args), kwargs)
-                    node.meta["saved_source"] = entry.get("source")
+                    node.meta["origin"] = Origin(node.name, name, *entry.get("source", ()))
                 case {"kind": "output"}:
                     node = graph.output(args)
                 case _:

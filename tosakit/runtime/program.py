@@ -1,106 +1,146 @@
 """A compiled model."""
 
 import math
+import operator
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-import tosa_ref
-from partitioner import Partition, Port, call_delegate
-from quantizer import ErrorReport
+from lowering.frontend.exporting import export
 from tosa_ref import Array
-from tosa_ref.ir.operators import Op
-from tosakit.vela import NpuBuild
+from tosa_ref.ir.operators import BOOKKEEPING
+from tosakit.inspection import report
+from tosakit.runtime import bundle, storage
+from tosakit.runtime.accuracy import ErrorReport, Measurable
+from tosakit.runtime.contents import Contents
+from tosakit.runtime.delegate import call_delegate
+from tosakit.runtime.memory import require_separate_writes, with_own_memory
+from tosakit.runtime.ports import Port
 
-_POOR_SQNR = 20
+_POOR_SQNR_DB = 20
 _WORST_LAYERS_SHOWN = 3
+# The locks are kept outside the programs, so that a program can still be copied.
+_state_locks: "WeakKeyDictionary[Program, threading.RLock]" = WeakKeyDictionary()
 
 
 class Program:
     """Call it as you would the model. It runs the TOSA bytes, and any fallbacks in PyTorch."""
 
-    def __init__(
-        self,
-        partition: Partition,
-        npu: Sequence[NpuBuild] = (),
-        errors: ErrorReport | None = None,
-    ) -> None:
-        self.partition = partition
-        self.target = partition.target
-        self.delegates = partition.delegates
-        self.fallbacks = partition.fallbacks
-        self.npu = list(npu)
-        """For an Ethos-U target, what Vela made of each delegate."""
-        self.errors = errors
+    def __init__(self, contents: Contents, measurable: Measurable | None = None) -> None:
+        self.contents, self._measurable = contents, measurable
+        self.target, self.signature = contents.target, contents.signature
+        self.module = contents.module
+        self.delegates, self.fallbacks = contents.delegates, contents.fallbacks
+        self.npu: list[Any] = contents.builds
+        """For a device with a compiler of its own, what that made of each delegate."""
+        self.errors: ErrorReport | None = None
         """The error report, once it has been asked for."""
-        self.state: dict[str, torch.Tensor] = {}
-        """The buffers that the model writes, by name. They carry over between calls."""
+        attributes = (node.target for node in self.module.graph.find_nodes(op="get_attr"))
+        constants = (operator.attrgetter(name)(self.module) for name in attributes)
+        self._constants = [value for value in constants if isinstance(value, torch.Tensor)]
         self.reset()
+
+    @property
+    def state(self) -> dict[str, torch.Tensor]:
+        """The buffers that the model writes, by name. They carry over between calls."""
+        return self._state
+
+    @state.setter
+    def state(self, values: Mapping[str, torch.Tensor]) -> None:
+        with self._state_lock():
+            self._state = {name: value.clone() for name, value in self._checked(values).items()}
 
     def reset(self) -> None:
         """Put the state back to what it was when the model was compiled."""
-        self.state = {name: first.clone() for name, first in self.partition.signature.state.items()}
+        self.state = self.signature.state
+
+    def _state_lock(self) -> AbstractContextManager[object]:
+        """Calls that carry state take turns. Others may run side by side."""
+        stateful = self.signature.state
+        return _state_locks.setdefault(self, threading.RLock()) if stateful else nullcontext()
+
+    def _checked(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The state in the graph's order, provided that it has the right names and types."""
+        first = self.signature.state
+        if state.keys() != first.keys():
+            raise ValueError(f"the state must have the names {list(first)}, but has {list(state)}")
+        for name, wanted in first.items():
+            given = state[name]
+            if not isinstance(given, torch.Tensor):
+                raise TypeError(f"state {name!r} must be a tensor, not {type(given).__name__}")
+            if (given.dtype, given.shape) != (wanted.dtype, wanted.shape):
+                raise ValueError(
+                    f"state {name!r} must be {wanted.dtype}{list(wanted.shape)}, "
+                    f"but is {given.dtype}{list(given.shape)}"
+                )
+        return {name: state[name].detach() for name in first}
 
     @torch.no_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        signature = self.partition.signature
-        tensors = signature.flatten(args, kwargs)
-        # forward() is called directly, since a GraphModule prints a traceback when it fails.
-        results = self.partition.module.forward(*tensors, *self.state.values())
-        count = signature.out_spec.num_leaves
-        self.state = {name: value.clone() for name, value in zip(self.state, results[count:])}
-        for index, value in zip(signature.written_inputs, results[count + len(self.state) :]):
-            tensors[index].copy_(value)
+        signature = self.signature
+        inputs = signature.flatten(args, kwargs)
+        with self._state_lock():
+            state = self._checked(self._state)
+            require_separate_writes(signature, inputs, state)
+            # forward() is called directly, since a GraphModule prints a traceback when it fails.
+            results = self.module.forward(*inputs, *state.values())
+            results = with_own_memory(results, [*inputs, *state.values(), *self._constants])
+            count = signature.out_spec.num_leaves
+            for index, value in zip(signature.written_inputs, results[count + len(state) :]):
+                inputs[index].copy_(value)
+            # The state changes last, so that a call that fails leaves it as it was.
+            self._state = {name: new.contiguous() for name, new in zip(state, results[count:])}
         return signature.out_spec.unflatten(results[:count])
 
     @torch.no_grad()
     def delegate_inputs(self, *args: Any, **kwargs: Any) -> list[dict[str, Array]]:
         """The arrays that each TOSA file gets in a call, to feed another runtime. State is kept."""
-        tensors = self.partition.signature.flatten(args, kwargs)
-        interpreter = fx.Interpreter(self.partition.module, garbage_collect_values=False)
-        interpreter.run(*tensors, *self.state.values())
-        calls = self.partition.module.graph.find_nodes(op="call_function", target=call_delegate)
+        interpreter = fx.Interpreter(self.module, garbage_collect_values=False)
+        interpreter.run(*self.signature.flatten(args, kwargs), *self._checked(self._state).values())
+        calls = self.module.graph.find_nodes(op="call_function", target=call_delegate)
         return [
-            {p.name: p.to_array(interpreter.env[v]) for p, v in zip(delegate.inputs, node.args[2])}
+            {
+                port.name: port.to_array(interpreter.env[operand]).copy()
+                for port, operand in zip(delegate.inputs, node.args[2])
+            }
             for delegate, node in zip(self.delegates, calls)
         ]
 
     def error_report(self) -> ErrorReport:
         """Each layer's error against float, worst first, on the kept calibration sample."""
         if self.errors is None:
-            if self.partition.calibration is None:
+            if self._measurable is None:
                 raise ValueError("an error report needs a program just compiled with calibration")
-            self.errors = self.partition.calibration.error_report()
+            self.errors = self._measurable.error_report()
         return self.errors
 
     def export(self) -> ExportedProgram:
         """The flat host graph, with the files inside, for `torch.export.save`."""
-        specs = [
-            node.meta["val"] for node in self.partition.module.graph.find_nodes(op="placeholder")
-        ]
-        examples = tuple(torch.zeros(spec.shape, dtype=spec.dtype) for spec in specs)
-        return torch.export.export(self.partition.module, examples)
+        inputs = [torch.zeros(spec.shape, dtype=spec.dtype) for spec in self.signature.tensors]
+        return export(self.module, (*inputs, *self.signature.state.values()))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the `.tosa` files and a manifest, for `tosakit.load`."""
-        from tosakit.runtime import storage
+        bundle.write(self._packed(), Path(folder))
 
-        storage.save(self, Path(folder))
+    def _packed(self) -> bundle.Bundle:
+        return storage.pack(self.contents, self._checked(self._state), self.errors)
 
     def html(self) -> str:
         """A self-contained page that shows the program."""
-        from tosakit.inspection import report
-
-        return report.of_program(self)
+        with suppress(ValueError):  # Without calibration data, there is no error chart.
+            self.error_report()
+        return report.of_program(f"Program for {self.target}", self._packed())
 
     def _repr_html_(self) -> str:
-        from tosakit.inspection import report
-
         return report.inline(self.html())
 
     def __str__(self) -> str:
@@ -109,19 +149,17 @@ class Program:
             f"{_count(len(self.fallbacks), 'operator')} on the host"
         ]
         for index, delegate in enumerate(self.delegates):
-            nodes = tosa_ref.load(delegate.tosa).graph.nodes
-            work = sum(bool(node.inputs) and node.op != Op.RESULT for node in nodes)
+            work = sum(node.op not in BOOKKEEPING for node in delegate.graph().nodes)
             lines.append(
                 f"delegate {index}: {_count(work, 'operator')}, {len(delegate.tosa):,} bytes"
             )
             for kind in ("inputs", "outputs", "variables"):
                 lines += [f"  {kind[:-1]} {_describe(port)}" for port in getattr(delegate, kind)]
-            lines += [f"  Vela: {build}" for build in self.npu[index : index + 1]]
+            lines += [f"  {build}" for build in self.npu[index : index + 1]]
         lines += [f"host: {fallback}" for fallback in self.fallbacks]
-        calibration = self.partition.calibration
-        if calibration and not math.isnan(sqnr := calibration.output_sqnr):
+        if self._measurable and not math.isnan(sqnr := self._measurable.output_sqnr):
             lines.append(f"output SQNR against float, on calibration data: {sqnr:.1f} dB")
-            if sqnr < _POOR_SQNR:
+            if sqnr < _POOR_SQNR_DB:
                 worst = self.error_report()[:_WORST_LAYERS_SHOWN]
                 names = ", ".join(f"{layer.name} ({layer.own_sqnr:.1f} dB)" for layer in worst)
                 lines.append(f"that is poor; the worst layers are {names}")
@@ -139,3 +177,13 @@ def _describe(port: Port) -> str:
     if port.scale is not None:
         return f"{text}, scale {port.scale:.4g}, zero point {port.zero_point}"
     return f"{text}, within {port.limits[0]}..{port.limits[1]}" if port.limits else text
+
+
+def load(folder: str | os.PathLike[str]) -> Program:
+    """Load what `Program.save` wrote. It needs none of the model's code, and unpickles nothing."""
+    saved = bundle.read(Path(folder))
+    with bundle.reading(Path(folder)):
+        contents, state, errors = storage.unpack(saved)
+        program = Program(contents)
+        program.state, program.errors = state, errors
+    return program

@@ -1,41 +1,31 @@
-"""Saves and loads programs."""
+"""A program's contents as a manifest and files, and back."""
 
-import os
+from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path, PureWindowsPath
+from pathlib import PureWindowsPath
 from typing import Any
 
 import torch
 
-from lowering import Signature, TensorSpec
-from partitioner import Delegate, Fallback, Partition, Source
-from partitioner.ports import dtype_name, dtype_named
-from quantizer import ErrorReport, LayerError
-from tosa_ref import Target
-from tosakit.runtime import bundle
+from lowering.frontend.signature import Signature, TensorSpec
+from tosakit.backends import Target
+from tosakit.runtime.accuracy import ErrorReport, LayerError
 from tosakit.runtime.bundle import HOST_GRAPH, TENSORS, Bundle, to_json
 from tosakit.runtime.codec import Decoder, Encoder
-from tosakit.runtime.program import Program
-from tosakit.vela import NpuBuild
+from tosakit.runtime.contents import Contents
+from tosakit.runtime.delegate import Delegate
+from tosakit.runtime.fallbacks import Fallback, Source
+from tosakit.runtime.ports import dtype_name, dtype_named
 
 
-def save(program: Program, folder: Path) -> None:
-    bundle.write(pack(program), folder)
-
-
-def load(folder: str | os.PathLike[str]) -> Program:
-    """Load what `Program.save` wrote. It needs none of the model's code, and unpickles nothing."""
-    saved = bundle.read(Path(folder))
-    with bundle.reading(Path(folder)):
-        return _unpack(saved)
-
-
-def pack(program: Program) -> Bundle:
-    encoder, signature = Encoder(), program.partition.signature
+def pack(
+    program: Contents, state: Mapping[str, torch.Tensor], errors: ErrorReport | None
+) -> Bundle:
+    encoder, signature, backend = Encoder(), program.signature, program.target.backend
     files: dict[str, bytes] = {}
     manifest: dict[str, Any] = {
         "target": str(program.target),
-        "npu": program.target.npu and asdict(program.target.npu),
+        "npu": {"name": str(backend), **backend.options()} if str(backend) else None,
         "delegates": [_pack_delegate(program, i, files) for i in range(len(program.delegates))],
         "fallbacks": [
             {"op": fallback.op, "reason": fallback.reason, **fallback.source._asdict()}
@@ -54,13 +44,13 @@ def pack(program: Program) -> Bundle:
             "written_inputs": signature.written_inputs,
         },
         "state": [
-            {"name": name, "first": encoder.value(first), "now": encoder.value(program.state[name])}
+            {"name": name, "first": encoder.value(first), "now": encoder.value(state[name])}
             for name, first in signature.state.items()
         ],
-        "errors": program.errors
-        and [{k: encoder.value(v) for k, v in asdict(row).items()} for row in program.errors],
+        "errors": errors
+        and [{k: encoder.value(v) for k, v in asdict(row).items()} for row in errors],
     }
-    graph = encoder.graph(program.partition.module)
+    graph = encoder.graph(program.module)
     if program.fallbacks:
         files[HOST_GRAPH] = to_json(graph)
     else:
@@ -70,22 +60,22 @@ def pack(program: Program) -> Bundle:
     return Bundle(manifest, files)
 
 
-def _pack_delegate(program: Program, index: int, files: dict[str, bytes]) -> dict[str, Any]:
+def _pack_delegate(program: Contents, index: int, files: dict[str, bytes]) -> dict[str, Any]:
     delegate, stem = program.delegates[index], f"delegate_{index}"
     files[f"{stem}.tosa"] = delegate.tosa
     entry: dict[str, Any] = {"file": f"{stem}.tosa", **delegate.ports_json()}
-    if program.npu:
-        figures = asdict(program.npu[index])
-        files[f"{stem}.vela.npz"] = figures.pop("command_stream")
-        files[f"{stem}.ports.json"] = to_json(delegate.ports_json())
-        entry["vela"] = {"file": f"{stem}.vela.npz", "figures": figures}
+    if program.builds:
+        added, built = program.builds[index].pack(stem)
+        entry |= added
+        files |= {**built, f"{stem}.ports.json": to_json(delegate.ports_json())}
     return entry
 
 
-def _unpack(saved: Bundle) -> Program:
+def unpack(saved: Bundle) -> tuple[Contents, dict[str, torch.Tensor], ErrorReport | None]:
+    """What `pack` was given."""
     manifest, files = saved.manifest, saved.files
-    npu, stored = manifest["npu"], manifest["signature"]
-    target = Target.ethos_u(**npu) if npu else Target.parse(manifest["target"])
+    stored, options = manifest["signature"], dict(manifest["npu"] or {})
+    target = Target.parse(options.pop("name", manifest["target"]), **options)
     delegates = [Delegate.from_json(files[entry["file"]], entry) for entry in manifest["delegates"]]
     decoder = Decoder(files.get(TENSORS, b""), delegates)
     signature = Signature(
@@ -101,21 +91,17 @@ def _unpack(saved: Bundle) -> Program:
         tuple(stored["written_inputs"]),
     )
     module = decoder.graph(saved.host_graph)
-    specs = [spec for spec in signature.inputs if isinstance(spec, TensorSpec)]
-    operands: list[TensorSpec | torch.Tensor] = [*specs, *signature.state.values()]
-    for node, spec in zip(module.graph.find_nodes(op="placeholder"), operands, strict=True):
-        node.meta["val"] = torch.empty(spec.shape, dtype=spec.dtype, device="meta")
+    if len(module.graph.find_nodes(op="placeholder")) != len(
+        [*signature.tensors, *signature.state]
+    ):
+        raise ValueError("the host graph does not take the inputs that the signature lists")
     fallbacks = [
         Fallback(row["op"], row["reason"], Source(row["module"], row["file"], row["line"]))
         for row in manifest["fallbacks"]
     ]
-    builds = [
-        NpuBuild(**entry["vela"]["figures"], command_stream=files[entry["vela"]["file"]])
-        for entry in manifest["delegates"]
-        if npu
-    ]
+    builds = [target.backend.unpack(entry, files) for entry in manifest["delegates"]]
     rows = [{k: decoder.value(v) for k, v in row.items()} for row in manifest["errors"] or ()]
     errors = None if manifest["errors"] is None else ErrorReport(LayerError(**row) for row in rows)
-    program = Program(Partition(target, signature, module, delegates, fallbacks), builds, errors)
-    program.state = {entry["name"]: decoder.value(entry["now"]) for entry in manifest["state"]}
-    return program
+    state = {entry["name"]: decoder.value(entry["now"]) for entry in manifest["state"]}
+    contents = Contents(target, signature, module, delegates, fallbacks, [b for b in builds if b])
+    return contents, state, errors

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from partitioner import call_delegate
+from tosakit.runtime.delegate import call_delegate
 
 _PREFIX = re.compile(
     r"(torch\.ops\.|executorch[._]exir[._]dialects[._]edge[._]_ops[._])?(.*)", re.S

@@ -8,7 +8,7 @@ import os
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tosa_ref import Target
+from tosakit.backends import Target
 
 Folder: TypeAlias = str | os.PathLike[str] | None
 

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram, exported_program
+from torch.export import ExportedProgram
 
 import tosakit
+from lowering.frontend.exporting import TRACING
 from lowering.frontend.functionalize import without_pytree_warnings
 from tosakit.runtime.program import Program
 
@@ -61,7 +62,7 @@ def of_program(artifact: Any, program: Program) -> Stage:
         program.reset()
         return program
 
-    return Stage(artifact, program.partition.module.graph, fresh, program)
+    return Stage(artifact, program.module.graph, fresh, program)
 
 
 @cache
@@ -72,27 +73,9 @@ def _core_table() -> dict[Any, Any]:
     return table
 
 
-@cache
-def _split_table() -> tuple[dict[Any, Any], ...]:
-    """What to do with each composite operator, and the decompositions of the others."""
-    return exported_program._split_decomp_table_to_cia_and_python_decomp(dict(_core_table()))
-
-
 def to_core_aten(exported: ExportedProgram) -> ExportedProgram:
-    """`run_decompositions`, without the fifth of a second that it spends on absent operators."""
-    graphs = [m.graph for m in exported.graph_module.modules() if isinstance(m, fx.GraphModule)]
-    present = {node.target for graph in graphs for node in graph.nodes}
-    if _core_table().keys().isdisjoint(present):
-        return exported
-    composites, others = _split_table()
-    with without_pytree_warnings():
-        core: ExportedProgram = exported_program._decompose_exported_program(
-            exported,
-            cia_to_decomp={op: composites[op] for op in present & composites.keys()},
-            python_decomp_table=others,
-            joint_loss_index=None,
-            decompose_custom_triton_ops=False,
-        )
+    with TRACING, without_pytree_warnings():
+        core: ExportedProgram = exported.run_decompositions(dict(_core_table()))
     return core
 
 

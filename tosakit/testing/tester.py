@@ -13,16 +13,17 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 import tosa_ref
-from lowering import export
-from lowering.frontend.functionalize import functionalized
-from partitioner import partition
-from partitioner.pinning import pin_scales
+from lowering.frontend.exporting import export
+from lowering.frontend.functionalize import functional, functionalized
 from quantizer import CalibrationError
-from tosa_ref import Node, Target
+from tosa_ref import Node
 from tosa_ref.ir.operators import BOOKKEEPING
-from tosakit.compiler import finish
+from tosakit import pipeline
+from tosakit.backends import Backend, Target
+from tosakit.compiling.compilation import Compilation
 from tosakit.runtime.program import Program
 from tosakit.testing import compare, names, stages
+from tosakit.testing.quantized_graph import quantized_graph, scales_in
 from tosakit.testing.specs import CompileSpec
 from tosakit.testing.stages import EdgeProgram, Stage
 
@@ -51,7 +52,7 @@ class ArmTester:
         self,
         model: torch.nn.Module,
         example_inputs: Sequence[Any],
-        compile_spec: CompileSpec | Target | str = "TOSA-1.0+FP",
+        compile_spec: CompileSpec | Target | Backend | str = "TOSA-1.0+FP",
         *,
         training: bool = False,
     ) -> None:
@@ -59,6 +60,9 @@ class ArmTester:
             compile_spec = CompileSpec(Target.parse(compile_spec))
         self.compile_spec, self.example_inputs = compile_spec, _as_tuple(example_inputs)
         self._calibration: list[Any] | None = None
+        self._job: Compilation | None = None
+        """The compilation that the stages take further, once one of them has begun it."""
+        self._planned_scales: list[Any] = []
         self._stages = {"initial_model": stages.of_module(copy.deepcopy(model).train(training))}
 
     @property
@@ -92,15 +96,25 @@ class ArmTester:
         return program
 
     def quantize(self, calibration: Iterable[Any] | None = None) -> Self:
-        """Write scales into the graph, from the calibration data or else the example inputs."""
-        exported = export(self._previous("quantize").artifact, self.example_inputs)
+        """Quantize as `compile` does, on the calibration data or else the example inputs."""
+        exported, _ = functional(export(self._previous("quantize").artifact, self.example_inputs))
         self._calibration = [self.example_inputs] if calibration is None else list(calibration)
-        module = pin_scales(exported, self.compile_spec.target, self._calibration)
+        target = self.compile_spec.target
+        # A float target gets the quantized graph itself, and computes its rounding in float.
+        integer = "TOSA-1.0+INT" if target.version == "1.0" else "TOSA-0.80+BI"
+        job = Compilation(
+            exported, Target.parse(target if target.has_integer else integer), self._calibration
+        )
+        module = quantized_graph(pipeline.run(job, through="quantize"))
+        self._job, self._planned_scales = job if target.has_integer else None, scales_in(module)
         self._stages["quantize"] = stages.of_module(module)
         return self
 
     def export(self) -> Self:
-        exported = functionalized(export(self._previous("export").artifact, self.example_inputs))
+        module = self._previous("export").artifact
+        if self._job and scales_in(module) != self._planned_scales:
+            self._job = None  # The user has edited the graph, so it is compiled as it now stands.
+        exported = functionalized(export(module, self.example_inputs))
         self._stages["export"] = stages.of_export(exported, exported)
         return self
 
@@ -120,7 +134,8 @@ class ArmTester:
     def _lower(self, stage: str, exported: ExportedProgram) -> Self:
         spec = self.compile_spec
         try:
-            program = Program(partition(exported, spec.target, self._calibration))
+            self._job = self._job or Compilation(exported, spec.target, self._calibration)
+            program = pipeline.unbuilt_program(self._job)
         except CalibrationError as error:
             if self._calibration is not None:
                 raise
@@ -135,8 +150,10 @@ class ArmTester:
         return self
 
     def to_executorch(self) -> Self:
-        """Make the `Program`. For an Ethos-U, Vela compiles each delegate."""
-        program = finish(self._previous("to_executorch").artifact.program.partition)
+        """Make the `Program`. A device's own compiler, such as Vela, takes each delegate."""
+        self._previous("to_executorch")
+        assert self._job is not None
+        program = pipeline.run(self._job).program
         self._stages["to_executorch"] = stages.of_program(program, program)
         return self
 
@@ -183,7 +200,7 @@ class ArmTester:
     check_node_count = check_count
 
     def _tosa(self) -> list[Node]:
-        graphs = [tosa_ref.load(delegate.tosa).graph for delegate in self._program().delegates]
+        graphs = [delegate.graph() for delegate in self._program().delegates]
         return [node for graph in graphs for node in graph.nodes if node.op not in BOOKKEEPING]
 
     def check_tosa_sequence(self, operators: Sequence[str]) -> Self:
@@ -264,7 +281,7 @@ class ArmTester:
         done = self._stage(stage)
         parts = [str(self.get_graph(stage))]
         if done.program:
-            files = (tosa_ref.load(delegate.tosa).graph for delegate in done.program.delegates)
+            files = (delegate.graph() for delegate in done.program.delegates)
             parts += [str(done.program), *map(tosa_ref.listing, files)]
         return self._dump("\n\n".join(parts), path)
 
@@ -279,7 +296,9 @@ class ArmTester:
 
     def dump_dtype_distribution(self, path_to_dump: File = None, print_table: bool = True) -> Self:
         """The types of the graph's tensors, and after partitioning of TOSA's results too."""
-        traced = pytree.tree_leaves([node.meta.get("val") for node in self.get_graph().nodes])
+        program = self._stage(None).program
+        graph = program.export().graph if program else self.get_graph()
+        traced = pytree.tree_leaves([node.meta.get("val") for node in graph.nodes])
         counts = Counter(str(value.dtype) for value in traced if isinstance(value, torch.Tensor))
         if self._stage(None).program:
             counts += Counter(node.dtype.name for node in self._tosa() if node.results is None)

@@ -1,5 +1,6 @@
 """The rewrite rules, and the two orders in which they run."""
 
+from lowering.passes.expansions import expand_early
 from lowering.passes.rewrite import RuleSet, rewrite
 from lowering.passes.rules import algebra, folding, layout, movement
 from tosa_ref import Graph, Target
@@ -10,7 +11,7 @@ _ALL = RuleSet(_EXACT, movement.sinking, folding.rules)
 
 def optimize(graph: Graph) -> Graph:
     """Simplify float IR, before quantization and legalization."""
-    graph = rewrite(graph, _ALL)
+    graph = rewrite(expand_early(graph), _ALL)
     while (moved := layout.relayout(graph)) is not None:
         moved = rewrite(moved, _ALL)
         if layout.cost(moved) >= layout.cost(graph):

@@ -2,7 +2,14 @@
 
 import numpy as np
 
-from lowering.build import rebuilt, scalar_value, split_constant
+from lowering.build import (
+    own_scales,
+    quantized_const,
+    rebuilt,
+    scalar_value,
+    split_constant,
+    unbroadcast,
+)
 from lowering.composites import Composite
 from lowering.passes.rewrite import Pass, RuleSet
 from tosa_ref import Array, DType, Node, const, make
@@ -39,10 +46,16 @@ def _has_constant_weights(node: Node) -> bool:
     return node.op in CONVOLUTIONS and all(operand.op == Op.CONST for operand in node.inputs[1:])
 
 
-def _with(conv: Node, x: Node, weight: Array, bias: Array) -> Node | None:
+def _with(conv: Node, x: Node, factors: Array, bias: Array) -> Node | None:
+    """The convolution on another input, with its weights multiplied and a new bias."""
     if not np.isfinite(bias).all():
         return None
-    return rebuilt(conv, (x, const(weight, DType.FP32), const(bias, DType.FP32)))
+    weight = conv.inputs[1]
+    if (factors != 1).any():
+        scales = own_scales(weight)
+        scales = None if scales is None else unbroadcast(scales) * abs(factors)
+        weight = quantized_const(np.multiply(weight.array, factors, order="C"), DType.FP32, scales)
+    return rebuilt(conv, (x, weight, const(bias, DType.FP32)))
 
 
 @rules.on(Op.ADD, Op.SUB, Op.MUL)
@@ -52,14 +65,12 @@ def fold_into_producer(node: Node, graph: Pass) -> Node | None:
     conv, scale, shift = step
     if not _has_constant_weights(conv) or not graph.sole(conv) or abs(shift).max() > _LARGEST_BIAS:
         return None
-    x, weight, bias = conv.inputs[0], conv.inputs[1].array, conv.inputs[2].array
-    if (scale != 1).any():
-        if graph.is_tied(conv.inputs[1]):
-            return None
-        depthwise = conv.op == Op.DEPTHWISE_CONV2D
-        shape = weight.shape[2:] if depthwise else (-1, *[1] * (weight.ndim - 1))
-        weight = np.multiply(weight, scale.reshape(shape), order="C")
-    return _with(conv, x, weight, bias * scale + shift)
+    x, weight, bias = conv.inputs
+    if (scale != 1).any() and graph.is_tied(weight):
+        return None
+    depthwise = conv.op == Op.DEPTHWISE_CONV2D
+    shape = weight.shape[2:] if depthwise else (-1, *[1] * (weight.rank - 1))
+    return _with(conv, x, scale.reshape(shape), bias.array * scale + shift)
 
 
 @rules.on(Op.CONV2D, Op.CONV3D, Op.DEPTHWISE_CONV2D)
@@ -73,6 +84,9 @@ def fold_into_consumer(conv: Node, graph: Pass) -> Node | None:
     x, scale, shift = step
     weight, bias = conv.inputs[1].array, conv.inputs[2].array
     depthwise = conv.op == Op.DEPTHWISE_CONV2D
+    # Weights that bring their own scales cannot have another for each input channel.
+    if own_scales(conv.inputs[1]) is not None and not depthwise and np.ptp(scale):
+        return None
     if shift.any():
         # Padding is added after the shift, so it would have to be shifted too.
         if any(conv.attrs["pad"]) or abs(shift).max() > _LARGEST_INPUT_SHIFT:
@@ -81,9 +95,7 @@ def fold_into_consumer(conv: Node, graph: Pass) -> Node | None:
             bias = bias + (weight.sum((0, 1)) * shift[:, None]).reshape(-1)
         else:
             bias = bias + (weight @ shift).reshape(len(weight), -1).sum(1)
-    if (scale != 1).any():
-        weight = np.multiply(weight, scale[:, None] if depthwise else scale, order="C")
-    return _with(conv, x, weight, bias)
+    return _with(conv, x, scale[:, None] if depthwise else scale, bias)
 
 
 @rules.on(Op.CONV2D, Op.CONV3D, Op.DEPTHWISE_CONV2D)

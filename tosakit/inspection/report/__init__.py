@@ -3,16 +3,11 @@
 import html
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib.resources import files
 from string import Template
-from typing import TYPE_CHECKING
 
 from tosakit.inspection.summary import Inspected, delegates_of, layer_errors
 from tosakit.runtime.bundle import Bundle
-
-if TYPE_CHECKING:
-    from tosakit.runtime.program import Program
 
 
 def page(title: str, inspected: Sequence[Inspected], saved: Bundle | None = None) -> str:
@@ -37,13 +32,8 @@ def page(title: str, inspected: Sequence[Inspected], saved: Bundle | None = None
     return Template(template).substitute(style=style, script=script, data=text)
 
 
-def of_program(program: "Program") -> str:
-    from tosakit.runtime.storage import pack
-
-    with suppress(ValueError):  # Without calibration data, there is no error chart.
-        program.error_report()
-    saved = pack(program)
-    return page(f"Program for {program.target}", delegates_of(saved), saved)
+def of_program(title: str, saved: Bundle) -> str:
+    return page(title, delegates_of(saved), saved)
 
 
 def inline(text: str) -> str:

@@ -5,13 +5,15 @@ import importlib.util
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any, Self
 
-from tosa_ref.ethos_u import Npu
+from tosakit.backends.backend import BuildError
 
 
-class VelaError(RuntimeError):
+class VelaError(BuildError):
     """Vela is missing, or refused a file."""
 
 
@@ -29,7 +31,16 @@ class NpuBuild:
     def __str__(self) -> str:
         memories = {"SRAM": self.sram_bytes, "flash": self.flash_bytes, "DRAM": self.dram_bytes}
         sizes = (f"{size / 1024:,.1f} KiB {name}" for name, size in memories.items())
-        return ", ".join([f"{self.cycles:,} cycles", *sizes])
+        return "Vela: " + ", ".join([f"{self.cycles:,} cycles", *sizes])
+
+    def pack(self, stem: str) -> tuple[dict[str, Any], dict[str, bytes]]:
+        figures, file = asdict(self), f"{stem}.vela.npz"
+        stream = figures.pop("command_stream")
+        return {"vela": {"file": file, "figures": figures}}, {file: stream}
+
+    @classmethod
+    def unpack(cls, entry: Mapping[str, Any], files: Mapping[str, bytes]) -> Self:
+        return cls(**entry["vela"]["figures"], command_stream=files[entry["vela"]["file"]])
 
 
 def require_vela() -> None:
@@ -37,15 +48,15 @@ def require_vela() -> None:
         raise VelaError("Ethos-U targets need Vela: install the 'ethos-u' extra, tosakit[ethos-u]")
 
 
-def build(tosa: bytes, npu: Npu) -> NpuBuild:
+def build(tosa: bytes, accelerator: str, system_config: str, memory_mode: str) -> NpuBuild:
     require_vela()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.tosa").write_bytes(tosa)
         options = {
-            "accelerator-config": npu.name,
+            "accelerator-config": accelerator,
             "config": "Arm/vela.ini",
-            "system-config": npu.system_config,
-            "memory-mode": npu.memory_mode,
+            "system-config": system_config,
+            "memory-mode": memory_mode,
             "output-format": "raw",
             "output-dir": ".",
         }
@@ -56,7 +67,7 @@ def build(tosa: bytes, npu: Npu) -> NpuBuild:
         streams, summaries = (list(Path(folder).glob(name)) for name in ("*.npz", "*summary*.csv"))
         if done.returncode or not streams or not summaries:
             log = (done.stdout + done.stderr).strip()[-2000:]
-            raise VelaError(f"Vela failed for {npu.name} (exit {done.returncode}):\n{log}")
+            raise VelaError(f"Vela failed for {accelerator} (exit {done.returncode}):\n{log}")
         figures = next(csv.DictReader(summaries[0].read_text().splitlines()))
         sizes = (
             float(figures[f"{name}_memory_used"]) for name in ("sram", "off_chip_flash", "dram")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowering.frontend.tensors import from_numpy, to_numpy
+from lowering.frontend.arrays import from_numpy, to_numpy
 from tosa_ref import Array
 
 

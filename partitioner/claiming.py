@@ -1,13 +1,16 @@
-"""A whole PyTorch graph after lowering: what became IR, what folded, and what was refused."""
+"""Claiming: each PyTorch node is lowered to IR, folded to a constant, or refused with a reason."""
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+import lowering.ops  # noqa: F401  (registers the lowerings)
+from lowering.build import rebuilt
 from lowering.frontend.capture import Captured
 from lowering.frontend.functionalize import storage_of
 from lowering.frontend.importer import Importer, is_static
@@ -15,36 +18,42 @@ from lowering.frontend.narrowing import Narrowing
 from lowering.frontend.origins import origin
 from lowering.frontend.tensors import ir_type, is_integer
 from lowering.passes.integers import excess, narrowed
-from lowering.passes.legalize import legalize
 from lowering.registry import Unsupported
 from lowering.value import Value
-from tosa_ref import DType, Graph, Node, Target, TosaError, make, objection, ordered, originating
+from quantizer import Precision
+from quantizer.pins import pin_behind
+from tosa_ref import Graph, Node, Target, TosaError, make, objection, ordered, originating
 from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
+_SMALL_CONSTANT = 64
 STRIDE_READERS = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 
 
-class Lowered:
+class Claims:
     """Lowers every node that the target can take.
 
-    `finish` turns float IR into the target's IR. It is tried on each node's own IR, so a node that
-    is not in `refusals` cannot fail later. `keep` gives the reason to leave a node alone, if any.
+    `rehearse` takes float IR through the later passes, and raises if one of them refuses it. It is
+    tried on each node's own IR, with the node's `precision` and its operands' pinned scales, so a
+    node that is claimed cannot fail later. `precision` is None unless the model will be quantized.
+    `vetoes` gives the nodes to leave on the host, with the reasons.
     """
 
     def __init__(
         self,
         captured: Captured,
         target: Target,
-        quantized: bool = False,
-        finish: Callable[[Graph, Target], object] = legalize,
-        keep: Callable[[fx.Node], str | None] = lambda _: None,
+        rehearse: Callable[[Graph, Precision | None], object],
+        precision: Mapping[fx.Node, Precision] | None = None,
+        vetoes: Mapping[fx.Node, str] = {},
     ) -> None:
+        self.captured, self.target = captured, target
         self.values: dict[fx.Node, Any] = {}
         self.constants: dict[fx.Node, Any] = {}
         self.refusals: dict[fx.Node, str] = {}
-        self.target, self._finish = target, finish
-        self._importer = Importer(target, quantized)
+        self._rehearse, self._precision = rehearse, precision
+        self._pins: dict[Node, Node] = {}
+        self._importer = Importer(target)
         self._narrowing = Narrowing(captured)
         self._accepted: set[Node] = set()
         self._verdicts: dict[Hashable, str | None] = {}
@@ -54,7 +63,7 @@ class Lowered:
                 self.constants[node] = captured.attributes[node.target]
             elif node.op == "call_function":
                 try:
-                    self._lower(node, keep(node) or strided.get(node))
+                    self._lower(node, vetoes.get(node) or strided.get(node))
                 except Unsupported as refusal:
                     self.refusals[node] = str(refusal)
 
@@ -65,12 +74,12 @@ class Lowered:
             raise Unsupported(veto)
         with originating((origin(node),)):
             result = self._importer.convert(node, self.operand)
-        values = [leaf.node for leaf in pytree.tree_leaves(result) if isinstance(leaf, Value)]
-        if not values:
-            self.constants[node] = result
-            return
-        if node.target is not operator.getitem:
-            self._require(values)
+            values = [leaf.node for leaf in pytree.tree_leaves(result) if isinstance(leaf, Value)]
+            if not values:
+                self.constants[node] = result
+                return
+            if node.target is not operator.getitem:
+                self._require(values, node)
         if reason := self._narrowing.objection(node):
             raise Unsupported(reason)
         self.values[node] = result
@@ -85,7 +94,7 @@ class Lowered:
                 raise Unsupported("its shape or an argument depends on the data")
             if traced.numel() == 0:
                 return torch.empty(traced.shape, dtype=traced.dtype)
-            dtype = ir_type(traced.dtype, self._importer.quantized)
+            dtype = ir_type(traced.dtype)
             known = is_integer(traced.dtype)
             attrs = {"bounds": self._narrowing.assumed_bounds(node)} if known else {}
             value = Node(Op.INPUT, (), attrs, dtype, tuple(traced.shape), name=node.name)
@@ -98,12 +107,12 @@ class Lowered:
             value = self._importer.value(self.operand(node))
             if not isinstance(value, Value) or value.size == 0:
                 return False
-            self._require([value.node])
+            self._require([value.node], node)
         except Unsupported:
             return False
         return True
 
-    def _require(self, roots: list[Node]) -> None:
+    def _require(self, roots: list[Node], source: fx.Node) -> None:
         """Raise `Unsupported` unless the target can take the new IR behind these nodes."""
         new = [node for node in ordered(roots, self._accepted) if node.op != Op.INPUT]
         inside = set(new)
@@ -112,21 +121,28 @@ class Lowered:
         if reason := excess([*edge, *new], self._importer.bounds, self.target):
             raise Unsupported(reason)
         piece = self._cut({node: f"input{i}" for i, node in enumerate(edge)}, roots, ())
-        key = _structure(piece)
+        precision = None if self._precision is None else self._precision.get(source, Precision())
+        if precision and self._pins:
+            piece = _with_pinned_inputs(piece, [self._pins.get(node) for node in edge])
+        key = _structure(piece), precision
         if key not in self._verdicts:
-            self._verdicts[key] = self._verdict(piece)
+            self._verdicts[key] = self._verdict(piece, precision)
         if reason := self._verdicts[key]:
             raise Unsupported(reason)
-        self._accepted.update(node for node in new if node.op != Op.CONST)
+        for node in new:
+            if node.op != Op.CONST:
+                self._accepted.add(node)
+            if pin := pin_behind(node, self._pins):
+                self._pins[node] = pin
 
-    def _verdict(self, piece: Graph) -> str | None:
+    def _verdict(self, piece: Graph, precision: Precision | None) -> str | None:
         piece = narrowed(piece)
         for port in (*piece.inputs, *piece.outputs):
-            carried = port.dtype is DType.FP32 and self._importer.quantized
-            if not carried and (reason := objection(make(Op.IDENTITY, port), self.target)):
+            gets_quantized = precision is not None and port.dtype.is_float
+            if not gets_quantized and (reason := objection(make(Op.IDENTITY, port), self.target)):
                 return reason.replace(Op.IDENTITY, "a port")
         try:
-            self._finish(piece, self.target)
+            self._rehearse(piece, precision)
         except (Unsupported, TosaError) as refusal:
             return str(refusal)
         return None
@@ -158,14 +174,27 @@ class Lowered:
         return Graph(tuple(new[n] for n in names), tuple(new[root] for root in roots), outputs)
 
 
+def _with_pinned_inputs(piece: Graph, pins: list[Node | None]) -> Graph:
+    """The piece with each input on the grid that it has in the whole model, if it has one."""
+    pin_of = dict(zip(piece.inputs, pins))
+
+    def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
+        pin = pin_of.get(node)
+        return rebuilt(pin, (node,)) if pin else rebuilt(node, inputs)
+
+    return Graph(piece.inputs, piece.mapped(visit).outputs)
+
+
 def _structure(piece: Graph) -> Hashable:
     """What decides whether a target takes a piece of IR: all but the values of large constants."""
     index = {node: i for i, node in enumerate(piece.nodes)}
 
     def attributes(node: Node) -> Hashable:
         if node.op == Op.CONST:
-            return node.array.tobytes() if node.size <= 64 or node.dtype.is_int else None
-        return tuple(node.attrs.items())
+            return (
+                node.array.tobytes() if node.size <= _SMALL_CONSTANT or node.dtype.is_int else None
+            )
+        return tuple(v.tobytes() if isinstance(v, np.ndarray) else v for v in node.attrs.values())
 
     return tuple(index[output] for output in piece.outputs), tuple(
         (node.op, node.type, attributes(node), tuple(index[v] for v in node.inputs))

@@ -1,45 +1,20 @@
-"""The error report: where a quantized graph parts from the float one."""
+"""Measures where a quantized graph parts from the float one."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from quantizer import Quantized
 from quantizer.calibration.statistics import KERNELS
-from quantizer.convert import Quantized
 from tosa_ref import Array, DType, Executor, Graph, Node, Origin, evaluate, ordered
 from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT, Op
+from tosakit.runtime.accuracy import LayerError
 
 _MASK = 1e30
 _EXACT = 200.0
-
-
-@dataclass(frozen=True)
-class LayerError:
-    name: str
-    """The module's path, or the PyTorch node's name if it is in no submodule."""
-    op: str
-    sqnr: float
-    """Decibels against the float model, with all the error made up to here."""
-    own_sqnr: float
-    """Decibels against this layer in float on the same, quantized, inputs."""
-    clipped: float
-    """The share of its values that lie outside its range."""
-
-
-class ErrorReport(list[LayerError]):
-    """Layers, with the one that adds most error first."""
-
-    def __str__(self) -> str:
-        width = max((len(layer.name) for layer in self), default=5)
-        rows = [
-            f"{layer.name:{width}}  {layer.own_sqnr:6.1f}  {layer.sqnr:10.1f}  "
-            f"{layer.clipped:7.2%}  {layer.op}"
-            for layer in self
-        ]
-        return "\n".join([f"{'layer':{width}}  own dB  overall dB  clipped  operator", *rows])
 
 
 def decibels(signal: float, noise: float) -> float:

@@ -1,15 +1,19 @@
 """The delegate operator: it takes a TOSA file as a tensor of bytes, and runs it."""
 
 import json
+import threading
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import torch
+from torch import fx
 from torch.utils.weak import WeakTensorKeyDictionary
 
 import tosa_ref
-from partitioner.ports import Port
+from tosakit.runtime.ports import Port
 
 _KINDS = ("inputs", "outputs", "variables")
 # A model may be as large as it is in PyTorch. Loop counters are proven exact for this many rounds.
@@ -34,6 +38,10 @@ class Delegate:
     def __repr__(self) -> str:
         return f"Delegate({len(self.tosa):,} bytes, inputs={self.inputs}, outputs={self.outputs})"
 
+    def graph(self) -> tosa_ref.Graph:
+        """The file, read back."""
+        return tosa_ref.read(self.tosa, level="none").graph
+
     def ports_json(self) -> dict[str, list[dict[str, object]]]:
         return {kind: [port.to_json() for port in getattr(self, kind)] for kind in _KINDS}
 
@@ -53,19 +61,23 @@ def _ports(text: str) -> Delegate:
 
 
 _models = WeakTensorKeyDictionary()
+# A loaded file holds its variables while it runs, so only one such call can run at a time.
+_variables_lock = threading.Lock()
 
 
 def _run(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
     if tosa not in _models:
         _models[tosa] = tosa_ref.load(tosa.numpy(), limits=_LIMITS, level="none")
     model, delegate = _models[tosa], _ports(ports)
-    for port, tensor in zip(delegate.variables, operands[len(delegate.inputs) :]):
-        model.variables[port.name] = port.to_array(tensor).copy()
-    arrays = model.run({port.name: port.to_array(x) for port, x in zip(delegate.inputs, operands)})
-    return [
-        *(port.to_tensor(arrays[port.name]) for port in delegate.outputs),
-        *(port.to_tensor(model.variables[port.name].copy()) for port in delegate.variables),
-    ]
+    inputs = {port.name: port.to_array(x) for port, x in zip(delegate.inputs, operands)}
+    with _variables_lock if delegate.variables else nullcontext():
+        for port, tensor in zip(delegate.variables, operands[len(delegate.inputs) :]):
+            model.variables[port.name] = port.to_array(tensor).copy()
+        arrays = model.run(inputs)
+        return [
+            *(port.to_tensor(arrays[port.name]) for port in delegate.outputs),
+            *(port.to_tensor(model.variables[port.name].copy()) for port in delegate.variables),
+        ]
 
 
 def _trace(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -77,3 +89,15 @@ torch.library.define("tosakit::delegate", "(Tensor tosa, str ports, Tensor[] ope
 torch.library.impl("tosakit::delegate", "cpu", _run)
 torch.library.register_fake("tosakit::delegate", _trace)
 call_delegate = torch.ops.tosakit.delegate.default
+
+
+def add_delegate_call(
+    graph: fx.Graph,
+    attributes: dict[str, Any],
+    index: int,
+    delegate: Delegate,
+    operands: list[fx.Node],
+) -> fx.Node:
+    attributes[f"tosa_{index}"] = delegate.buffer()
+    arguments = (graph.get_attr(f"tosa_{index}"), json.dumps(delegate.ports_json()), operands)
+    return graph.call_function(call_delegate, arguments)

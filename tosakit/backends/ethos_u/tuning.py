@@ -25,10 +25,8 @@ _ABSORB_RESCALE = CONVOLUTIONS | {
 }
 
 
-def tune(graph: Graph, target: Target) -> Graph:
-    if target.npu is None:
-        return graph
-    is_u85, graph = target.npu.family == "u85", _with_unshared_widening(graph)
+def tune(graph: Graph, target: Target, is_u85: bool) -> Graph:
+    graph = _with_unshared_widening(graph)
 
     def visit(old: Node, inputs: tuple[Node, ...]) -> Node:
         node = rebuilt(old, inputs)

@@ -8,16 +8,16 @@ import numpy as np
 
 from lowering.build import rebuilt
 from lowering.value import Value, concat, constant, operator
-from tosa_ref import DType, Node, Target
+from tosa_ref import DType, Node
 from tosa_ref.ir.operators import CONVOLUTIONS, Op
+from tosakit.backends.ethos_u.limits import MAX_STRIDE
 
-_MAX_STRIDE = 3
 _MOST_SLICES = 256
 
 
-def other_convolution(node: Node, target: Target) -> Node | None:
+def convolution_substitute(node: Node) -> Node | None:
     """A float convolution that the NPU lacks, by way of one that it has."""
-    if not target.npu or node.op not in CONVOLUTIONS or not target.npu.objection(node):
+    if node.op not in CONVOLUTIONS:
         return None
     x, weight, bias = map(Value, node.inputs)
     if weight.array is None:
@@ -47,12 +47,12 @@ def _planar(
     dilation: tuple[int, ...],
 ) -> Value:
     """A long stride works only on a plain convolution; otherwise outputs are skipped afterwards."""
-    if max(stride) <= _MAX_STRIDE:
+    if max(stride) <= MAX_STRIDE:
         return operator(op, x, weight, bias, pad=pad, stride=stride, dilation=dilation)
     if op == Op.CONV2D and max(dilation) == 1:
         x = x.pad([(0, 0), (pad[0], pad[1]), (pad[2], pad[3]), (0, 0)])
         return operator(op, x, weight, bias, pad=(0, 0, 0, 0), stride=stride, dilation=dilation)
-    short = [max(n for n in range(1, _MAX_STRIDE + 1) if step % n == 0) for step in stride]
+    short = [max(n for n in range(1, MAX_STRIDE + 1) if step % n == 0) for step in stride]
     y = operator(op, x, weight, bias, pad=pad, stride=short, dilation=dilation)
     for axis, skip in enumerate((step // n for step, n in zip(stride, short)), start=1):
         y = y.strided(axis, 0, (y.shape[axis] - 1) // skip + 1, skip)
@@ -74,13 +74,9 @@ def _spread_out(
     return operator(Op.CONV2D, x, weight, bias, pad=pad, stride=(1, 1), dilation=(1, 1))
 
 
-def equivalent(node: Node, target: Target) -> Node | None:
+def integer_substitute(node: Node) -> Node | None:
     """An integer operator that the NPU lacks, by way of others."""
-    if (
-        node.op not in _FORMS
-        or not node.dtype.is_int
-        or not (target.npu and target.npu.objection(node))
-    ):
+    if node.op not in _FORMS or not node.dtype.is_int:
         return None
     value = _FORMS[node.op](node, *map(Value, node.inputs))
     return None if value is None else value.node

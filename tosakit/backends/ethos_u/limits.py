@@ -1,59 +1,21 @@
-"""Arm's Ethos-U NPUs: their sizes, and what each takes beyond the rules of TOSA.
+"""What each Ethos-U lacks of TOSA's integer profile.
 
 The limits are those of Vela 5.2, which itself splits kernels, batches and tensors that are too
 large for the hardware.
 """
 
-from __future__ import annotations
-
 import math
-from dataclasses import dataclass
 
 from tosa_ref.ir.dtypes import DType
 from tosa_ref.ir.nodes import Graph, Node
 from tosa_ref.ir.operators import CONVOLUTIONS, Op
 
-_FAMILIES = {
-    "u55": ((32, 64, 128, 256), "Ethos_U55_High_End_Embedded"),
-    "u65": ((256, 512), "Ethos_U65_High_End"),
-    "u85": ((128, 256, 512, 1024, 2048), "Ethos_U85_SYS_DRAM_Mid"),
-}
-NAMES = [f"ethos-{family}-{macs}" for family, (sizes, _) in _FAMILIES.items() for macs in sizes]
-
-
-@dataclass(frozen=True)
-class Npu:
-    name: str
-    system_config: str
-    memory_mode: str
-
-    @classmethod
-    def named(cls, name: str, system_config: str | None, memory_mode: str | None) -> Npu:
-        name = name.strip().lower()
-        if name not in NAMES:
-            raise ValueError(f"unknown target {name!r}: the NPUs are {', '.join(NAMES)}")
-        _, default_system = _FAMILIES[name.split("-")[1]]
-        return cls(name, system_config or default_system, memory_mode or "Shared_Sram")
-
-    @property
-    def family(self) -> str:
-        return self.name.split("-")[1]
-
-    def objection(self, node: Node) -> str | None:
-        """Why this NPU cannot run an operator that TOSA allows, if it cannot."""
-        reason = _any_npu(node) or (None if self.family == "u85" else _u55(node))
-        return reason and f"Ethos-{self.family.upper()} has no {reason}"
-
-    @property
-    def unrolls(self) -> bool:
-        """Whether one operator may take so many commands that `fits_one_stream` must be asked."""
-        return self.family != "u85"
-
-
+# The longest axis that the hardware addresses, and that for 32-bit elements.
 _LONGEST = 1 << 16
 _LONGEST_INT32 = 1 << 14
-_LONGEST_STREAM = 16 << 20
-_MAX_STRIDE = 3
+_LONGEST_STREAM_BYTES = 16 << 20
+_LONGEST_ARGMAX = 127
+MAX_STRIDE = 3
 _U55_LACKS = frozenset(
     {
         Op.BITWISE_AND,
@@ -77,13 +39,13 @@ _U55_LACKS = frozenset(
         Op.CONV3D,
     }
 )
-_U55_LACKS_TYPES = {
+_U55_LACKS_TYPES: dict[str, DType] = {
     **dict.fromkeys((Op.TABLE, Op.MATMUL, Op.ARGMAX, Op.TRANSPOSE_CONV2D), DType.INT16),
     **dict.fromkeys((Op.REDUCE_MAX, Op.REDUCE_MIN), DType.INT32),
 }
 
 
-def _any_npu(node: Node) -> str | None:
+def lacked_by_all(node: Node) -> str | None:
     if node.op in CONVOLUTIONS and node.inputs[1].size // node.shape[-1] > _LONGEST:
         return f"{node.op} with more than {_LONGEST} weights for an output"
     if node.op in (Op.CONV3D, Op.TRANSPOSE_CONV2D) and node.inputs[1].op != Op.CONST:
@@ -93,7 +55,7 @@ def _any_npu(node: Node) -> str | None:
     return None
 
 
-def _u55(node: Node) -> str | None:
+def lacked_by_u55(node: Node) -> str | None:
     """Ethos-U55 and U65 have the same operators."""
     op, attrs = node.op, node.attrs
     if op in _U55_LACKS:
@@ -109,17 +71,19 @@ def _u55(node: Node) -> str | None:
         return f"{op} with computed weights"
     if op == Op.TRANSPOSE_CONV2D:
         return None if attrs["stride"] in ((1, 1), (2, 2)) else f"{op} of stride {attrs['stride']}"
-    if max(attrs.get("stride", (1,))) > _MAX_STRIDE:
+    if max(attrs.get("stride", (1,))) > MAX_STRIDE:
         plain = not any(attrs["pad"]) and max(attrs.get("dilation", (1,))) == 1
-        return None if plain and op != Op.DEPTHWISE_CONV2D else f"such {op} of stride above 3"
+        if plain and op != Op.DEPTHWISE_CONV2D:
+            return None
+        return f"{op} with a stride above {MAX_STRIDE} that is also padded, dilated or depthwise"
     if op == Op.RESIZE and not _u55_resizes(node):
-        return "RESIZE but the nearest pixel at 2, 4 or 8 times the size"
+        return "RESIZE other than nearest-neighbour by 2, 4 or 8"
     if op == Op.ARGMAX and (
-        attrs["axis"] != 1 or x.rank != 2 or x.shape[1] > 127 or node.size > _LONGEST
+        attrs["axis"] != 1 or x.rank != 2 or x.shape[1] > _LONGEST_ARGMAX or node.size > _LONGEST
     ):
-        return "ARGMAX but over rows of at most 127"
+        return f"ARGMAX over an axis longer than {_LONGEST_ARGMAX}, or one that is not the last"
     if op == Op.REVERSE and (x.rank != 4 or x.shape[0] > 1 or attrs["axis"] not in (1, 2)):
-        return "REVERSE but of the rows or columns of one image"
+        return "REVERSE other than of the rows or columns of one image"
     if op == Op.TRANSPOSE and not _u55_transposes(x):
         return f"TRANSPOSE of {x.type}"
     if op == Op.REDUCE_SUM and attrs["axis"] != x.rank - 1:
@@ -142,8 +106,8 @@ def _u55_transposes(x: Node) -> bool:
     return max(x.shape) <= longest and math.prod(sorted(x.shape)[2:]) <= longest
 
 
-def fits_one_stream(graph: Graph) -> bool:
-    return sum(map(_u55_command_bytes, graph.nodes)) <= _LONGEST_STREAM
+def fits_one_u55_stream(graph: Graph) -> bool:
+    return sum(map(_u55_command_bytes, graph.nodes)) <= _LONGEST_STREAM_BYTES
 
 
 def _u55_command_bytes(node: Node) -> int:

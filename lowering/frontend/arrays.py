@@ -1,0 +1,46 @@
+"""PyTorch's tensors as NumPy's arrays, and back."""
+
+import numpy as np
+import torch
+
+from tosa_ref import Array, DType
+
+
+def to_numpy(tensor: torch.Tensor) -> Array:
+    """A view of a tensor's memory."""
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).numpy(force=True).view(DType.BF16.numpy)
+    return tensor.numpy(force=True)
+
+
+def from_numpy(array: Array) -> torch.Tensor:
+    array = np.asarray(array)
+    if any(stride < 0 for stride in array.strides):  # PyTorch has no reversed views.
+        array = array.copy()
+    if array.dtype == DType.BF16.numpy:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether writing to one tensor would change the other."""
+    if a.layout is not torch.strided or b.layout is not torch.strided:
+        return False
+    if a.untyped_storage().device.type != "cpu" or b.untyped_storage().device.type != "cpu":
+        return False
+    return bool(np.shares_memory(_as_bytes(a), _as_bytes(b)))
+
+
+def _as_bytes(tensor: torch.Tensor) -> Array:
+    """A view with one more axis, for the bytes of each element. Every type has one."""
+    size = tensor.element_size()
+    return (
+        torch.empty(0, dtype=torch.uint8)
+        .set_(
+            tensor.untyped_storage(),
+            int(tensor.storage_offset()) * size,
+            (*tensor.shape, size),
+            (*(stride * size for stride in tensor.stride()), 1),
+        )
+        .numpy()
+    )

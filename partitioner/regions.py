@@ -1,0 +1,141 @@
+"""Decides what runs where: the regions that become delegates, and what is left for the host."""
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import fx
+
+from lowering.frontend.capture import Captured
+from partitioner.claiming import Claims
+from partitioner.grouping import stages
+from tosa_ref import Graph, Op
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Region:
+    """The part of the graph that one delegate computes."""
+
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+    graph: Graph
+    state: dict[int, int]
+    """The output that updates each input which is a buffer read nowhere else, by position."""
+
+
+def step_counters(captured: Captured) -> list[fx.Node]:
+    """The nodes that count batch norm's steps. No result needs them, so no file holds them."""
+    updates = captured.results[captured.signature.out_spec.num_leaves :]
+    return [
+        node
+        for name, node in zip(captured.signature.state, updates)
+        if name.endswith("num_batches_tracked") and node.op == "call_function"
+        if len(node.users) == 1 and node.all_input_nodes[0].op == "placeholder"
+    ]
+
+
+class Partition:
+    """The regions, and the nodes on the host between them, in the order in which they run.
+
+    `fits` tells whether one delegate can hold a region's IR.
+    """
+
+    def __init__(self, claims: Claims, fits: Callable[[Graph], bool]) -> None:
+        self.claims, self._fits = claims, fits
+        self._captured = captured = claims.captured
+        counters = step_counters(captured)
+        self.fallbacks = {
+            node: reason
+            for node, reason in claims.refusals.items()
+            if node not in counters and _is_operator(node)
+        }
+        """The operators on the host that a user would count, with the reasons."""
+        claimed = {n for n in claims.values if n.op == "call_function"} - set(claims.refusals)
+        self._position = {node: index for index, node in enumerate(captured.graph.nodes)}
+        self.steps: list[fx.Node | Region] = []
+        if not self.fallbacks:
+            whole = self._whole(claimed)
+            if all(fits(region.graph) for region in whole):
+                self.steps += [*whole, *claims.refusals]
+                return
+        for stage in stages(captured.graph, claimed, claims.refusals):
+            self.steps += stage.host
+            self._add(stage.claimed)
+
+    @cached_property
+    def regions(self) -> list[Region]:
+        return [step for step in self.steps if isinstance(step, Region)]
+
+    def _add(self, nodes: list[fx.Node]) -> None:
+        """One delegate for these nodes, or as many halves as it takes for each to fit."""
+        region = self._region(nodes)
+        # An operator stays with the nodes that pick its results.
+        cuts = [at for at, node in enumerate(nodes) if at and node.target is not operator.getitem]
+        if all(node.op == Op.INPUT for node in region.graph.nodes):
+            self.steps += nodes  # There is nothing to compute.
+        elif not cuts or self._fits(region.graph):
+            self.steps.append(region)
+        else:
+            middle = cuts[len(cuts) // 2]
+            self._add(nodes[:middle])
+            self._add(nodes[middle:])
+
+    def _whole(self, claimed: Collection[fx.Node]) -> list[Region]:
+        """One delegate with all the model's inputs and outputs, even idle or repeated ones."""
+        captured, claims = self._captured, self.claims
+
+        def is_port(node: Any) -> bool:
+            if not isinstance(node, fx.Node) or node in claims.refusals:
+                return False
+            passed_on = node.op == "placeholder" and node.meta["val"].dtype is torch.int64
+            return node in claimed or (not passed_on and claims.is_port(node))
+
+        inputs = [
+            node
+            for node in captured.placeholders
+            if (node in claims.values and any(user in claimed for user in node.users))
+            or (claims.is_port(node) and not any(user in claims.refusals for user in node.users))
+        ]
+        outputs = [node for node in captured.results if is_port(node)]
+        return [self._cut(inputs, outputs, claimed)] if outputs else []
+
+    def _region(self, nodes: Sequence[fx.Node]) -> Region:
+        inside = set(nodes)
+        needed = {v for node in nodes for v in node.all_input_nodes} - inside
+        inputs = [v for v in needed if v in self.claims.values]
+        outputs = [node for node in nodes if not inside.issuperset(node.users)]
+        return self._cut(sorted(inputs, key=self._position.__getitem__), outputs, inside)
+
+    def _cut(
+        self, inputs: list[fx.Node], outputs: list[fx.Node], inside: Collection[fx.Node]
+    ) -> Region:
+        captured = self._captured
+        count, first = len(captured.signature.state), captured.signature.out_spec.num_leaves
+        buffers = captured.placeholders[len(captured.placeholders) - count :] if count else []
+        state = {
+            inputs.index(buffer): len(outputs) - 1 - outputs[::-1].index(update)
+            for buffer, update in zip(buffers, captured.results[first:])
+            if buffer in inputs and update in outputs
+            if all(user in inside for user in buffer.users)
+            if all(user in inside or user.op == "output" for user in update.users)
+            if outputs.count(update) == captured.results.count(update)
+        }
+        taken = {node.name for node in inputs}
+        names = [f"output_{index}" for index in range(len(outputs))]
+        names = [name if name not in taken else f"result_{name}" for name in names]
+        return Region(inputs, outputs, self.claims.graph(inputs, outputs, names), state)
+
+
+def _is_operator(node: fx.Node) -> bool:
+    """Whether a node works on tensors, rather than picking a result or reckoning with sizes."""
+    traced = [v.meta.get("val") for v in (node, *node.all_input_nodes)]
+    return (
+        node.target is not operator.getitem
+        and node.target is not aten.sym_size.int
+        and any(isinstance(value, torch.Tensor | tuple | list) for value in traced)
+    )

@@ -1,0 +1,61 @@
+"""What a back end tells the quantizer about the costs of its device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tosa_ref import DType, Node, Op, Target, make, objection, placeholder
+
+# An int8 table that measures below this SQNR, in decibels, interpolates from a 16-bit input.
+# The bar is higher where a 16-bit TABLE does that in one operator than where it takes a dozen.
+_TABLE_SQNR_WITH_WIDE_TABLE, _TABLE_SQNR_WITHOUT = 42.0, 32.0
+
+
+class AdderShifts(NamedTuple):
+    """By how many bits an adder widens its operands, if it rescales them in the same pass."""
+
+    unlike_8_bit_scales: int
+    otherwise: int
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The defaults suit a target that runs int32 as cheaply as int8, and fuses nothing."""
+
+    target: Target
+    prefers_16_bits: bool = True
+    """Whether activations have 16 bits by default, if the target has `+int16`."""
+    only_8_bits: frozenset[str] = frozenset()
+    """The operators whose operands must have 8 bits."""
+    narrow_between_operators: bool = False
+    """Whether each result is rescaled to 8 or 16 bits at once, since int32 is slow to move."""
+    channel_scales_anywhere: bool = True
+    """Whether any RESCALE may have a multiplier for each channel, or only a convolution's."""
+    cheap_wide_tables: bool = True
+    """Whether a 16-bit TABLE with an int32 result costs no more than an 8-bit one."""
+    least_table_sqnr: float | None = None
+    """The SQNR in decibels below which an int8 table interpolates, if not the usual one."""
+    adder_shifts: AdderShifts | None = None
+    skips_row_scaling: bool = False
+    """Whether a norm leaves out scaling each row, if calibration shows that rows are alike."""
+    longest_pooled_mean: int = 0
+    """The longest side of an image whose mean is better taken by AVG_POOL2D than by sums."""
+    float_substitute: Callable[[Node], Node | None] = lambda _: None
+    """An equal float form for a node that the device lacks, to be quantized in its place."""
+
+    @cached_property
+    def has_wide_table(self) -> bool:
+        x = placeholder("x", DType.INT16, (1,))
+        return objection(make(Op.TABLE, x, table=np.zeros(513, np.int16)), self.target) is None
+
+    @property
+    def prefers_wide_table(self) -> bool:
+        return self.has_wide_table and self.cheap_wide_tables
+
+    @property
+    def table_sqnr_bar(self) -> float:
+        usual = _TABLE_SQNR_WITH_WIDE_TABLE if self.has_wide_table else _TABLE_SQNR_WITHOUT
+        return usual if self.least_table_sqnr is None else self.least_table_sqnr

@@ -1,0 +1,125 @@
+"""From float IR to integer IR, in three steps: calibrate once, then plan and build at will."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lowering.registry import Unsupported
+from quantizer.calibration.ranges import Ranges
+from quantizer.calibration.statistics import Calibrator, Statistics
+from quantizer.forms import arithmetic, movement, normalization, products  # noqa: F401
+from quantizer.forms.builder import FORMS, Builder, touches_float
+from quantizer.forms.fixed_point import Fixed
+from quantizer.grids import Grid, Scale
+from quantizer.planning.plan import Plan
+from quantizer.policy import Policy
+from quantizer.precision import Precision, precision_of
+from quantizer.rewrites import quantizable
+from quantizer.weights.scales import IntegerWeights
+from tosa_ref import Graph, Node, Op, originating
+from tosa_ref.ir.text import all_graphs
+
+# The range that a rehearsal gives every tensor. Any would do, since only the operators matter.
+_REHEARSAL_RANGE = (-1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """An integer graph, the grid of each port that was float, and how it stands for `source`."""
+
+    graph: Graph
+    inputs: tuple[Grid | None, ...]
+    outputs: tuple[Grid | None, ...]
+    source: Graph
+    tensors: dict[Node, Fixed]
+    """The integer form of each float tensor of `source`."""
+    layers: dict[Node, Fixed]
+    """Those of `tensors` that are more than a step on the way to another."""
+    weights: dict[Node, tuple[IntegerWeights, Scale]]
+    """Each convolution's integer weights, and the scale of the input that they are for."""
+
+
+class Quantizer:
+    """Quantizes one float graph.
+
+    `precision` is the user's choice, by the name of the PyTorch node. `state` pairs an input with
+    the output that is its next value, by position, so that the two share a grid.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        policy: Policy,
+        precision: Mapping[str, Precision] = {},
+        state: Mapping[int, int] = {},
+    ) -> None:
+        self.policy, self._precision = policy, precision
+        self.graph = quantizable(graph, policy, lambda node: precision_of(node, precision))
+        """The float graph whose nodes the statistics and plans speak of."""
+        self._state = {
+            self.graph.inputs[source]: self.graph.outputs[update]
+            for source, update in state.items()
+            if self.graph.inputs[source].dtype.is_float
+        }
+
+    def calibrator(self) -> Calibrator:
+        return Calibrator(self.graph)
+
+    def plan(self, statistics: Statistics, choices: Mapping[Node, Precision] = {}) -> Plan:
+        """Choose every grid. `choices` sets the precision of some nodes, in place of the user's."""
+        return self._plan(statistics, choices, rehearsal=False)
+
+    def rehearse(self) -> Graph:
+        """An integer graph with made-up scales and weights, to learn whether a target takes it."""
+        return build(self._plan(Statistics(), {}, rehearsal=True), rehearsal=True).graph
+
+    def _plan(
+        self, statistics: Statistics, choices: Mapping[Node, Precision], rehearsal: bool
+    ) -> Plan:
+        graph = self.graph
+        for inner in all_graphs(graph)[1:]:
+            if any(node.dtype.is_float for node in inner.nodes):
+                raise Unsupported("floats inside control flow are not quantized")
+        precision = {n: choices.get(n) or precision_of(n, self._precision) for n in graph.nodes}
+        floats = {
+            node
+            for node in (graph.nodes if self.policy.target.has_float else ())
+            if node.inputs and touches_float(node)
+            if precision[node].bits == "float"
+            or node.op not in FORMS
+            or (node.op == Op.CAST and node.dtype.is_int)
+        }
+        ranges = Ranges(graph, statistics, _REHEARSAL_RANGE if rehearsal else None)
+        return Plan(graph, self.policy, ranges, precision, floats, self._state)
+
+
+def build(plan: Plan, rehearsal: bool = False) -> Quantized:
+    """The integer graph of a plan. The plan and its statistics are left as they were."""
+    builder, source = Builder(plan, rehearsal), plan.graph
+    inputs = [builder.values[node] for node in source.inputs]
+    outputs = [_output(builder, node) for node in source.outputs]
+    tensors = {node: value for node, value in builder.values.items() if isinstance(value, Fixed)}
+    layers = {node: value for node, value in tensors.items() if not plan.is_interior(node)}
+    graph = Graph(_nodes(inputs), _nodes(outputs), source.output_names)
+    return Quantized(
+        graph, _grids(inputs), _grids(outputs), source, tensors, layers, builder.weights
+    )
+
+
+def _output(builder: Builder, node: Node) -> Fixed | Node:
+    if not node.dtype.is_float or node in builder.floats:
+        return builder.real(node)
+    grid = builder.plan.ports[node]
+    with originating(node.origins):
+        if grid is None:
+            return builder.narrow(node, 16)
+        if node in builder.plan.state.values():
+            return builder.exactly(node, grid)
+        return builder.within(node, grid)
+
+
+def _nodes(values: list[Fixed | Node]) -> tuple[Node, ...]:
+    return tuple(value.node if isinstance(value, Fixed) else value for value in values)
+
+
+def _grids(values: list[Fixed | Node]) -> tuple[Grid | None, ...]:
+    return tuple(value.grid if isinstance(value, Fixed) else None for value in values)

@@ -1,0 +1,108 @@
+"""The interface between the compiler and a device.
+
+Methods import the compiler only when they are called, so that loading a program does not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from tosa_ref import Graph, Node, Target, TargetError
+
+if TYPE_CHECKING:
+    from lowering import RuleSet
+    from quantizer import Policy
+    from tosakit.runtime.delegate import Delegate
+
+
+class BuildError(RuntimeError):
+    """A device's own compiler is missing, or refused a file."""
+
+
+class Build(Protocol):
+    """What a device's own compiler made of one delegate."""
+
+    def pack(self, stem: str) -> tuple[dict[str, Any], dict[str, bytes]]:
+        """What to add to the delegate's entry in a manifest, and files named `stem.*` to save."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A device that takes some TOSA. As it stands, it takes all of it and has no tools of its own.
+
+    A subclass overrides what differs. Its dataclass fields are its options, which are saved.
+    """
+
+    name: ClassVar[str] = ""
+    """What users give as the target."""
+    tosa: ClassVar[str] = ""
+    """The version, profiles and extensions that it takes, such as "TOSA-1.0+INT+int16"."""
+
+    @classmethod
+    def named(cls, name: str, **options: Any) -> Backend | None:
+        """The back end for a target's name, or None if the name is not one of this class's."""
+        return cls(**options) if name == cls.name else None
+
+    def options(self) -> dict[str, Any]:
+        """What `named` needs to make this back end again, as JSON can hold it."""
+        return asdict(self)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def objection(self, node: Node) -> str | None:
+        """Why the device cannot run a node that TOSA allows. Users see the reason."""
+        return None
+
+    def substitute(self, node: Node) -> Node | None:
+        """An equal form for a node that was refused. Without one, it stays on the host."""
+        return None
+
+    def rules(self) -> RuleSet | None:
+        """Rewrites of the finished graph. Those that would bring in an objection are skipped."""
+        return None
+
+    def tune(self, graph: Graph, target: Target) -> Graph:
+        """The last changes to a graph that is legal for the target."""
+        from lowering.passes.rewrite import rewrite
+
+        rules = self.rules()
+        return graph if rules is None else rewrite(graph, rules, target)
+
+    def fits(self, graph: Graph) -> bool:
+        """Whether one delegate can hold a region's float IR. If not, it is cut in two."""
+        return True
+
+    def policy(self, target: Target) -> Policy:
+        """How to quantize for the device."""
+        from quantizer import Policy
+
+        return Policy(target)
+
+    def require_tools(self) -> None:
+        """Raise `BuildError` if `build` would lack something, before any time is spent."""
+
+    def build(self, delegate: Delegate) -> Build | None:
+        """Compile a delegate further, for the device."""
+        return None
+
+    def unpack(self, entry: Mapping[str, Any], files: Mapping[str, bytes]) -> Build | None:
+        """The build that `Build.pack` saved."""
+        return None
+
+
+def find_backend(name: str, **options: Any) -> Backend:
+    """The back end with this name, among all that this process has defined."""
+    classes = Backend.__subclasses__()
+    for known in classes:
+        classes += known.__subclasses__()
+    # The latest definition wins, as when a notebook's cell is run again.
+    for known in reversed(classes):
+        if (known.name or known.tosa) and (backend := known.named(name, **options)):
+            return backend
+    raise TargetError(
+        f"unknown target {name!r}: expected one such as 'TOSA-1.0+FP', 'TOSA-1.0+INT+int16', "
+        "'TOSA-0.80+BI' or 'ethos-u55-128'. For another device, first import its back end"
+    )

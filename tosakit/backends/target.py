@@ -1,0 +1,42 @@
+"""A target: the TOSA that a device takes, and the back end that knows the rest."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import tosa_ref
+from tosa_ref import Node, TargetError
+from tosakit.backends.backend import Backend, find_backend
+from tosakit.backends.ethos_u import EthosU
+
+
+@dataclass(frozen=True)
+class Target(tosa_ref.Target):
+    backend: Backend = field(default_factory=Backend)
+
+    @classmethod
+    def parse(cls, text: str | tosa_ref.Target | Backend, **options: Any) -> Target:
+        """A target from its name or its back end. `options` go to a device's back end."""
+        if isinstance(text, Backend):
+            return cls(**vars(tosa_ref.Target.parse(text.tosa)), backend=text)
+        if isinstance(text, Target):
+            return text
+        if not isinstance(text, tosa_ref.Target) and "TOSA" not in str(text).upper()[:8]:
+            return cls.parse(find_backend(str(text).strip(), **options))
+        if options:
+            raise TargetError(f"{', '.join(options)}: only a device takes this, not {text}")
+        return cls(**vars(tosa_ref.Target.parse(text)))
+
+    @classmethod
+    def ethos_u(
+        cls, name: str, system_config: str | None = None, memory_mode: str | None = None
+    ) -> Target:
+        """An Ethos-U, with the names of a system and a memory mode from Vela's configuration."""
+        return cls.parse(EthosU.configured(name, system_config, memory_mode))
+
+    def device_objection(self, node: Node) -> str | None:
+        return self.backend.objection(node)
+
+    def __str__(self) -> str:
+        return str(self.backend) or super().__str__()

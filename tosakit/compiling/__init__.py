@@ -1,0 +1,1 @@
+"""The work of each pass. `tosakit/pipeline.py` puts them in order."""

@@ -1,0 +1,83 @@
+"""What the passes read and write."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from lowering.frontend.capture import Captured
+from partitioner import Claims, Partition, Region
+from partitioner.selection import Selector
+from quantizer import Plan, Precision, Quantized, Quantizer, Statistics
+from tosa_ref import Array, Graph
+from tosakit.backends import Build, Target
+from tosakit.runtime.delegate import Delegate
+from tosakit.runtime.ports import Port
+from tosakit.runtime.program import Program
+
+
+@dataclass(frozen=True)
+class Options:
+    """The choices that `tosakit.compile` documents."""
+
+    keep_on_host: Sequence[Selector] = ()
+    whole: bool = False
+    precision: Mapping[Selector, Precision | int | str] = field(default_factory=dict)
+    integer_io: bool = False
+    nhwc_io: bool = False
+
+
+@dataclass
+class Part:
+    """One region on its way to a delegate. Fields are listed in the order that passes fill them."""
+
+    region: Region
+    graph: Graph
+    """The IR as the last pass left it."""
+    inputs: tuple[Port, ...] = ()
+    outputs: tuple[Port, ...] = ()
+    quantizer: Quantizer = field(init=False)
+    statistics: Statistics = field(init=False)
+    samples: list[list[Array]] = field(default_factory=list)
+    """The float inputs of a few calibration batches."""
+    plan: Plan = field(init=False)
+    quantized: Quantized = field(init=False)
+    variables: dict[int, int] = field(default_factory=dict)
+    """The positions of the inputs that became variables, and of the outputs that update them."""
+    delegate: Delegate = field(init=False)
+    build: Build | None = None
+
+
+@dataclass
+class Compilation:
+    """One model on its way to a program. The fields after `passes_run` are filled by passes."""
+
+    exported: ExportedProgram
+    target: Target
+    calibration: Iterable[Any] | None = None
+    options: Options = field(default_factory=Options)
+    model: torch.nn.Module | None = None
+    """If given, options can name its modules as objects."""
+    example_args: Sequence[Any] | None = None
+    example_kwargs: Mapping[str, Any] | None = None
+    may_quantize: bool = True
+
+    passes_run: int = 0
+    captured: Captured = field(init=False)
+    precision: dict[fx.Node, Precision] | None = None
+    """The user's choice for each node that has one, or None if the model stays in float."""
+    claims: Claims = field(init=False)
+    partition: Partition = field(init=False)
+    parts: list[Part] = field(default_factory=list)
+    program: Program = field(init=False)
+
+    @property
+    def quantizes(self) -> bool:
+        return self.precision is not None
+
+    @property
+    def precision_by_name(self) -> dict[str, Precision]:
+        return {node.name: choice for node, choice in (self.precision or {}).items()}

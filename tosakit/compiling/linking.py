@@ -1,0 +1,73 @@
+"""The pass that joins the delegates and the host's operators into a program."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from torch import fx
+
+from lowering.frontend.capture import Captured
+from lowering.frontend.signature import Signature, TensorSpec
+from partitioner import Region, host_module
+from tosakit.compiling.claiming import fallbacks
+from tosakit.compiling.compilation import Compilation
+from tosakit.compiling.measuring import KeptForMeasuring
+from tosakit.runtime.contents import Contents
+from tosakit.runtime.delegate import Delegate, add_delegate_call
+from tosakit.runtime.ports import Port, dtype_named
+from tosakit.runtime.program import Program
+
+
+def link(job: Compilation) -> None:
+    signature, delegates = job.captured.signature, [part.delegate for part in job.parts]
+    if job.options.integer_io:
+        if not job.quantizes or job.partition.fallbacks or len(delegates) != 1:
+            raise ValueError("integer_io needs a quantized model that is wholly delegated, as one")
+        signature, delegates[0] = _with_integer_io(job.captured, job.parts[0].region, delegates[0])
+
+    def call(
+        graph: fx.Graph, attributes: dict[str, Any], index: int, operands: list[fx.Node]
+    ) -> list[fx.Node]:
+        # Variables come last among the operator's operands and results.
+        variables, count = job.parts[index].variables, len(job.parts[index].outputs)
+        operands = [operands[i] for i in _moved_last(variables, len(operands))]
+        node = add_delegate_call(graph, attributes, index, delegates[index], operands)
+        order = _moved_last(variables.values(), count)
+        return [graph.call_function(operator.getitem, (node, order.index(i))) for i in range(count)]
+
+    module, builds = host_module(job.partition, call), [p.build for p in job.parts if p.build]
+    contents = Contents(job.target, signature, module, delegates, fallbacks(job), builds)
+    job.program = Program(contents, KeptForMeasuring(job.parts) if job.quantizes else None)
+
+
+def _moved_last(positions: Iterable[int], count: int) -> list[int]:
+    moved = list(positions)
+    return [*(index for index in range(count) if index not in moved), *moved]
+
+
+def _with_integer_io(
+    captured: Captured, region: Region, delegate: Delegate
+) -> tuple[Signature, Delegate]:
+    """Callers give and get the integers of the model's ports. State stays as it is."""
+    specs = captured.signature.tensors
+    results = captured.results[: captured.signature.out_spec.num_leaves]
+    names = {spec.name for spec in specs}
+    names.update(region.graph.output_names[: sum(node in region.outputs for node in results)])
+
+    def bare(port: Port) -> Port:
+        if port.name not in names or port.scale is None:
+            return port
+        return replace(port, host_dtype=dtype_named(port.dtype.name))
+
+    inputs, outputs = tuple(map(bare, delegate.inputs)), tuple(map(bare, delegate.outputs))
+    dtypes = {port.name: port.host_dtype for port in inputs}
+    leaves = tuple(
+        replace(spec, dtype=dtypes.get(spec.name, spec.dtype))
+        if isinstance(spec, TensorSpec)
+        else spec
+        for spec in captured.signature.inputs
+    )
+    return replace(captured.signature, inputs=leaves), replace(
+        delegate, inputs=inputs, outputs=outputs
+    )

@@ -1,0 +1,69 @@
+"""The passes, in order. Every way of compiling runs these, or the first few of them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.export import ExportedProgram
+
+import tosa_ref
+from lowering import Unsupported
+from lowering.frontend.exporting import TRACING
+from tosakit.backends import Target
+from tosakit.compiling import claiming, debugging, emitting, linking, optimizing, quantizing
+from tosakit.compiling.compilation import Compilation, Options
+from tosakit.runtime.program import Program
+
+PASSES: dict[str, Callable[[Compilation], None]] = {
+    "capture": claiming.capture,  # One flat, functional PyTorch graph.
+    "claim": claiming.claim,  # Each node has float IR, or a reason to stay on the host.
+    "group": claiming.group,  # The claimed nodes form regions, one for each delegate.
+    "simplify": optimizing.simplify_for_quantizing,
+    "optimize": optimizing.optimize,  # Layouts are chosen, and no int64 is left.
+    "calibrate": quantizing.calibrate,  # Each float tensor has statistics.
+    "plan": quantizing.plan,  # Each has a width, a scale and a zero point.
+    "quantize": quantizing.quantize,  # The IR is in integers.
+    "legalize": emitting.legalize,  # The target takes every node.
+    "tune": emitting.tune,  # The back end has applied its own rules.
+    "variables": emitting.declare_variables,
+    "write": emitting.write,  # Each region has its TOSA file.
+    "build": emitting.build,  # The device's own compiler has taken each file.
+    "link": linking.link,  # There is a program.
+}
+
+
+def run(job: Compilation, through: str = "link") -> Compilation:
+    """Run the passes that have not yet run, up to and including the named one."""
+    names = list(PASSES)
+    # Passes trace too, to functionalize and decompose, so other threads wait their turn.
+    with TRACING:
+        for name in names[job.passes_run : names.index(through) + 1]:
+            with debugging.naming_failures(name):
+                PASSES[name](job)
+                job.passes_run += 1
+                debugging.dump_and_check(job, name, job.passes_run > names.index("legalize"))
+    return job
+
+
+def unbuilt_program(job: Compilation) -> Program:
+    """The program as it stands before the device's own compiler runs."""
+    run(job, through="write")
+    with debugging.naming_failures("link"):
+        linking.link(job)
+    return job.program
+
+
+def partition(
+    program: ExportedProgram, target: str | tosa_ref.Target, calibration: Iterable[Any] | None
+) -> Program:
+    return unbuilt_program(Compilation(program, Target.parse(target), calibration))
+
+
+def lower(program: ExportedProgram, target: str | tosa_ref.Target) -> tosa_ref.Graph:
+    job = Compilation(program, Target.parse(target), None, Options(whole=True), may_quantize=False)
+    try:
+        parts = run(job, through="tune").parts
+    except claiming.DelegationError as error:
+        raise Unsupported(str(error)) from None
+    if len(parts) != 1:
+        raise Unsupported(f"the program makes {len(parts)} delegates, not one")
+    return parts[0].graph

@@ -1,0 +1,22 @@
+"""Everything that a program is made of, apart from its current state."""
+
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from lowering.frontend.signature import Signature
+from tosakit.backends import Build, Target
+from tosakit.runtime.delegate import Delegate
+from tosakit.runtime.fallbacks import Fallback
+
+
+@dataclass(frozen=True)
+class Contents:
+    target: Target
+    signature: Signature
+    module: fx.GraphModule
+    """The flat model that `signature` describes, with a call for each delegate."""
+    delegates: list[Delegate]
+    fallbacks: list[Fallback]
+    builds: list[Build] = field(default_factory=list)
+    """What the device's own compiler made of each delegate, if it has one."""
