@@ -109,7 +109,7 @@ def test_an_unexpected_failure_names_the_pass_and_the_node(monkeypatch, raised, 
     monkeypatch.setitem(registry.LOWERINGS, aten.tanh.default, registry.Lowering(broken, False))
     with pytest.raises(seen) as caught:
         tosakit.compile(Net(lambda m, x: m.squash(x), squash=nn.Tanh()), (torch.randn(3),))
-    for words in ("oops", "pass 'claim'", "aten.tanh.default 'squash'", "test_pipeline.py"):
+    for words in ("oops", "pass 'claim'", "aten.tanh.default 'squash'", "support.py"):
         assert words in str(caught.value)
 
 
