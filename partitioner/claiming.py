@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 import lowering.ops  # noqa: F401  (registers the lowerings)
 from lowering.build import rebuilt
@@ -17,6 +16,7 @@ from lowering.frontend.importer import Importer, is_static
 from lowering.frontend.narrowing import Narrowing
 from lowering.frontend.origins import origin
 from lowering.frontend.tensors import ir_type, is_integer
+from lowering.frontend.torch_private import pytree
 from lowering.passes.integers import excess, narrowed
 from lowering.registry import Unsupported
 from lowering.value import Value

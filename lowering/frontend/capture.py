@@ -6,15 +6,14 @@ from itertools import combinations
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # registers quantized_decomposed
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils import _pytree as pytree
 
 from lowering.frontend.arrays import share_memory
 from lowering.frontend.functionalize import functional
 from lowering.frontend.signature import Signature, TensorSpec
+from lowering.frontend.torch_private import pytree
 
 aten = torch.ops.aten
 

@@ -1,16 +1,21 @@
 """Decomposing one operator that has no lowering into simpler ones, with PyTorch's own table."""
 
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._decomp import decomposition_table
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _pytree as pytree
 
+from lowering.frontend.torch_private import (
+    FakeTensorMode,
+    OpOverload,
+    all_decompositions,
+    is_composite,
+    mutates,
+    pytree,
+)
 from lowering.registry import Unsupported
 
 
@@ -19,11 +24,6 @@ class Slot(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-
-
-@cache
-def _table() -> dict[Any, Any]:
-    return {**decomposition_table, **torch._decomp._core_aten_decompositions_post_autograd()}
 
 
 def decomposed(operator: Any, leaves: list[Any], spec: pytree.TreeSpec) -> fx.GraphModule:
@@ -40,16 +40,18 @@ def _trace(
     operator: Any, leaves: tuple[Any, ...], _: tuple[type, ...], spec: pytree.TreeSpec
 ) -> fx.GraphModule | str:
     missing = f"{operator} has no lowering"
-    if not isinstance(operator, torch._ops.OpOverload):
+    if not isinstance(operator, OpOverload):
         return missing
-    composite = operator._can_decompose()
-    if not composite and operator not in _table():
+    composite = is_composite(operator)
+    if not composite and operator not in all_decompositions():
         return missing
 
     def call(*tensors: torch.Tensor) -> Any:
         given = iter(tensors)
         args, kwargs = spec.unflatten([next(given) if isinstance(v, Slot) else v for v in leaves])
-        result = (operator.decompose if composite else _table()[operator])(*args, **kwargs)
+        result = (operator.decompose if composite else all_decompositions()[operator])(
+            *args, **kwargs
+        )
         # A named tuple's constructor would be traced.
         return tuple(result) if isinstance(result, tuple) else result
 
@@ -57,15 +59,11 @@ def _trace(
         with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), torch.no_grad():
             tensors = [torch.empty(v.shape, dtype=v.dtype) for v in leaves if isinstance(v, Slot)]
             module: fx.GraphModule = make_fx(call)(*tensors)
-            if any(_mutates(node) for node in module.graph.nodes):
+            if any(mutates(node.target) for node in module.graph.nodes):
                 module = make_fx(torch.func.functionalize(module))(*tensors)
     except Exception:  # PyTorch's decompositions refuse arguments with errors of every kind.
         return missing
     module.graph.eliminate_dead_code()
-    if any(node.target is operator or _mutates(node) for node in module.graph.nodes):
+    if any(node.target is operator or mutates(node.target) for node in module.graph.nodes):
         return missing
     return module
-
-
-def _mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable

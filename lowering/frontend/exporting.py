@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
+
+from lowering.frontend.torch_private import pytree
 
 TRACING = threading.RLock()
 """Held while tracing, for which PyTorch patches classes and flags that all threads share."""

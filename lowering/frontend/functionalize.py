@@ -10,6 +10,13 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from lowering.frontend.exporting import TRACING
+from lowering.frontend.torch_private import (
+    HigherOrderOperator,
+    mutates,
+    overload_name,
+    storage_id,
+    with_graph,
+)
 
 aten = torch.ops.aten
 
@@ -38,13 +45,13 @@ def without_pytree_warnings() -> warnings.catch_warnings:
 def functionalized(program: ExportedProgram) -> ExportedProgram:
     with TRACING, without_pytree_warnings():
         nodes = program.graph.nodes
-        if any(map(_is_idle_dropout, nodes)) and any(map(_writes, nodes)):
+        if any(map(_is_idle_dropout, nodes)) and any(mutates(node.target) for node in nodes):
             # Eager dropout hands back its operand itself, where the traced one makes a copy.
             module = copy.deepcopy(program.graph_module)
             for node in filter(_is_idle_dropout, module.graph.nodes):
                 node.target, node.args = aten.alias.default, node.args[:1]
             module.recompile()
-            program = program._update(module, program.graph_signature)
+            program = with_graph(program, module)
         result: ExportedProgram = program.run_decompositions({})
     return result
 
@@ -53,7 +60,7 @@ def storage_of(node: fx.Node) -> int | None:
     """What identifies the memory that a node's result had when it was traced."""
     value = node.meta.get("val")
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-        return int(value.untyped_storage()._cdata)
+        return storage_id(value)
     return None
 
 
@@ -65,10 +72,6 @@ def _is_idle_dropout(node: fx.Node) -> bool:
     return _packet(node) in _DROPOUTS + _DROPOUTS_IN_PLACE and not (node.args[1] and node.args[2])
 
 
-def _writes(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
 def _renames(graph: fx.Graph) -> dict[fx.Node, Any] | None:
     """An out-of-place operator for each in-place one, or None if renaming is not enough.
 
@@ -78,14 +81,14 @@ def _renames(graph: fx.Graph) -> dict[fx.Node, Any] | None:
     sharing: dict[int | None, list[fx.Node]] = defaultdict(list)
     renames: dict[fx.Node, Any] = {}
     for node in graph.nodes:
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
+        if isinstance(node.target, HigherOrderOperator):
             return None
         if _packet(node) in _HIDDEN_WRITERS and node.args[3] is not None and node.args[5]:
             return None
         if _is_idle_dropout(node):
             sharing[storage_of(node)] = sharing[storage_of(node.all_input_nodes[0])]
             renames[node] = aten.dropout.default
-        elif _writes(node):
+        elif mutates(node.target):
             source, *aliases = sharing[storage_of(node)] or [node]
             seen_later = (
                 position[user] > position[node] for v in (source, *aliases) for user in v.users
@@ -102,7 +105,7 @@ def _out_of_place(node: fx.Node) -> Any:
     """The twin of a pointwise float operator, whose result has the same type."""
     target: Any = node.target
     name = target.overloadpacket.__name__
-    plain = getattr(getattr(aten, name[:-1], None), target._overloadname, None)
+    plain = getattr(getattr(aten, name[:-1], None), overload_name(target), None)
     if target.namespace != "aten" or not name.endswith("_") or plain is None:
         return None
     dtype = node.meta["val"].dtype

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 import lowering.registry as registry
 from lowering.bounds import Bounds
 from lowering.build import bloats
 from lowering.frontend.decompose import Slot, decomposed
 from lowering.frontend.tensors import constant_value, ir_type
+from lowering.frontend.torch_private import pytree
 from lowering.frontend.weight_scales import WeightScales
 from lowering.registry import Call, Unsupported
 from lowering.value import Value

@@ -10,6 +10,7 @@ from torch import fx
 from lowering.bounds import Interval, hull
 from lowering.frontend.capture import Captured
 from lowering.frontend.tensors import is_integer
+from lowering.frontend.torch_private import OpOverload, schema_of
 
 aten = torch.ops.aten
 
@@ -42,8 +43,8 @@ def _holds_integers(node: fx.Node) -> bool:
 
 def _index_operands(node: fx.Node) -> set[fx.Node]:
     found: set[fx.Node] = set()
-    if isinstance(node.target, torch._ops.OpOverload):
-        for position, argument in enumerate(node.target._schema.arguments):
+    if isinstance(node.target, OpOverload):
+        for position, argument in enumerate(schema_of(node.target).arguments):
             if argument.name in _INDEX_ARGUMENTS:
                 given = node.args[position : position + 1] or node.kwargs.get(argument.name)
                 fx.map_arg(given, found.add)

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import fx
 
+from lowering.frontend.torch_private import OpOverload
 from tosa_ref import Origin
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -13,7 +14,7 @@ _TORCH = str(Path(torch.__file__).parent)
 
 
 def operator_name(node: fx.Node) -> str:
-    if isinstance(node.target, torch._ops.OpOverload):
+    if isinstance(node.target, OpOverload):
         return str(node.target)
     return getattr(node.target, "__name__", str(node.target))
 

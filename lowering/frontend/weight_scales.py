@@ -7,7 +7,9 @@ import torch
 from torch import fx
 from torch.utils.weak import WeakTensorKeyDictionary
 
-aten, quantized = torch.ops.aten, torch.ops.quantized_decomposed
+from lowering.frontend.torch_private import quantized_decomposed
+
+aten, quantized = torch.ops.aten, quantized_decomposed()
 
 _COPIES = frozenset(
     {aten.clone, aten.permute_copy, aten.t_copy, aten.transpose_copy, aten.view_copy}

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.ao.quantization.fx._decomposed  # registers quantized_decomposed
 
 from lowering.composites import Composite
+from lowering.frontend.torch_private import quantized_decomposed
 from lowering.registry import Unsupported, lowers
 from lowering.value import Value
 from tosa_ref import DType
 
-quantized = torch.ops.quantized_decomposed
+quantized = quantized_decomposed()
 
 
 def _grid(*numbers: Value | float) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from lowering.composites import Composite, expands
+from lowering.frontend.torch_private import overload_name
 from lowering.ops.taking import take
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value, constant
@@ -105,7 +106,7 @@ def _resized(x: Value, mode: str, points: Sequence[Array]) -> Value | None:
 
 def _scales(x: Value, given: Sequence[Any], named: dict[str, Any]) -> list[float | None]:
     """The scale of each axis, which overloads take as one list or as separate arguments."""
-    if call().node.target._overloadname == "vec":  # type: ignore[union-attr]
+    if overload_name(call().node.target) == "vec":
         given = given[0] or ()
     names = ["scales"] if x.rank == 3 else ["scales_d", "scales_h", "scales_w"][5 - x.rank :]
     return [given[i] if i < len(given) else named.get(name) for i, name in enumerate(names)]

@@ -18,9 +18,9 @@ def test_a_composite_infers_its_type():
     ("op", "inputs", "attrs", "message"),
     [
         (Composite.MEAN, [X, X], {"axes": (1,)}, "too many positional"),
-        (Composite.DIVIDE, [X], {}, "missing a required"),
+        (Composite.CORRECTED, [X], {}, "missing a required"),
         (Composite.MEAN, [IDS], {"axes": (1,)}, "must be a float"),
-        (Composite.DIVIDE, [X, IDS], {}, "types must be equal"),
+        (Composite.CORRECTED, [X, IDS], {}, "types must be equal"),
         (Composite.MEAN, [X], {}, "'axes'"),
         (Composite.MEAN, [X], {"axes": (1,), "keep": True}, "'keep'"),
         (Composite.MEAN, [X], {"axes": (1, 1)}, "not distinct axes"),

@@ -63,9 +63,9 @@ def _run_file(path: Path, arguments: list[str], timed: bool) -> Results:
 
 def _run_program(path: Path, arguments: list[str], timed: bool) -> Results:
     import torch
-    from torch.utils import _pytree as pytree
 
     from lowering.frontend.signature import TensorSpec
+    from lowering.frontend.torch_private import pytree
     from tosakit.runtime.program import load
 
     program = load(path)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from rich.console import Console
 from rich.progress import track
-from torch.utils import _pytree as pytree
 
 from lowering.frontend.signature import Signature
+from lowering.frontend.torch_private import pytree
 from quantizer import CalibrationError
 
 

@@ -7,10 +7,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch._decomp import decomposition_table
-from torch._ops import OpOverload, OpOverloadPacket
 
 from lowering import LOWERINGS
+from lowering.frontend.torch_private import (
+    OpOverload,
+    OpOverloadPacket,
+    has_kernel,
+    mutates,
+    operator_names,
+    overload_name,
+    registered_decompositions,
+    schema_of,
+)
 from lowering.registry import find
 from partitioner import Claims
 from tosakit.backends import Target
@@ -83,10 +91,12 @@ def _operators() -> dict[str, list[OpOverload]]:
             found[str(entry.overloadpacket)].append(entry)
         else:
             found[f"higher_order.{entry.__name__}"] = []
-    for op in sorted((op for op in decomposition_table if isinstance(op, OpOverload)), key=str):
+    for op in sorted(
+        (op for op in registered_decompositions() if isinstance(op, OpOverload)), key=str
+    ):
         name = str(op.overloadpacket)
         public = name.startswith("aten.") and "._" not in name and "backward" not in name
-        if public and _is_functional(op) and (name not in found or op._overloadname == "default"):
+        if public and _is_functional(op) and (name not in found or overload_name(op) == "default"):
             found[name].append(op)
     usable = {
         name: sorted(set(filter(_is_functional, ops)), key=str) for name, ops in found.items()
@@ -99,7 +109,7 @@ def _operators() -> dict[str, list[OpOverload]]:
 
 
 def _core_operators() -> Iterator[OpOverload]:
-    for name in torch._C._dispatch_get_all_op_names():
+    for name in operator_names():
         if name.startswith("aten::"):
             packet, _, overload = name.removeprefix("aten::").partition(".")
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
@@ -109,8 +119,8 @@ def _core_operators() -> Iterator[OpOverload]:
 
 def _is_functional(op: OpOverload) -> bool:
     """Whether it is of the kind that a captured graph holds: from tensors to new tensors."""
-    gives_tensors = any("Tensor" in str(result.type) for result in op._schema.returns)
-    return gives_tensors and not op._schema.is_mutable and torch._C._dispatch_has_kernel(op.name())
+    gives_tensors = any("Tensor" in str(result.type) for result in schema_of(op).returns)
+    return gives_tensors and not mutates(op) and has_kernel(op)
 
 
 def _row(name: str, overloads: list[OpOverload], target: Target) -> Support:
@@ -118,7 +128,7 @@ def _row(name: str, overloads: list[OpOverload], target: Target) -> Support:
     claim = partial(Claims, target=target, rehearse=partial(rehearse, target))
     precision: dict[Any, Any] | None = None if target.has_float else {}
     reasons = {
-        op._overloadname: next(iter(claim(call, precision=precision).refusals.values()), "")
+        overload_name(op): next(iter(claim(call, precision=precision).refusals.values()), "")
         for op in overloads
         if (call := probe(op))
     }

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
 from lowering.frontend.capture import Captured
 from lowering.frontend.signature import Signature, TensorSpec
+from lowering.frontend.torch_private import OpOverload, pytree, schema_of
 
 _INDICES = {"index", "indices", "offsets"}
 _MASKS = {"mask", "condition"}
@@ -71,7 +70,7 @@ _GUESSES = [
 @cache
 def probe(op: OpOverload) -> Captured | None:
     """A graph of the first guessed call that PyTorch accepts, or None if it accepts none."""
-    schemas = op._schema.arguments
+    schemas = schema_of(op).arguments
     needed = [s for s in schemas if not s.has_default_value() or s.name == "min"]
     tried = set()
     for guess in _GUESSES:
@@ -114,7 +113,7 @@ def _graph(op: OpOverload, given: dict[str, Any], result: Any) -> Captured:
 
     operands = {name: operand(name, value) for name, value in given.items()}
     leading = itertools.takewhile(
-        lambda s: s.name in given and not s.kwarg_only, op._schema.arguments
+        lambda s: s.name in given and not s.kwarg_only, schema_of(op).arguments
     )
     args = tuple(operands.pop(schema.name) for schema in leading)
     node = graph.call_function(op, args, operands)

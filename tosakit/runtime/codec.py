@@ -15,9 +15,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
-from torch.utils import _pytree as pytree
 
+from lowering.frontend.torch_private import HigherOrderOperator, OpOverload, has_kernel, pytree
 from tosa_ref import Origin
 from tosakit.runtime.bundle import StorageError
 from tosakit.runtime.delegate import Delegate, add_delegate_call, call_delegate
@@ -236,7 +235,7 @@ def _operator(name: str) -> Any:
     if isinstance(found, HigherOrderOperator):
         return found
     # TorchScript's own operators and from_file reach the file system, and no model exports them.
-    dispatched = isinstance(found, OpOverload) and torch._C._dispatch_has_kernel(found.name())
+    dispatched = isinstance(found, OpOverload) and has_kernel(found)
     if not dispatched or found.overloadpacket is torch.ops.aten.from_file:
         raise StorageError(
             f"the program calls {name!r}, which is not a tensor operator known to this process: "

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 import tosa_ref
+from lowering.frontend.torch_private import pytree
 from tosa_ref.arm import check_profile, run_reference_model
 from tosakit.runtime.program import Program
 

@@ -7,6 +7,12 @@ from typing import Any
 
 import torch
 
+from lowering.frontend.torch_private import (
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+    operator_names,
+)
 from tosakit.runtime.delegate import call_delegate
 
 _PREFIX = re.compile(
@@ -25,9 +31,9 @@ _SYNONYMS = {
 def spelling(target: Any) -> str:
     if target is call_delegate:
         return "torch.ops.higher_order.executorch_call_delegate"
-    if isinstance(target, torch._ops.HigherOrderOperator):
+    if isinstance(target, HigherOrderOperator):
         return f"torch.ops.higher_order.{target.__name__}"
-    return f"torch.ops.{target}" if isinstance(target, torch._ops.OpOverload) else target.__name__
+    return f"torch.ops.{target}" if isinstance(target, OpOverload) else target.__name__
 
 
 def matcher(name: Any) -> Callable[[Any], bool]:
@@ -37,9 +43,7 @@ def matcher(name: Any) -> Callable[[Any], bool]:
     prefix, rest = match[1] or "", match[2]
     if rest in _SYNONYMS:
         return lambda target: target is _SYNONYMS[rest]
-    known = {op.partition("::")[0] for op in torch._C._dispatch_get_all_op_names()} | {
-        "higher_order"
-    }
+    known = {op.partition("::")[0] for op in operator_names()} | {"higher_order"}
     for namespace in known:
         if rest.rstrip("._") == namespace:
             return lambda target: spelling(target).startswith(f"torch.ops.{namespace}.")
@@ -69,8 +73,8 @@ def _overloads(namespace: str, text: str, edge: bool) -> list[Any]:
 
 def _lookup(namespace: str, name: str, overload: str) -> list[Any]:
     packet = getattr(getattr(torch.ops, namespace), name, None) if name.isidentifier() else None
-    if isinstance(packet, torch._ops.HigherOrderOperator):
+    if isinstance(packet, HigherOrderOperator):
         return [] if overload else [packet]
-    if not isinstance(packet, torch._ops.OpOverloadPacket):
+    if not isinstance(packet, OpOverloadPacket):
         return []
     return [getattr(packet, own) for own in packet.overloads() if overload in ("", own)]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import fx
 
+from lowering.frontend.torch_private import quantized_decomposed
 from quantizer import Grid
 from quantizer.pins import keeps_grid
 from tosa_ref import Node, Op
@@ -18,7 +19,7 @@ from tosakit.compiling.compilation import Compilation, Part
 from tosakit.runtime.ports import dtype_named
 from tosakit.testing.quantized_weights import PRODUCTS, set_integer_weights, stored
 
-quantized = torch.ops.quantized_decomposed
+quantized = quantized_decomposed()
 
 
 def quantized_graph(job: Compilation) -> fx.GraphModule:

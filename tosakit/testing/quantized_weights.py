@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import fx
 
+from lowering.frontend.torch_private import quantized_decomposed
 from partitioner import Claims
 from quantizer import Quantized
 from quantizer.forms.products import by_output
 from tosa_ref import Node, Op
 
-aten, quantized = torch.ops.aten, torch.ops.quantized_decomposed
+aten, quantized = torch.ops.aten, quantized_decomposed()
 
 
 class Product(NamedTuple):

@@ -10,11 +10,11 @@ from typing import Any, Self
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 import tosa_ref
 from lowering.frontend.exporting import export
 from lowering.frontend.functionalize import functional, functionalized
+from lowering.frontend.torch_private import pytree
 from quantizer import CalibrationError
 from tosa_ref import Node
 from tosa_ref.ir.operators import BOOKKEEPING
