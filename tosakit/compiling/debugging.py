@@ -29,7 +29,7 @@ def naming_failures(pass_name: str) -> Iterator[None]:
     except Exception as error:
         place = f"in pass {pass_name!r}"
         if origins := origins_of(error):
-            place += f", at {label(origins[0].op, "", origins)}"
+            place += f", at {label(origins[0].op, '', origins)}"
         if not isinstance(error, _EXPECTED):
             raise CompilerError(f"{type(error).__name__} {place}: {error}") from error
         if origins and len(error.args) == 1:
