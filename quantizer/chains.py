@@ -13,7 +13,7 @@ from lowering.value import Value
 from tosa_ref import Array, DType, Graph, Node, const, make, ordered, placeholder
 from tosa_ref.ir.operators import Op
 
-_TORCH: dict[str, Callable[..., torch.Tensor]] = {
+_TORCH_FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     **{
         op: getattr(torch, op.lower())
         for op in [
@@ -54,6 +54,8 @@ _EXACT_ALONE = (*_AFFINE, Op.CLAMP, Op.ABS, Op.MAXIMUM, Op.MINIMUM)
 
 @dataclass(frozen=True, eq=False)
 class Chain:
+    """Pointwise steps, in order, that depend only on `source` and on scalar constants."""
+
     source: Node
     steps: tuple[Node, ...]
 
@@ -82,7 +84,7 @@ class Chain:
                     torch.bool if node.dtype is DType.BOOL else torch.float32
                 )
             else:
-                values[node] = _TORCH[node.op](*operands)
+                values[node] = _TORCH_FUNCTIONS[node.op](*operands)
         return values[self.steps[-1]].numpy()
 
 
@@ -98,7 +100,7 @@ def _sources(graph: Graph) -> dict[Node, Node]:
     """For each step of a chain, the one float tensor that it depends on."""
     sources: dict[Node, Node] = {}
     for node in graph.nodes:
-        pointwise = node.op in _TORCH or node.op in (Op.CLAMP, Op.CAST)
+        pointwise = node.op in _TORCH_FUNCTIONS or node.op in (Op.CLAMP, Op.CAST)
         if pointwise and not any(v.dtype.is_int for v in (node, *node.inputs)):
             found = {sources.get(v, v) for v in node.inputs if scalar_value(v) is None}
             if len(found) == 1 and (source := found.pop()).dtype.is_float and source.op != Op.CONST:
@@ -106,19 +108,21 @@ def _sources(graph: Graph) -> dict[Node, Node]:
     return sources
 
 
-def _wants_table(chain: Chain) -> bool:
-    work = [node for node in chain.steps if node.op != Op.CONST]
+def _needs_table(chain: Chain) -> bool:
+    """Whether a chain is neither affine with clamps, nor one operator with an exact form."""
+    operators = [node for node in chain.steps if node.op != Op.CONST]
     linear = all(
         node.op in _AFFINE and (node.op != Op.MUL or any(v.op == Op.CONST for v in node.inputs))
-        for node in work
+        for node in operators
         if node.op != Op.CLAMP
     )
-    return not linear and (len(work) > 1 or work[0].op not in _EXACT_ALONE)
+    return not linear and (len(operators) > 1 or operators[0].op not in _EXACT_ALONE)
 
 
 def collapse_chains(graph: Graph, precision: Callable[[Node], Any]) -> Graph:
     """Replace each chain by a FUNCTION. Steps of different precision stay apart."""
     sources = _sources(graph)
+    # A chain ends at an output, and wherever something outside the chain reads it.
     ends = set(graph.outputs)
     ends.update(
         v for node in graph.nodes for v in node.inputs if sources.get(node) is not sources.get(v)
@@ -132,7 +136,7 @@ def collapse_chains(graph: Graph, precision: Callable[[Node], Any]) -> Graph:
                 if all(v is operand or v.op == Op.CONST for v in node.inputs):
                     chain = Chain(operand, tuple(ordered([node], {operand})))
                     ends.add(operand)
-            if node.dtype.is_float and chain.source.dtype.is_float and _wants_table(chain):
+            if node.dtype.is_float and chain.source.dtype.is_float and _needs_table(chain):
                 chains[node] = chain
             else:
                 ends.update(node.inputs)

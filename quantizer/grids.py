@@ -13,6 +13,7 @@ Scale: TypeAlias = Any
 
 # What an all-zero tensor is taken to span, so that later values are not all lost.
 _DEFAULT_SPAN = 1.0
+# The activation type for each number of bits.
 TYPES = {8: DType.INT8, 16: DType.INT16}
 
 
@@ -42,6 +43,7 @@ class Grid:
             pin.attrs[k] for k in ("scale", "zero_point", "low", "high")
         )
         if high - low < 256:
+            # Unsigned levels are shifted into int8's range, and the zero point with them.
             shift = 0 if low >= -128 and high <= 127 else low + 128
             if -128 <= zero_point - shift <= 127:
                 return cls(DType.INT8, scale, zero_point - shift)
@@ -58,10 +60,12 @@ class Grid:
 
     @property
     def span(self) -> tuple[Scale, Scale]:
+        """The lowest and highest real number on the grid."""
         low, high = ((end - self.zero_point) * self.scale for end in self.dtype.limits)
         return low, high
 
     def matches(self, other: "Grid | None") -> bool:
+        """Whether two grids are the same, apart from rounding in their scales."""
         return (
             other is not None
             and (self.dtype, self.zero_point) == (other.dtype, other.zero_point)
@@ -70,10 +74,11 @@ class Grid:
 
     def quantize(self, values: Any) -> Array:
         values = np.asarray(values)
-        exact = np.float64 if self.bits > 16 else np.float32
+        float_type = np.float64 if self.bits > 16 else np.float32
         with np.errstate(over="ignore", invalid="ignore"):
             levels = (
-                np.rint(unbroadcast(values) * np.asarray(1 / self.scale, exact)) + self.zero_point
+                np.rint(unbroadcast(values) * np.asarray(1 / self.scale, float_type))
+                + self.zero_point
             )
         levels = np.clip(np.nan_to_num(levels), *self.dtype.limits).astype(self.dtype.numpy)
         return np.broadcast_to(levels, np.broadcast_shapes(values.shape, levels.shape))

@@ -14,7 +14,7 @@ from quantizer.planning.plan import Plan
 from quantizer.policy import Policy
 from quantizer.precision import Precision, precision_of
 from quantizer.rewrites import quantizable
-from quantizer.weights.scales import IntegerWeights
+from quantizer.weights.rounding import IntegerWeights
 from tosa_ref import Graph, Node, Op, originating
 from tosa_ref.ir.text import all_graphs
 
@@ -106,15 +106,15 @@ def build(plan: Plan, rehearsal: bool = False) -> Quantized:
 
 
 def _output(builder: Builder, node: Node) -> Fixed | Node:
-    if not node.dtype.is_float or node in builder.floats:
-        return builder.real(node)
-    grid = builder.plan.ports[node]
+    if not node.dtype.is_float or node in builder.float_nodes:
+        return builder.unquantized(node)
+    grid = builder.plan.output_grids[node]
     with originating(node.origins):
         if grid is None:
-            return builder.narrow(node, 16)
+            return builder.on_own_grid(node, 16)
         if node in builder.plan.state.values():
-            return builder.exactly(node, grid)
-        return builder.within(node, grid)
+            return builder.on_exact_grid(node, grid)
+        return builder.no_wider_than(node, grid)
 
 
 def _nodes(values: list[Fixed | Node]) -> tuple[Node, ...]:

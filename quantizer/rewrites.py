@@ -28,13 +28,13 @@ def _substituted(graph: Graph, policy: Policy) -> Graph:
             if form := policy.float_substitute(new):
                 new = form
             elif node.op == Op.AVG_POOL2D:
-                new = _average(new, policy)
+                new = _average_as_convolution(new, policy)
             elif _is_mean_of_image(node, policy.longest_pooled_mean):
                 window = {"kernel": inputs[0].shape[1:3], "stride": (1, 1), "pad": (0, 0, 0, 0)}
                 pool = make(Op.AVG_POOL2D, *inputs, **window)
-                new = _average(pool, policy) if pinned else pool
+                new = _average_as_convolution(pool, policy) if pinned else pool
             elif node.op == Op.REDUCE_PRODUCT and node.dtype.is_float:
-                new = _product(Value(inputs[0]), node.attrs["axis"]).node
+                new = _product_by_halves(Value(inputs[0]), node.attrs["axis"]).node
             elif node.op == Op.POW and all(scalar_value(v) is None for v in inputs):
                 base, exponent = map(Value, inputs)
                 new = (base.apply(Op.LOG) * exponent).apply(Op.EXP).node
@@ -48,8 +48,11 @@ def _is_mean_of_image(node: Node, longest_side: int) -> bool:
     return spatial and node.shape[0] == 1 and max(node.inputs[0].shape[1:3]) <= longest_side
 
 
-def _average(pool: Node, policy: Policy) -> Node:
-    """AVG_POOL2D rounds to its input's scale, though an average spans far less. A sum does not."""
+def _average_as_convolution(pool: Node, policy: Policy) -> Node:
+    """An average pool as a depthwise convolution, whose result can have a finer scale.
+
+    AVG_POOL2D rounds to its input's scale, though averages span a far smaller range.
+    """
     x, channels = Value(pool.inputs[0]), pool.shape[3]
     kernel, stride, pad = (pool.attrs[name] for name in ("kernel", "stride", "pad"))
     weight = constant(np.full((*kernel, channels, 1), 1 / np.prod(kernel)), DType.FP32)
@@ -59,16 +62,16 @@ def _average(pool: Node, policy: Policy) -> Node:
     if not any(pad):
         return y.node
     # Padding does not count towards the average.
-    shares = []
+    padding_factors = []
     for axis in (0, 1):
         starts = np.arange(y.shape[axis + 1]) * stride[axis] - pad[2 * axis]
         inside = np.minimum(starts + kernel[axis], x.shape[axis + 1]) - np.maximum(starts, 0)
-        shares.append(kernel[axis] / inside)
-    return (y * constant(np.outer(*shares)[None, :, :, None], DType.FP32)).node
+        padding_factors.append(kernel[axis] / inside)
+    return (y * constant(np.outer(*padding_factors)[None, :, :, None], DType.FP32)).node
 
 
-def _product(x: Value, axis: int) -> Value:
-    """By halves, so that each partial product has a range of its own."""
+def _product_by_halves(x: Value, axis: int) -> Value:
+    """The product along an axis, as a tree, so that each partial product has its own range."""
     while x.shape[axis] > 1:
         x = x.pad_axis(axis, 0, x.shape[axis] % 2, fill=1)
         half = x.shape[axis] // 2

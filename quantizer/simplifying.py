@@ -1,4 +1,4 @@
-"""The first step towards integers: float IR without the care that only floats need.
+"""The first step towards integers: drops the steps that only guard against float rounding.
 
 It runs before the graph is optimized, so that the optimizer sees the forms that will be quantized.
 """

@@ -9,8 +9,12 @@ from lowering.composites import Composite
 from tosa_ref import Graph, Node
 from tosa_ref.ir.operators import MOVEMENT, Op
 
-_ANYWHERE, _BEFORE_SOFTMAX = 1e30, 5e3
-_CARRIERS = MOVEMENT | {
+# A value counts as a mask from this magnitude up, or from the second on the way into a softmax.
+_MASK_THRESHOLD, _SOFTMAX_MASK_THRESHOLD = 1e30, 5e3
+# A logit this far below the others has a probability that rounds to zero.
+_SOFTMAX_MARGIN = 32
+# The operators that can pass a mask from an operand to their result.
+_MASK_CARRIERS = MOVEMENT | {
     Op.ADD,
     Op.SUB,
     Op.MUL,
@@ -21,60 +25,67 @@ _CARRIERS = MOVEMENT | {
     Op.CLAMP,
     Op.MAXIMUM,
 }
-_UNMASKED = (-_ANYWHERE, _ANYWHERE)
+_DEFAULT_INTERVAL = (-_MASK_THRESHOLD, _MASK_THRESHOLD)
 
 
-def ordinary_values(graph: Graph) -> dict[Node, Interval]:
+def unmasked_intervals(graph: Graph) -> dict[Node, Interval]:
     """For each tensor, the open interval outside which a value is a mask.
 
     On the way into a softmax, models also mask with -1e4 or -1e9.
     """
-    ordinary: dict[Node, Interval] = defaultdict(lambda: _UNMASKED)
+    unmasked: dict[Node, Interval] = defaultdict(lambda: _DEFAULT_INTERVAL)
     for node in reversed(graph.nodes):
         low, high = (
-            (-_BEFORE_SOFTMAX, _ANYWHERE) if node.op == Composite.SOFTMAX else ordinary[node]
+            (-_SOFTMAX_MASK_THRESHOLD, _MASK_THRESHOLD)
+            if node.op == Composite.SOFTMAX
+            else unmasked[node]
         )
-        if (low, high) == _UNMASKED or node.op == Composite.FUNCTION:
+        if (low, high) == _DEFAULT_INTERVAL or node.op == Composite.FUNCTION:
             continue
         for position, operand in enumerate(node.inputs):
-            if operand.op in _CARRIERS or operand.op in (Op.CONST, Op.INPUT):
+            if operand.op in _MASK_CARRIERS or operand.op in (Op.CONST, Op.INPUT):
                 subtracted = node.op == Op.SUB and position == 1
-                ordinary[operand] = (-high, -low) if subtracted else (low, high)
-    return ordinary
+                unmasked[operand] = (-high, -low) if subtracted else (low, high)
+    return unmasked
 
 
-def mask_depths(
+def find_mask_magnitudes(
     graph: Graph,
-    ordinary: dict[Node, Interval],
-    observed: set[Node],
-    seen: Callable[[Node], Interval | None],
+    unmasked: dict[Node, Interval],
+    seen_with_masks: set[Node],
+    observed_range: Callable[[Node], Interval | None],
 ) -> dict[Node, float]:
-    """For each tensor that may hold a mask, a magnitude that masks as well as any greater one."""
-    masked = set(observed)
+    """For each tensor that may hold a mask, the finite magnitude that will stand for it."""
+    masked = set(seen_with_masks)
     for node in graph.nodes:
         if not node.dtype.is_float:
             continue
-        least, greatest = ordinary[node]
+        least, greatest = unmasked[node]
         if (node.op in MOVEMENT and node.inputs[0] in masked) or (
-            (least, greatest) != _UNMASKED
+            (least, greatest) != _DEFAULT_INTERVAL
             and (
                 not masked.isdisjoint(node.inputs)
-                or not all(least < value < greatest for value in _own_extremes(node))
+                or not all(least < value < greatest for value in _constants_in_result(node))
             )
         ):
             masked.add(node)
-    depths: dict[Node, float] = defaultdict(float)
+    mask_magnitudes: dict[Node, float] = defaultdict(float)
     for node in reversed(graph.nodes):
         if node in masked:
-            # Adding anything that was seen must leave it out of a softmax's reach.
-            depths[node] = max(depths[node], 3 * magnitude(seen(node) or (0, 0)) + 32)
+            # A masked logit must stay far below the rest, even after an observed value is added.
+            mask_magnitudes[node] = max(
+                mask_magnitudes[node],
+                3 * magnitude(observed_range(node) or (0, 0)) + _SOFTMAX_MARGIN,
+            )
             factor = min(abs(scalar_value(v) or 1) for v in node.inputs) if node.op == Op.MUL else 1
             for operand in masked.intersection(node.inputs):
-                depths[operand] = max(depths[operand], depths[node] / factor)
-    return dict(depths)
+                mask_magnitudes[operand] = max(
+                    mask_magnitudes[operand], mask_magnitudes[node] / factor
+                )
+    return dict(mask_magnitudes)
 
 
-def _own_extremes(node: Node) -> list[float]:
+def _constants_in_result(node: Node) -> list[float]:
     """The constants that a node itself can put into its result."""
     if node.op == Op.CONST:
         values = unbroadcast(node.array)

@@ -9,13 +9,18 @@ import torch
 from tosa_ref import Array, Graph, Node
 from tosa_ref.ir.operators import Op
 
-_BLOCK = 144
-_ROWS_PER_BATCH = 128
-_TEST_BATCHES = 12
+# Covariance is kept for blocks of about this many elements: 16 channels of a 3x3 kernel.
+_BLOCK_SIZE = 144
+_WINDOWS_PER_BATCH = 128
+# The first few batches each hold out one window in 32, if they have enough, to test rounding on.
+_HELD_OUT_BATCHES, _HOLD_OUT_ONE_IN, _MIN_WINDOWS_TO_HOLD_OUT = 12, 32, 16
 
 
-def geometry(conv: Node, graph: Graph) -> Hashable | None:
-    """What decides a convolution's windows, if it has weights of its own to fit to them."""
+def window_key(conv: Node, graph: Graph) -> Hashable | None:
+    """A key shared by convolutions that read the same windows of the same tensor.
+
+    It is None unless the weights are constant and untied, so that they can be fitted to the data.
+    """
     if conv.op not in (Op.CONV2D, Op.CONV3D, Op.DEPTHWISE_CONV2D) or conv.inputs[0].op == Op.CONST:
         return None
     x, weight, bias = conv.inputs
@@ -39,32 +44,39 @@ class PatchStatistics:
     def __init__(self, conv: Node) -> None:
         kernel, channels = _kernel(conv), conv.inputs[0].shape[-1]
         self.taps = math.prod(kernel)
-        most = 1 if conv.op == Op.DEPTHWISE_CONV2D else max(1, _BLOCK // self.taps)
-        self.width = max(n for n in range(1, most + 1) if channels % n == 0)
+        max_width = 1 if conv.op == Op.DEPTHWISE_CONV2D else max(1, _BLOCK_SIZE // self.taps)
+        self.width = max(n for n in range(1, max_width + 1) if channels % n == 0)
         """Channels in a block."""
         self.rows = 0
-        # A depthwise window has few elements to relate, and many channels to pay for.
-        thrift = 4 if conv.op == Op.DEPTHWISE_CONV2D else 1
-        self._per_batch, self._test_batches = _ROWS_PER_BATCH // thrift, _TEST_BATCHES // thrift
+        """The number of windows that were counted."""
+        # A depthwise layer has small blocks and many of them, so it samples fewer windows.
+        reduction = 4 if conv.op == Op.DEPTHWISE_CONV2D else 1
+        self._per_batch, self._held_out_batches = (
+            _WINDOWS_PER_BATCH // reduction,
+            _HELD_OUT_BATCHES // reduction,
+        )
         self._conv = conv
         self._offsets = np.indices(kernel).reshape(len(kernel), -1)
         blocks, size = channels // self.width, self.taps * self.width
         self._total = np.zeros((blocks, size))
         # A window too large for a block keeps its mean alone.
-        self._products = torch.zeros(blocks, size, size) if size <= 2 * _BLOCK else None
+        self._products = torch.zeros(blocks, size, size) if size <= 2 * _BLOCK_SIZE else None
         self._centre: Array | None = None
-        self._test: list[Array] = []
+        self._held_out: list[Array] = []
 
     def add(self, x: Array, random: np.random.Generator) -> None:
         windows = self._windows(x, random)
         if not np.isfinite(windows).all():
             return
-        if len(self._test) < self._test_batches and windows.shape[1] >= 16:
-            held_out = self._per_batch // 32
-            self._test.append(windows[:, :held_out].copy())
+        if (
+            len(self._held_out) < self._held_out_batches
+            and windows.shape[1] >= _MIN_WINDOWS_TO_HOLD_OUT
+        ):
+            held_out = self._per_batch // _HOLD_OUT_ONE_IN
+            self._held_out.append(windows[:, :held_out].copy())
             windows = windows[:, held_out:]
         if self._centre is None:
-            # Products about a value near the mean do not cancel in float32.
+            # Centring near the mean avoids cancellation in float32.
             self._centre = windows.mean(1, keepdims=True)
         centred = torch.from_numpy(windows - self._centre)
         self.rows += windows.shape[1]
@@ -74,10 +86,10 @@ class PatchStatistics:
 
     def _windows(self, x: Array, random: np.random.Generator) -> Array:
         """Some windows, as [block, window, tap and channel]."""
-        attrs, grid = self._conv.attrs, self._conv.shape[:-1]
-        count = math.prod(grid)
+        attrs, output_shape = self._conv.attrs, self._conv.shape[:-1]
+        count = math.prod(output_shape)
         chosen = random.choice(count, min(count, self._per_batch), replace=False)
-        batch, *places = np.unravel_index(chosen, grid)
+        batch, *places = np.unravel_index(chosen, output_shape)
         index, inside = batch[:, None], np.True_
         for axis, place in enumerate(places):
             at = place[:, None] * attrs["stride"][axis] - attrs["pad"][2 * axis]
@@ -101,6 +113,8 @@ class PatchStatistics:
         return np.asarray(self._products.numpy() / self.rows - offset[:, :, None] * offset[:, None])
 
     @property
-    def test(self) -> Array | None:
-        """Windows that the covariance has not seen, about the mean."""
-        return np.concatenate(self._test, axis=1) - self.mean[:, None] if self._test else None
+    def held_out(self) -> Array | None:
+        """Windows that were left out of the covariance, minus the mean."""
+        return (
+            np.concatenate(self._held_out, axis=1) - self.mean[:, None] if self._held_out else None
+        )

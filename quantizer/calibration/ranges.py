@@ -6,33 +6,38 @@ import numpy as np
 
 from lowering.bounds import Bounds, Interval, hull
 from lowering.build import unbroadcast
-from quantizer.calibration.masks import mask_depths, ordinary_values
+from quantizer.calibration.masks import find_mask_magnitudes, unmasked_intervals
 from quantizer.calibration.statistics import Statistics, Summary
 from quantizer.grids import TYPES, Grid
 from tosa_ref import Array, Graph, Node
 from tosa_ref.ir.operators import VIEWS, Op
 
-_CLIPS = np.array([1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3], np.float32)
+# The fractions of each end of a range that clipping tries.
+_CLIP_FRACTIONS = np.array([1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3], np.float32)
 # Clipping is riskier than the calibration data can show, so it must win clearly.
 _CLIPPING_WEIGHT = 4.0
+# With fewer values than this, calibration says too little about the tails.
 _MIN_VALUES_TO_CLIP = 1 << 14
 
 
 def headroom(count: int, bits: int) -> float:
-    """How far beyond the largest of `count` values to reach. With 16 bits, room is cheap."""
+    """The factor by which to extend a range that was observed on `count` values.
+
+    The fewer the values, the likelier a larger one is. With 16 bits, a spare bit costs little.
+    """
     return 1 + float(count) ** -0.4 if bits == 8 else 2.0
 
 
 class Ranges:
-    """`assumed` is the range of whatever calibration did not see."""
+    """Ranges and grids from statistics. `assumed` is the range of a tensor that has none."""
 
     def __init__(self, graph: Graph, statistics: Statistics, assumed: Interval | None) -> None:
         self.summaries, self.patches = statistics.summaries, statistics.patches
         self._assumed = assumed
         self._bounds = Bounds()
-        self._ordinary = ordinary_values(graph)
+        self._unmasked = unmasked_intervals(graph)
         observed = {node for node, summary in self.summaries.items() if summary.masked}
-        self.depths = mask_depths(graph, self._ordinary, observed, self.seen)
+        self.mask_magnitudes = find_mask_magnitudes(graph, self._unmasked, observed, self.observed)
         """For each tensor that may hold a mask, the magnitude that stands for it."""
 
     def summary(self, node: Node) -> Summary | None:
@@ -40,47 +45,49 @@ class Ranges:
             node = node.inputs[0]
         return self.summaries.get(node)
 
-    def seen(self, node: Node) -> Interval | None:
+    def observed(self, node: Node) -> Interval | None:
         """The least and greatest value seen, masks aside."""
         if node.op == Op.GATHER and node.inputs[0].op == Op.CONST:
-            node = node.inputs[0]  # Any row of an embedding may come, seen or not.
+            node = node.inputs[0]  # Any row of an embedding may be looked up later.
         if node.op == Op.CONST:
             values = self.values(node, 0)
             return float(values.min()), float(values.max())
         summary = self.summary(node)
         return (summary.low, summary.high) if summary else self._assumed
 
-    def values(self, constant: Node, depth: float) -> Array:
-        """A constant's elements, unrepeated, with its masks at plus or minus `depth`."""
-        values, (least, greatest) = unbroadcast(constant.array), self._ordinary[constant]
+    def values(self, constant: Node, mask_magnitude: float) -> Array:
+        """A constant's elements, unrepeated, with its masks at plus or minus `mask_magnitude`."""
+        values, (least, greatest) = unbroadcast(constant.array), self._unmasked[constant]
         if least < values.min() and values.max() < greatest:
             return values
-        values = np.where(values <= least, -depth, np.where(values >= greatest, depth, values))
+        values = np.where(
+            values <= least, -mask_magnitude, np.where(values >= greatest, mask_magnitude, values)
+        )
         return np.nan_to_num(values)
 
     def with_masks(self, node: Node, interval: Interval) -> Interval:
-        depth = self.depths.get(node, 0)
-        return hull(interval, (-depth, depth))
+        mask_magnitude = self.mask_magnitudes.get(node, 0)
+        return hull(interval, (-mask_magnitude, mask_magnitude))
 
-    def expected(self, node: Node, bits: int) -> Interval | None:
-        """What was seen, and as much more as is likely and possible."""
-        seen, summary = self.seen(node), self.summary(node)
+    def expected_range(self, node: Node, bits: int) -> Interval | None:
+        """The observed range with headroom, within the bounds that the operators guarantee."""
+        seen, summary = self.observed(node), self.summary(node)
         if seen is None or node.op == Op.CONST:
             return seen and self.with_masks(node, seen)
-        room = headroom(summary.count if summary else 1, bits)
+        factor = headroom(summary.count if summary else 1, bits)
         least, greatest = self._bounds[node]
-        low, high = max(min(seen[0], 0) * room, least), min(max(seen[1], 0) * room, greatest)
+        low, high = max(min(seen[0], 0) * factor, least), min(max(seen[1], 0) * factor, greatest)
         return self.with_masks(node, (low, high))
 
     def grid(self, node: Node, bits: int, clip: bool = False) -> Grid | None:
-        """The node's own grid. With `clip`, rare values give way to finer steps where that pays."""
-        if (interval := self.expected(node, bits)) is None:
+        """A calibrated grid. With `clip`, outliers saturate if that lowers the error."""
+        if (interval := self.expected_range(node, bits)) is None:
             return None
         summary = self.summary(node)
         grid = Grid.spanning(*interval, bits)
-        if summary is None or node in self.depths:
+        if summary is None or node in self.mask_magnitudes:
             return grid
-        if summary.whole and 0 < grid.scale <= 1:
+        if summary.all_integers and 0 < grid.scale <= 1:
             # Counts and masks stay exact.
             scale = 1 / math.floor(1 / grid.scale)
             zero_point = -128 - round(grid.span[0] / scale) if bits == 8 else 0
@@ -91,27 +98,33 @@ class Ranges:
 
 
 def clipped(
-    summary: Summary, interval: Interval, spread: Array | float = 1.0, weights: Array | None = None
+    summary: Summary,
+    interval: Interval,
+    channel_scales: Array | float = 1.0,
+    weights: Array | None = None,
 ) -> tuple[Interval, float]:
     """The part of an interval that 8 bits hold with least error, and that mean squared error.
 
-    Each channel is divided by its `spread` first, and its error counts by its weight.
+    Each channel is first divided by its entry in `channel_scales`, and its error is weighted.
     """
     low, high = interval
     share = np.float32(1) if weights is None else (weights / weights.mean()).astype(np.float32)
-    costs = np.zeros((2, len(_CLIPS)))
+    costs = np.zeros((2, len(_CLIP_FRACTIONS)))
     if summary.count < _MIN_VALUES_TO_CLIP:
         costs[:, 1:] = math.inf
     else:
         sample, (tails, tail_share) = summary.sample, summary.tails
-        for rows, each in ((sample, 1 / sample.size), (tails, tail_share)):
-            rows = rows / spread
+        for rows, share_per_value in ((sample, 1 / sample.size), (tails, tail_share)):
+            rows = rows / channel_scales
             for side, (values, end) in enumerate(((-rows, -low), (rows, high))):
-                at = np.nonzero(values > end * _CLIPS[-1])
-                excess = np.maximum(values[at][:, None] - end * _CLIPS, 0)
+                at = np.nonzero(values > end * _CLIP_FRACTIONS[-1])
+                excess = np.maximum(values[at][:, None] - end * _CLIP_FRACTIONS, 0)
                 counted = np.broadcast_to(share, values.shape)[at] @ np.square(excess)
-                costs[side] = np.maximum(costs[side], counted * each)
-    errors = np.square((high * _CLIPS - low * _CLIPS[:, None]) / 255) / 12
+                costs[side] = np.maximum(costs[side], counted * share_per_value)
+    # Rounding to a step adds a mean squared error of step**2 / 12.
+    errors = np.square((high * _CLIP_FRACTIONS - low * _CLIP_FRACTIONS[:, None]) / 255) / 12
     errors = errors + _CLIPPING_WEIGHT * (costs[0][:, None] + costs[1])
     below, above = np.unravel_index(errors.argmin(), errors.shape)
-    return (low * float(_CLIPS[below]), high * float(_CLIPS[above])), float(errors.min())
+    return (low * float(_CLIP_FRACTIONS[below]), high * float(_CLIP_FRACTIONS[above])), float(
+        errors.min()
+    )

@@ -10,12 +10,13 @@ import torch
 
 from lowering.bounds import Interval
 from lowering.composites import Composite
-from quantizer.calibration.masks import ordinary_values
-from quantizer.calibration.patches import PatchStatistics, geometry
+from quantizer.calibration.masks import unmasked_intervals
+from quantizer.calibration.patches import PatchStatistics, window_key
 from quantizer.precision import CalibrationError
 from tosa_ref import Array, Executor, Graph, Node
 from tosa_ref.ir.operators import CONVOLUTIONS, VIEWS, Op
 
+# A summary keeps a sample of about this many elements from each of this many batches.
 _KEPT_BATCHES = 16
 _KEPT_ELEMENTS = 1024
 
@@ -36,6 +37,7 @@ def _pin(x: Array, scale: float, zero_point: int, low: int, high: int) -> Array:
     return np.asarray(np.clip(np.rint(x / np.float32(scale)), low - zero_point, high - zero_point))
 
 
+# How the interpreter computes the composites, which are not TOSA operators.
 KERNELS: dict[str, Callable[..., Any]] = {
     Composite.FUNCTION: lambda x, chain: chain(_tensor(x).numpy()),
     Composite.MEAN: lambda x, axes: _tensor(x).mean(axes, keepdim=True).numpy(),
@@ -53,15 +55,15 @@ KERNELS: dict[str, Callable[..., Any]] = {
 class Summary:
     """What one tensor held, masks aside. Channels are along its last axis."""
 
-    def __init__(self, by_channel: bool, ordinary: Interval) -> None:
+    def __init__(self, by_channel: bool, unmasked: Interval) -> None:
         self.low, self.high = math.inf, -math.inf
         self.count = self.batches = 0
         self.masked = False
-        self.whole = True
+        self.all_integers = True
         """Whether every value seen in the sample was an integer."""
         self.channel_low: Array | None = None
         self.channel_high: Array | None = None
-        self._by_channel, self._ordinary = by_channel, ordinary
+        self._by_channel, self._unmasked = by_channel, unmasked
         self._rows: list[Array] = []
         self._extremes: list[Array] = []
 
@@ -69,7 +71,7 @@ class Summary:
         rows = value.reshape(-1, value.shape[-1]) if self._by_channel else value.reshape(-1, 1)
         extremes = _extremes(rows)
         low, high = float(extremes[0].min()), float(extremes[1].max())
-        least, greatest = self._ordinary
+        least, greatest = self._unmasked
         if not least < low <= high < greatest:
             masks = (rows <= least) | (rows >= greatest)
             self.masked |= bool(masks.any())
@@ -85,10 +87,12 @@ class Summary:
         sample = (
             rows.copy() if len(rows) <= wanted else rows[random.integers(len(rows), size=wanted)]
         )
-        self.whole = self.whole and low % 1 == high % 1 == 0 and not (sample % 1).any()
+        self.all_integers = (
+            self.all_integers and low % 1 == high % 1 == 0 and not (sample % 1).any()
+        )
         self.count += rows.size
         self.batches += 1
-        # Every batch has the same chance of being among those that are kept.
+        # Reservoir sampling gives every batch the same chance of being kept.
         if len(self._rows) < _KEPT_BATCHES:
             self._rows.append(sample)
             self._extremes.append(extremes)
@@ -102,11 +106,15 @@ class Summary:
 
     @property
     def tails(self) -> tuple[Array, float]:
-        """Rows of extremes, which a random sample misses, and the share of values that each is."""
+        """Each kept batch's minima and maxima, and the share of all values that one stands for.
+
+        Rows of minima and maxima alternate. A random sample would miss these values.
+        """
         return np.concatenate(self._extremes), self.batches / len(self._extremes) / self.count
 
 
 def _extremes(rows: Array) -> Array:
+    """Two rows: the minimum and the maximum of each column."""
     if rows.shape[1] == 1:
         return np.array([[rows.min()], [rows.max()]])
     # NumPy reduces long rows much faster than short ones.
@@ -132,19 +140,20 @@ class Calibrator:
         self._graph = graph
         self._random = np.random.default_rng(0)
         self._readers: dict[Node, list[PatchStatistics]] = {}
-        ordinary, outputs = ordinary_values(graph), set(graph.outputs)
+        unmasked, outputs = unmasked_intervals(graph), set(graph.outputs)
         for node in graph.nodes:
             users = graph.users[node]
             by_channel = any(
                 user.op == Composite.NORM or (user.op in CONVOLUTIONS and user.inputs[0] is node)
                 for user in users
             )
-            # A view has its source's range, and a clamp decides that of what it alone reads.
+            # A view has its source's range, and a convolution that only a clamp reads has the
+            # clamp's, so neither needs a summary.
             clamped = node.op in CONVOLUTIONS and [user.op for user in users] == [Op.CLAMP]
             needed = by_channel or node in outputs or not (clamped or node.op in VIEWS)
             if needed and node.dtype.is_float and node.op != Op.CONST and node.results is None:
-                self.statistics.summaries[node] = Summary(by_channel, ordinary[node])
-            if (key := geometry(node, graph)) and key not in self.statistics.patches:
+                self.statistics.summaries[node] = Summary(by_channel, unmasked[node])
+            if (key := window_key(node, graph)) and key not in self.statistics.patches:
                 self.statistics.patches[key] = PatchStatistics(node)
                 self._readers.setdefault(node.inputs[0], []).append(self.statistics.patches[key])
 

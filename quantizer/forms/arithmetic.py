@@ -9,119 +9,150 @@ from lowering.build import cast, rebuilt, scalar_value, split_constant
 from lowering.composites import Composite
 from lowering.registry import Unsupported
 from quantizer.forms.builder import Builder, form
-from quantizer.forms.fixed_point import Fixed, clamped, int32, on_grid, plain, requantized, summed
-from quantizer.forms.tables import beside_relu, narrow_lookup, wide_lookup
+from quantizer.forms.fixed_point import (
+    Fixed,
+    as_int32,
+    clamped,
+    int32_scalar,
+    on_grid,
+    requantized,
+    summed,
+)
+from quantizer.forms.tables import int8_lookup, int16_lookup, minus_relu
 from quantizer.grids import Grid
 from tosa_ref import DType, Node, const, make
 from tosa_ref.ir.operators import COMPARISONS, Op
 
-_FACTOR_PEAK = 2.0**15
+# Two integers up to this size have a product that fits in int32.
+_MAX_FACTOR = 2.0**15
+# A constant factor needs no more bits than float32 gave it.
+_MAX_CONSTANT_FACTOR = 2**24
 
 
 @form(Op.ADD, Op.SUB)
-def add(b: Builder, node: Node) -> Fixed:
-    x, y = _fused_summands(b, node) or b.aligned(node.inputs, b.ranges.depths.get(node, 0))
-    return Fixed(make(node.op, x.node, y.node), x.scale, 0, x.peak + y.peak)
+def add(builder: Builder, node: Node) -> Fixed:
+    x, y = _fused_summands(builder, node) or builder.aligned(
+        node.inputs, builder.ranges.mask_magnitudes.get(node, 0)
+    )
+    return Fixed(make(node.op, x.node, y.node), x.scale, 0, x.max_integer + y.max_integer)
 
 
-def _fused_summands(b: Builder, node: Node) -> list[Fixed] | None:
+def _fused_summands(builder: Builder, node: Node) -> list[Fixed] | None:
     """Operands scaled just as the device's adder scales them, so that the sum takes one pass."""
-    if (shifts := b.policy.adder_shifts) is None:
+    if (shifts := builder.policy.adder_shifts) is None:
         return None
-    bits = max((b.wide(v).dtype.bits for v in node.inputs if v.op != Op.CONST), default=16)
-    values = [b.narrow(v, min(bits, 16)) if v.op == Op.CONST else b.wide(v) for v in node.inputs]
+    bits = max(
+        (builder.full_precision(v).dtype.bits for v in node.inputs if v.op != Op.CONST), default=16
+    )
+    values = [
+        builder.on_own_grid(v, min(bits, 16)) if v.op == Op.CONST else builder.full_precision(v)
+        for v in node.inputs
+    ]
     if bits > 16 or any(np.ndim(x.scale) for x in values):
         return None
     coarsest = max(x.scale for x in values)
-    alike = all(x.scale == coarsest for x in values)
+    same_scale = all(x.scale == coarsest for x in values)
     scale = coarsest / 2 ** (
-        shifts.otherwise if bits == 16 or alike else shifts.unlike_8_bit_scales
+        shifts.otherwise if bits == 16 or same_scale else shifts.unlike_8_bit_scales
     )
     return [
         Fixed(
             requantized(x.node, x.scale / scale, DType.INT32, x.zero_point),
             scale,
             0,
-            x.peak * x.scale / scale + 1,
+            x.max_integer * x.scale / scale + 1,
         )
         for x in values
     ]
 
 
 @form(Op.MAXIMUM, Op.MINIMUM, Op.SELECT)
-def choose(b: Builder, node: Node) -> Fixed:
-    x, y = b.aligned(node.inputs[-2:], b.ranges.depths.get(node, 0))
-    chosen = rebuilt(node, (*map(b.real, node.inputs[:-2]), x.node, y.node))
-    return Fixed(chosen, x.scale, 0, max(x.peak, y.peak))
+def choose(builder: Builder, node: Node) -> Fixed:
+    x, y = builder.aligned(node.inputs[-2:], builder.ranges.mask_magnitudes.get(node, 0))
+    chosen = rebuilt(node, (*map(builder.unquantized, node.inputs[:-2]), x.node, y.node))
+    return Fixed(chosen, x.scale, 0, max(x.max_integer, y.max_integer))
 
 
 @form(*COMPARISONS)
-def compare(b: Builder, node: Node) -> Node:
-    # An infinite constant must meet the masks of the other side, which are at its depth or beyond.
+def compare(builder: Builder, node: Node) -> Node:
+    # Masks must compare equal to an infinite constant, so both sides are clamped to just under
+    # the magnitude that masks were given.
     computed = [v for v in node.inputs if v.op != Op.CONST]
-    depth = max((b.ranges.depths.get(v, 0) for v in computed), default=0) * 0.9
-    x, y = b.aligned(node.inputs, depth)
-    if depth:
-        x, y = (clamped(v, -depth / v.scale, depth / v.scale) for v in (x, y))
+    mask_magnitude = (
+        max((builder.ranges.mask_magnitudes.get(v, 0) for v in computed), default=0) * 0.9
+    )
+    x, y = builder.aligned(node.inputs, mask_magnitude)
+    if mask_magnitude:
+        x, y = (clamped(v, -mask_magnitude / v.scale, mask_magnitude / v.scale) for v in (x, y))
     return make(node.op, x.node, y.node)
 
 
 @form(Op.ABS)
-def absolute(b: Builder, node: Node) -> Fixed:
-    x = plain(b.wide(node.inputs[0]))
-    return x.holding(make(Op.ABS, x.node))
+def absolute(builder: Builder, node: Node) -> Fixed:
+    x = as_int32(builder.full_precision(node.inputs[0]))
+    return x.with_node(make(Op.ABS, x.node))
 
 
 @form(Op.NEGATE)
-def negate(b: Builder, node: Node) -> Fixed:
-    return _negated(b.wide(node.inputs[0]))
+def negate(builder: Builder, node: Node) -> Fixed:
+    return _negated(builder.full_precision(node.inputs[0]))
 
 
 def _negated(x: Fixed) -> Fixed:
-    x = plain(x)
-    return x.holding(make(Op.SUB, int32(0, x.node), x.node))
+    x = as_int32(x)
+    return x.with_node(make(Op.SUB, int32_scalar(0, x.node), x.node))
 
 
 @form(Op.MUL)
-def multiply(b: Builder, node: Node) -> Fixed:
+def multiply(builder: Builder, node: Node) -> Fixed:
+    # A scalar factor needs no operator, since it only changes the scale.
     for position, other in enumerate(reversed(node.inputs)):
         if factor := scalar_value(other):
-            x = b.operand(node, position)
+            x = builder.operand(node, position)
             x = _negated(x) if factor < 0 else x
             return replace(x, scale=x.scale * min(abs(factor), 1e38))
     if pair := split_constant(node):
         return _times_constant(
-            b, _factor(b, pair[0]), next(v for v in node.inputs if v is not pair[0])
+            builder, _factor(builder, pair[0]), next(v for v in node.inputs if v is not pair[0])
         )
-    x, y = (_factor(b, operand) for operand in node.inputs)
+    x, y = (_factor(builder, operand) for operand in node.inputs)
     if not x.dtype is y.dtype is DType.INT16:
-        x, y = plain(x), plain(y)
-    return Fixed(make(Op.MUL, x.node, y.node), x.scale * y.scale, 0, x.peak * y.peak)
+        x, y = as_int32(x), as_int32(y)
+    return Fixed(make(Op.MUL, x.node, y.node), x.scale * y.scale, 0, x.max_integer * y.max_integer)
 
 
-def _factor(b: Builder, node: Node) -> Fixed:
-    """Within 16 bits, so that a product fits in 32."""
-    x = b.wide(node)
-    return x if np.ndim(x.scale) == 0 and x.peak <= _FACTOR_PEAK else b.narrow(node, 16)
+def _factor(builder: Builder, node: Node) -> Fixed:
+    """An operand of MUL, within 16 bits so that the product fits in 32."""
+    x = builder.full_precision(node)
+    return (
+        x
+        if np.ndim(x.scale) == 0 and x.max_integer <= _MAX_FACTOR
+        else builder.on_own_grid(node, 16)
+    )
 
 
-def _times_constant(b: Builder, x: Fixed, constant: Node) -> Fixed:
-    values = b.constant(constant)
-    x = x if x.dtype is DType.INT16 else plain(x)
-    peak = float(min(2**30 // max(x.peak, 1), x.dtype.limits[1], 2**24))
-    grid = Grid(x.dtype, (float(np.abs(values).max()) or 1) / peak)
+def _times_constant(builder: Builder, x: Fixed, constant: Node) -> Fixed:
+    """The product with a constant, which is quantized as finely as the product allows."""
+    values = builder.constant_values(constant)
+    x = x if x.dtype is DType.INT16 else as_int32(x)
+    max_integer = float(
+        min(2**30 // max(x.max_integer, 1), x.dtype.limits[1], _MAX_CONSTANT_FACTOR)
+    )
+    grid = Grid(x.dtype, (float(np.abs(values).max()) or 1) / max_integer)
     factors = const(np.broadcast_to(grid.quantize(values), constant.shape), x.dtype)
-    return Fixed(make(Op.MUL, x.node, factors), x.scale * grid.scale, 0, x.peak * peak)
+    return Fixed(
+        make(Op.MUL, x.node, factors), x.scale * grid.scale, 0, x.max_integer * max_integer
+    )
 
 
 @form(Op.REDUCE_SUM)
-def total(b: Builder, node: Node) -> Fixed:
-    return summed(b.wide(node.inputs[0]), node.attrs["axis"])
+def total(builder: Builder, node: Node) -> Fixed:
+    return summed(builder.full_precision(node.inputs[0]), node.attrs["axis"])
 
 
 @form(Composite.MEAN)
-def mean(b: Builder, node: Node) -> Fixed:
-    return averaged(b.wide(node.inputs[0]), node.attrs["axes"])
+def mean(builder: Builder, node: Node) -> Fixed:
+    return averaged(builder.full_precision(node.inputs[0]), node.attrs["axes"])
 
 
 def averaged(x: Fixed, axes: tuple[int, ...]) -> Fixed:
@@ -132,58 +163,73 @@ def averaged(x: Fixed, axes: tuple[int, ...]) -> Fixed:
 
 
 @form(Op.ARGMAX)
-def argmax(b: Builder, node: Node) -> Node:
-    x, axis = b.wide(node.inputs[0]), node.attrs["axis"]
+def argmax(builder: Builder, node: Node) -> Node:
+    x, axis = builder.full_precision(node.inputs[0]), node.attrs["axis"]
     if x.dtype is not DType.INT8 or np.ndim(x.scale):
-        # Only the greatest of each row stays at zero, so int8 makes no ties.
-        x = on_grid(below_the_greatest(x, axis), Grid(DType.INT8, plain(x).scale))
+        # ARGMAX takes int8. Once the maximum is subtracted, saturating to int8 adds no ties.
+        x = on_grid(minus_maximum(x, axis), Grid(DType.INT8, as_int32(x).scale))
     return make(Op.ARGMAX, x.node, axis=axis)
 
 
-def below_the_greatest(x: Fixed, axis: int) -> Fixed:
-    """Each element less the greatest along an axis."""
+def minus_maximum(x: Fixed, axis: int) -> Fixed:
+    """Each element minus the maximum along an axis."""
     # Narrow types are reduced as they are, since not every device can reduce int32.
-    x = x if x.dtype.bits <= 16 and not np.ndim(x.scale) else plain(x)
-    greatest = plain(x.holding(make(Op.REDUCE_MAX, x.node, axis=axis)))
-    return Fixed(make(Op.SUB, plain(x).node, greatest.node), x.scale, 0, 2 * x.peak)
+    x = x if x.dtype.bits <= 16 and not np.ndim(x.scale) else as_int32(x)
+    greatest = as_int32(x.with_node(make(Op.REDUCE_MAX, x.node, axis=axis)))
+    return Fixed(make(Op.SUB, as_int32(x).node, greatest.node), x.scale, 0, 2 * x.max_integer)
 
 
 @form(Op.CAST)
-def convert(b: Builder, node: Node) -> Fixed | Node:
+def convert(builder: Builder, node: Node) -> Fixed | Node:
     x = node.inputs[0]
     if not x.dtype.is_float:
-        return Fixed(cast(b.real(x), DType.INT32), 1.0, 0, max(magnitude(Bounds()[x]), 1))
-    value = plain(b.wide(x))
+        return Fixed(
+            cast(builder.unquantized(x), DType.INT32), 1.0, 0, max(magnitude(Bounds()[x]), 1)
+        )
+    value = as_int32(builder.full_precision(x))
     if node.dtype is DType.BOOL:
-        return make(Op.LOGICAL_NOT, make(Op.EQUAL, value.node, int32(0, value.node)))
+        return make(Op.LOGICAL_NOT, make(Op.EQUAL, value.node, int32_scalar(0, value.node)))
     raise Unsupported("an integer computed from quantized floats would not be exact")
 
 
 @form(Composite.FUNCTION)
-def function(b: Builder, node: Node) -> Fixed:
-    if node in b.plan.bends:
-        return _relu_and_bend(b, node, *b.plan.bends[node])
-    x, chain, result = b.operand(node), node.attrs["chain"], b.plan.table_result(node)
-    wide = node in b.plan.interpolated
-    if wide and x.dtype is DType.INT8:
+def function(builder: Builder, node: Node) -> Fixed:
+    if node in builder.plan.relu_corrections:
+        return _relu_plus_correction(builder, node, *builder.plan.relu_corrections[node])
+    x, chain, result = (
+        builder.operand(node),
+        node.attrs["chain"],
+        builder.plan.table_output_grid(node),
+    )
+    interpolates = node in builder.plan.interpolated
+    if interpolates and x.dtype is DType.INT8:
         x = on_grid(x, Grid(DType.INT16, x.scale / 128))
     elif x.dtype is DType.INT32:
-        x = on_grid(x, Grid.spanning(-x.worst, x.worst, 16))
+        x = on_grid(x, Grid.spanning(-x.max_real, x.max_real, 16))
     if result is None:
+        # Without calibration, the result's range is what the function gives over the input's grid.
         values = np.nan_to_num(chain(np.linspace(*x.grid.span, 1025)), posinf=0, neginf=0)
-        result = Grid.spanning(values.min(), values.max(), 16 if wide else 8)
-    if wide:
-        return wide_lookup(x, chain, result.span[1], b.policy)
-    return narrow_lookup(x, chain, result)
+        result = Grid.spanning(values.min(), values.max(), 16 if interpolates else 8)
+    if interpolates:
+        return int16_lookup(x, chain, result.span[1], builder.policy)
+    return int8_lookup(x, chain, result)
 
 
-def _relu_and_bend(b: Builder, node: Node, source: Grid, result: Grid) -> Fixed:
-    """Outliers take the straight part, which is exact, and leave the table's steps to the bend."""
-    x, difference = plain(b.wide(node.inputs[0])), beside_relu(node.attrs["chain"])
-    if b.policy.has_wide_table:
-        bent = wide_lookup(on_grid(x, source), difference, result.span[1], b.policy)
+def _relu_plus_correction(builder: Builder, node: Node, source: Grid, result: Grid) -> Fixed:
+    """An exact ReLU plus a table of the difference, so that outliers do not coarsen the table."""
+    x, difference = (
+        as_int32(builder.full_precision(node.inputs[0])),
+        minus_relu(node.attrs["chain"]),
+    )
+    if builder.policy.has_wide_table:
+        correction = int16_lookup(on_grid(x, source), difference, result.span[1], builder.policy)
     else:
         source, result = (Grid.spanning(*grid.span, 8) for grid in (source, result))
-        bent = narrow_lookup(on_grid(x, source), difference, result)
-    straight, bent = b.aligned([clamped(x, 0, np.inf), bent])
-    return Fixed(make(Op.ADD, straight.node, bent.node), bent.scale, 0, straight.peak + bent.peak)
+        correction = int8_lookup(on_grid(x, source), difference, result)
+    relu, correction = builder.aligned([clamped(x, 0, np.inf), correction])
+    return Fixed(
+        make(Op.ADD, relu.node, correction.node),
+        correction.scale,
+        0,
+        relu.max_integer + correction.max_integer,
+    )

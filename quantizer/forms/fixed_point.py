@@ -10,22 +10,26 @@ from quantizer.grids import Grid, Scale
 from tosa_ref import DType, Node, const, make
 from tosa_ref.ir.operators import Op
 
-# RESCALE's result is defined only below this, before it saturates to its type.
-ROOM = float(1 << 29) - 2
+# The largest magnitude that a RESCALE may produce before it saturates to its output type.
+# Beyond it, TOSA leaves the result undefined.
+RESCALE_LIMIT = float(1 << 29) - 2
+# The smallest and largest shift that RESCALE takes.
+_MIN_SHIFT, _MAX_SHIFT = 2, 62
 
 
 @dataclass(frozen=True)
 class Fixed:
-    """An integer node that stands for a real tensor."""
+    """An integer node that stands for the real tensor (node - zero_point) * scale."""
 
     node: Node
     scale: Scale
     zero_point: int
-    peak: Scale
+    max_integer: Scale
     """The most that |integer - zero_point| can be on any input, seen in calibration or not."""
 
     @classmethod
     def on(cls, node: Node, grid: Grid) -> "Fixed":
+        """A node that may hold any integer of a grid."""
         low, high = grid.dtype.limits
         return cls(
             node, grid.scale, grid.zero_point, max(high - grid.zero_point, grid.zero_point - low)
@@ -40,34 +44,35 @@ class Fixed:
         return Grid(self.dtype, self.scale, self.zero_point)
 
     @property
-    def is_plain(self) -> bool:
+    def is_per_tensor_int32(self) -> bool:
         """Whether it is int32 with one scale, as the arithmetic operators need."""
         return self.dtype is DType.INT32 and not np.ndim(self.scale)
 
     @property
-    def worst(self) -> float:
-        """The greatest magnitude that it can stand for."""
-        return float(np.max(self.peak * self.scale))
+    def max_real(self) -> float:
+        """The largest real magnitude that it can stand for, on any input."""
+        return float(np.max(self.max_integer * self.scale))
 
-    def holding(self, node: Node) -> "Fixed":
+    def with_node(self, node: Node) -> "Fixed":
         """Another node on the same grid, with no larger values."""
         return replace(self, node=node)
 
 
-def int32(value: float, like: Node) -> Node:
+def int32_scalar(value: float, like: Node) -> Node:
+    """A constant that broadcasts against `like`."""
     return scalar(int(value), DType.INT32, like.rank)
 
 
 def _multipliers(ratio: Any, bits: int) -> tuple[Any, Any]:
     """ratio = multiplier / 2**shift, as nearly as TOSA's ranges for the two allow."""
     ratio = np.atleast_1d(np.asarray(ratio, np.float64))
-    shift = np.clip(bits - np.frexp(ratio)[1], 2, 62)
+    shift = np.clip(bits - np.frexp(ratio)[1], _MIN_SHIFT, _MAX_SHIFT)
     multiplier = np.minimum(np.rint(np.ldexp(ratio, shift)), (1 << bits) - 1)
     return multiplier.astype(np.int32 if bits == 31 else np.int16), shift.astype(np.int8)
 
 
 def requantized(x: Node, ratio: Any, dtype: DType, input_zp: int = 0, output_zp: int = 0) -> Node:
-    """A RESCALE. The caller sees to it that the result stays within `ROOM`."""
+    """A RESCALE by `ratio`. The caller must keep the result within `RESCALE_LIMIT`."""
     scale32 = x.dtype is not DType.INT48
     multiplier, shift = _multipliers(ratio, 31 if scale32 else 15)
     return make(
@@ -87,78 +92,93 @@ def _rescale(x: Fixed, ratio: Any, dtype: DType, zero_point: int = 0) -> Node:
     return requantized(x.node, ratio, dtype, x.zero_point, zero_point)
 
 
-def widened(x: Fixed, scale: float) -> Fixed:
-    """As int32, at a scale that leaves room for the worst case."""
-    if x.is_plain and x.scale == scale:
+def int32_at_scale(x: Fixed, scale: float) -> Fixed:
+    """As int32 at the given scale, which must be coarse enough that no input overflows."""
+    if x.is_per_tensor_int32 and x.scale == scale:
         return x
-    assert x.worst / scale <= ROOM * 1.001, "the caller must leave room"
-    # A channel that can only be zero may have any ratio at all.
-    ratio = np.minimum(x.scale / scale, ROOM / np.maximum(x.peak, 1))
+    assert x.max_real / scale <= RESCALE_LIMIT * 1.001, "the caller must leave room"
+    # A channel that can only be zero may have any ratio at all. The bound allows for the rounding
+    # of the multiplier and of the result.
+    ratio = np.minimum(x.scale / scale, RESCALE_LIMIT / np.maximum(x.max_integer, 1))
     return Fixed(
-        _rescale(x, ratio, DType.INT32), scale, 0, float(np.max(x.peak * ratio)) * 1.0001 + 1
+        _rescale(x, ratio, DType.INT32), scale, 0, float(np.max(x.max_integer * ratio)) * 1.0001 + 1
     )
 
 
-def plain(x: Fixed, peak: float = ROOM) -> Fixed:
-    """As int32 within `peak`: unchanged if it can be, and otherwise as finely as fits."""
-    if x.is_plain and x.peak <= peak:
+def as_int32(x: Fixed, max_integer: float = RESCALE_LIMIT) -> Fixed:
+    """As int32 with one scale, no zero point and no integer beyond `max_integer`.
+
+    The scale is kept if the integers fit. Otherwise it is the finest at which they do.
+    """
+    if x.is_per_tensor_int32 and x.max_integer <= max_integer:
         return x
-    if x.dtype.bits <= 16 and not np.ndim(x.scale) and x.peak <= peak:
-        return Fixed(_rescale(x, 1.0, DType.INT32), x.scale, 0, x.peak)
-    return widened(x, max(x.worst, 1e-30) / (peak * 0.999 - 1))
+    if x.dtype.bits <= 16 and not np.ndim(x.scale) and x.max_integer <= max_integer:
+        return Fixed(_rescale(x, 1.0, DType.INT32), x.scale, 0, x.max_integer)
+    return int32_at_scale(x, max(x.max_real, 1e-30) / (max_integer * 0.999 - 1))
 
 
 def on_grid(x: Fixed, grid: Grid) -> Fixed:
-    """Rounded to a grid, and saturated at its ends."""
+    """Requantized to a grid, saturating at its ends."""
     if grid.matches(x.grid):
         return x
     # From this ratio up, every integer but zero saturates anyway.
-    ratio = np.minimum(x.scale / grid.scale, 2.0 ** min(grid.bits, 28))
-    if np.max(x.peak * ratio) > ROOM:
-        x = x if x.is_plain else plain(x)
-        ratio = np.minimum(x.scale / grid.scale, 2.0 ** min(grid.bits, 28))
-        limit = np.minimum(np.floor(ROOM / ratio), x.peak)
+    saturating_ratio = 2.0 ** min(grid.bits, 28)
+    ratio = np.minimum(x.scale / grid.scale, saturating_ratio)
+    if np.max(x.max_integer * ratio) > RESCALE_LIMIT:
+        # Clamp first, so that RESCALE stays defined for values that will saturate.
+        x = x if x.is_per_tensor_int32 else as_int32(x)
+        ratio = np.minimum(x.scale / grid.scale, saturating_ratio)
+        limit = np.minimum(np.floor(RESCALE_LIMIT / ratio), x.max_integer)
         x = clamped(x, -limit, limit)
     return Fixed.on(_rescale(x, ratio, grid.dtype, grid.zero_point), grid)
 
 
 def clamped(x: Fixed, low: Any, high: Any) -> Fixed:
-    """A plain tensor between two integers, or two for each channel."""
+    """An int32 tensor clamped between two integers, which may differ by channel."""
     node = x.node
-    for op, end, idle in ((Op.MAXIMUM, low, low <= -x.peak), (Op.MINIMUM, high, high >= x.peak)):
-        if not np.all(idle):
-            ends = np.rint(np.clip(end, -2 * ROOM, 2 * ROOM))
+    for op, end, never_reached in (
+        (Op.MAXIMUM, low, low <= -x.max_integer),
+        (Op.MINIMUM, high, high >= x.max_integer),
+    ):
+        if not np.all(never_reached):
+            ends = np.rint(np.clip(end, -2 * RESCALE_LIMIT, 2 * RESCALE_LIMIT))
             node = build(
                 op,
                 node,
                 const(ends.reshape((1,) * (node.rank - ends.ndim) + ends.shape), DType.INT32),
             )
-    ends = np.clip(-x.peak, low, high), np.clip(x.peak, low, high)
+    ends = np.clip(-x.max_integer, low, high), np.clip(x.max_integer, low, high)
     return Fixed(node, x.scale, 0, float(np.max(np.abs(ends))) + 1)
 
 
 def summed(x: Fixed, axis: int) -> Fixed:
+    """The sum along an axis, at a scale where it cannot overflow."""
     length = x.node.shape[axis]
-    x = plain(x, ROOM / length)
-    return Fixed(make(Op.REDUCE_SUM, x.node, axis=axis), x.scale, 0, x.peak * length)
+    x = as_int32(x, RESCALE_LIMIT / length)
+    return Fixed(make(Op.REDUCE_SUM, x.node, axis=axis), x.scale, 0, x.max_integer * length)
 
 
-def multiplied(a: Fixed, b: Fixed, worst: float, peak: float = ROOM) -> Fixed:
-    """The product of two plain tensors, which is known to stay within `worst`."""
+def multiplied(a: Fixed, b: Fixed, max_real: float, max_integer: float = RESCALE_LIMIT) -> Fixed:
+    """The product of two int32 tensors, shifted right until it fits within `max_integer`.
+
+    `max_real` is the caller's bound on the real product.
+    """
     scale = a.scale * b.scale
-    shift = int(np.clip(np.ceil(np.log2(max(worst / scale / peak, 1))), 0, 62))
+    shift = int(np.clip(np.ceil(np.log2(max(max_real / scale / max_integer, 1))), 0, _MAX_SHIFT))
     scale *= 2.0**shift
-    return Fixed(make(Op.MUL, a.node, b.node, shift=shift), scale, 0, worst / scale + 1)
+    return Fixed(make(Op.MUL, a.node, b.node, shift=shift), scale, 0, max_real / scale + 1)
 
 
 def to_float(x: Fixed) -> Node:
+    """Dequantize inside the graph, for an operator that stays in float."""
     if x.dtype is DType.INT48 or x.zero_point:
-        x = plain(x)
+        x = as_int32(x)
     scale = np.reshape(x.scale, (1,) * (x.node.rank - np.ndim(x.scale)) + np.shape(x.scale))
     return make(Op.MUL, cast(x.node, DType.FP32), const(scale, DType.FP32))
 
 
 def from_float(x: Node, grid: Grid) -> Fixed:
+    """Quantize inside the graph, after an operator that stayed in float."""
     inverse = np.reshape(
         1 / grid.scale, (1,) * (x.rank - np.ndim(grid.scale)) + np.shape(grid.scale)
     )

@@ -15,23 +15,32 @@ from quantizer.grids import Grid
 from tosa_ref import Array, Node
 from tosa_ref.ir.operators import Op
 
+# Noise is estimated from about this many of a convolution's output channels.
 _SAMPLED_OUTPUTS = 48
+# With fewer values than this for each channel, its range is too uncertain for a scale of its own.
 _MIN_ROWS = 64
 # No channel counts as smaller than this share of the largest.
 _LEAST_SHARE = 1 / 256
+# The candidates for a channel's scale are range**a / gain**b, with these exponents.
 _POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)
+# Input noise is negligible below this share of the weights' noise, or of the signal (60 dB).
+_NEGLIGIBLE_BESIDE_WEIGHTS, _NEGLIGIBLE_BESIDE_SIGNAL = 0.05, 1e-6
+# A channel may reach this many standard deviations past this quantile of all channels' maxima.
+_MARGIN_DEVIATIONS, _CHANNEL_QUANTILE = 3, 0.9
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _Sensitivity:
     """What noise in each input channel, or in the weights, does to a convolution's output."""
 
     gain: Array
-    largest: Array | None
+    """For each input channel, the output noise power that unit noise in it causes."""
+    max_weights: Array | None
+    """The largest weight, as [output, input channel]. It is None for a depthwise layer."""
     taps: int
 
     @classmethod
-    def of(cls, conv: Node) -> "_Reader":
+    def of(cls, conv: Node) -> "_Sensitivity":
         weight = conv.inputs[1].array
         if conv.op == Op.DEPTHWISE_CONV2D:
             return cls(np.square(weight).sum((0, 1, 3)) / weight.shape[2], None, 1)
@@ -40,11 +49,14 @@ class _Reader:
         return cls(np.square(rows).sum(1).mean(0), np.abs(rows).max(1), rows.shape[1])
 
 
-def _likely_reach(greatest: Array, by_batch: Array) -> Array:
-    """How far each channel may go on other data. What one channel did by chance, any may do."""
+def _likely_maxima(greatest: Array, by_batch: Array) -> Array:
+    """Each channel's likely maximum on other data. An outlier in one channel may come in any."""
     greatest = np.maximum(greatest, 0)
-    unsteadiness = np.quantile(np.maximum(by_batch, 0).std(0), 0.9)
-    likely = np.maximum(greatest, np.quantile(greatest, 0.9)) + 3 * unsteadiness
+    deviation = np.quantile(np.maximum(by_batch, 0).std(0), _CHANNEL_QUANTILE)
+    likely = (
+        np.maximum(greatest, np.quantile(greatest, _CHANNEL_QUANTILE))
+        + _MARGIN_DEVIATIONS * deviation
+    )
     return np.asarray(np.minimum(likely, greatest.max()))
 
 
@@ -55,63 +67,76 @@ class Balance:
         assert summary.channel_low is not None and summary.channel_high is not None
         self._summary = summary
         tails, _ = summary.tails
-        self._low = -_likely_reach(-summary.channel_low, -tails[0::2])
-        self._high = _likely_reach(summary.channel_high, tails[1::2])
-        self._readers = [_Reader.of(conv) for conv in convs]
+        self._low = -_likely_maxima(-summary.channel_low, -tails[0::2])
+        self._high = _likely_maxima(summary.channel_high, tails[1::2])
+        self._readers = [_Sensitivity.of(conv) for conv in convs]
         variance = summary.sample.var(0, dtype=np.float64)
         # A small sample misses a channel that is seldom active, so each is drawn towards the rest.
         self._variance = variance + np.quantile(variance, 0.75) / 2
         self._gain: Array = np.sum([r.gain for r in self._readers], 0, np.float64) + 1e-30
         self._weight_levels = (1 << weight_bits - 1) - 1
 
-    def _interval(self, spread: Array) -> tuple[float, float]:
-        return float((self._low / spread).min()), float((self._high / spread).max())
+    def _interval(self, channel_scales: Array) -> tuple[float, float]:
+        return float((self._low / channel_scales).min()), float((self._high / channel_scales).max())
 
-    def _input_noise(self, spread: Array, bits: int) -> float:
-        step = Grid.spanning(*self._interval(spread), bits).scale * headroom(
+    def _input_noise(self, channel_scales: Array, bits: int) -> float:
+        step = Grid.spanning(*self._interval(channel_scales), bits).scale * headroom(
             self._summary.count, bits
         )
-        return float(step**2 / 12 * (self._gain * spread**2).sum())
+        return float(step**2 / 12 * (self._gain * channel_scales**2).sum())
 
-    def _weight_noise(self, spread: Array) -> float:
+    def _weight_noise(self, channel_scales: Array) -> float:
         total = 0.0
         for reader in self._readers:
-            if reader.largest is not None:
-                steps = (reader.largest * spread).max(1) / self._weight_levels
+            if reader.max_weights is not None:
+                steps = (reader.max_weights * channel_scales).max(1) / self._weight_levels
                 total += (
-                    np.square(steps).mean() / 12 * reader.taps * (self._variance / spread**2).sum()
+                    np.square(steps).mean()
+                    / 12
+                    * reader.taps
+                    * (self._variance / channel_scales**2).sum()
                 )
         # Error-aware rounding removes about half.
         return total / 2
 
     def needs_16_bits(self) -> bool:
-        """Whether 8-bit inputs would add noise that counts, beside the weights' and the signal."""
-        flat = np.ones(len(self._gain))
+        """Whether 8-bit input noise would matter, beside weight noise and the signal."""
+        uniform = np.ones(len(self._gain))
         signal = float((self._gain * self._variance).sum())
-        return self._input_noise(flat, 8) > max(0.05 * self._weight_noise(flat), 1e-6 * signal)
+        return self._input_noise(uniform, 8) > max(
+            _NEGLIGIBLE_BESIDE_WEIGHTS * self._weight_noise(uniform),
+            _NEGLIGIBLE_BESIDE_SIGNAL * signal,
+        )
 
-    def grid(self, bits: int, by_channel: bool, ceiling: float) -> Grid:
-        """The best grid for the input. A finite `ceiling` is the top of a clamp from zero."""
-        spread = np.ones(len(self._gain))
-        rows = self._summary.count // len(spread)
+    def grid(self, bits: int, by_channel: bool, clamp_ceiling: float) -> Grid:
+        """The best grid for the input. A finite `clamp_ceiling` is the top of a clamp from zero."""
+        channel_scales = np.ones(len(self._gain))
+        rows = self._summary.count // len(channel_scales)
         if by_channel and rows >= _MIN_ROWS:
-            # Eight bits are short of range; sixteen only have the weights' error to care for.
+            # With 8 bits, each channel's range matters. With 16, only the weights' error does, and
+            # that grows with a channel's standard deviation.
             sizes = np.maximum(-self._low, self._high) if bits == 8 else np.sqrt(self._variance)
             sizes, gains = (
                 np.maximum(v, v.max() * _LEAST_SHARE + 1e-30, dtype=np.float64)
                 for v in (sizes, np.sqrt(self._gain))
             )
-            spreads = [sizes**a / gains**b for a, b in product(_POWERS, _POWERS[:-1])]
-            spread = min(spreads, key=lambda s: self._input_noise(s, bits) + self._weight_noise(s))
-            spread /= spread.max()
-        low, high = (end * headroom(self._summary.count, bits) for end in self._interval(spread))
-        high = min(high, ceiling / spread.min())
+            candidates = [sizes**a / gains**b for a, b in product(_POWERS, _POWERS[:-1])]
+            channel_scales = min(
+                candidates, key=lambda s: self._input_noise(s, bits) + self._weight_noise(s)
+            )
+            channel_scales /= channel_scales.max()
+        low, high = (
+            end * headroom(self._summary.count, bits) for end in self._interval(channel_scales)
+        )
+        high = min(high, clamp_ceiling / channel_scales.min())
         if bits == 8:
-            weights = self._gain * spread**2
-            (low, high), _ = clipped(self._summary, (low, high), spread.astype(np.float32), weights)
+            weights = self._gain * channel_scales**2
+            (low, high), _ = clipped(
+                self._summary, (low, high), channel_scales.astype(np.float32), weights
+            )
         grid = Grid.spanning(low, high, bits)
-        if spread.min() == 1:
+        if channel_scales.min() == 1:
             return grid
         # A channel that would reach past a clamp stops there, so that saturation does the clamping.
-        reach = ceiling / grid.span[1] if grid.span[1] else 1
-        return Grid(grid.dtype, grid.scale * np.minimum(spread, reach), grid.zero_point)
+        max_scale = clamp_ceiling / grid.span[1] if grid.span[1] else 1
+        return Grid(grid.dtype, grid.scale * np.minimum(channel_scales, max_scale), grid.zero_point)

@@ -1,7 +1,8 @@
 """Decides the grid that each tensor is kept on, from the outputs back.
 
-A reader asks for a grid, or for None: as wide as it comes. An operator that only moves or clamps
-values asks for the grid that it was asked for, so the one RESCALE lands right after the arithmetic.
+Each operator requests a grid for each operand, or None for full precision. An operator that only
+moves or clamps values passes on the request that it got, so the one RESCALE lands right after the
+arithmetic.
 """
 
 import math
@@ -13,11 +14,11 @@ from lowering.build import own_scales, scalar_value
 from lowering.composites import Composite
 from lowering.passes.views import behind_views
 from quantizer.calibration.ranges import Ranges
-from quantizer.forms.tables import trimmed
+from quantizer.forms.tables import without_flat_ends
 from quantizer.grids import Grid
 from quantizer.pins import keeps_grid
+from quantizer.planning.analysis import ForwardAnalysis, clamp_ceiling
 from quantizer.planning.balancing import Balance
-from quantizer.planning.traits import Traits, ceiling
 from quantizer.policy import Policy
 from quantizer.precision import Precision
 from tosa_ref import DType, Graph, Node, supports
@@ -26,193 +27,227 @@ from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, MOVEMENT, VIEWS, Op
 _ARITHMETIC = (Op.ADD, Op.SUB, Op.MUL, Composite.NORM, Composite.MEAN, Op.REDUCE_SUM, Op.SELECT)
 
 
-class Plan(Traits):
+class Plan(ForwardAnalysis):
+    """The grid of every tensor and operand. Building reads a plan, and never changes it."""
+
     def __init__(
         self,
         graph: Graph,
         policy: Policy,
         ranges: Ranges,
         precision: Mapping[Node, Precision],
-        floats: set[Node],
+        float_nodes: set[Node],
         state: dict[Node, Node],
     ) -> None:
         super().__init__(graph, policy, ranges, precision)
         self.state = state
-        self.floats = floats
+        self.float_nodes = float_nodes
         """The operators that stay in float."""
         self.grids: dict[Node, Grid | None] = {}
-        self.asked: dict[tuple[Node, Node], Grid | None] = {}
-        """What a reader wants of an operand."""
-        self.ports: dict[Node, Grid | None] = {}
+        """The grid that each float tensor is kept on, or None for full precision."""
+        self.operand_grids: dict[tuple[Node, Node], Grid | None] = {}
+        """The grid that an operator requests for an operand, by (operator, operand)."""
+        self.output_grids: dict[Node, Grid | None] = {}
         """The grid of each float output."""
         self._conv_grids: dict[tuple[Node, Precision], Grid] = {}
 
         # Errors in state add up over calls, so it has 16 bits unless it must be a variable.
         state_bits = 8 if "variable" in self.target.extensions else 16
         for source, update in state.items():
-            before, after = (ranges.expected(node, state_bits) for node in (source, update))
+            before, after = (ranges.expected_range(node, state_bits) for node in (source, update))
             if before and after:
                 grid = Grid.spanning(*hull(before, after), state_bits)
-                self.grids[source] = self.ports[update] = grid
-        wanted: dict[Node, list[Grid | None]] = defaultdict(list)
+                self.grids[source] = self.output_grids[update] = grid
+        requests: dict[Node, list[Grid | None]] = defaultdict(list)
         for node in graph.outputs:
-            if node.dtype.is_float and node not in floats:
-                wanted[node].append(self.ports.setdefault(node, self._output(node)))
+            if node.dtype.is_float and node not in float_nodes:
+                requests[node].append(self.output_grids.setdefault(node, self._output_grid(node)))
         for node in reversed(graph.nodes):
-            self._decide(node, wanted)
+            self._decide(node, requests)
 
     def is_interior(self, node: Node) -> bool:
         """Whether a tensor is only a step on the way to its one reader's result."""
         users, grid = self.graph.users[node], self.grids.get(node)
-        if len(users) != 1 or node in self.ports or node.op == Op.INPUT:
+        if len(users) != 1 or node in self.output_grids or node.op == Op.INPUT:
             return False
-        lent = keeps_grid(users[0]) or users[0].op in (Composite.PIN, Composite.FUNCTION)
+        on_readers_grid = keeps_grid(users[0]) or users[0].op in (Composite.PIN, Composite.FUNCTION)
         return (
-            (lent and grid is not None)
+            (on_readers_grid and grid is not None)
             or node.op == Composite.SOFTMAX
-            or node in self.ranges.depths
+            or node in self.ranges.mask_magnitudes
         )
 
-    def attention(self, matmul: Node) -> Node | None:
+    def attention_softmax(self, matmul: Node) -> Node | None:
         """The softmax that gives a product its left operand, if it can be normalized afterwards."""
         x = matmul.inputs[0]
         x = x.inputs[0] if x.op == Op.RESHAPE and len(self.graph.users[x]) == 1 else x
-        fits = x.op == Composite.SOFTMAX and not x.attrs["log"] and x.attrs["axis"] == x.rank - 1
-        same_rows = fits and x.shape[-1] == matmul.inputs[0].shape[-1]
-        return x if same_rows and self.floats.isdisjoint((x, matmul)) else None
+        is_softmax = (
+            x.op == Composite.SOFTMAX and not x.attrs["log"] and x.attrs["axis"] == x.rank - 1
+        )
+        same_rows = is_softmax and x.shape[-1] == matmul.inputs[0].shape[-1]
+        return x if same_rows and self.float_nodes.isdisjoint((x, matmul)) else None
 
-    def table_result(self, node: Node) -> Grid | None:
+    def table_output_grid(self, node: Node) -> Grid | None:
+        """The grid of a FUNCTION's table. An int8 table gives its readers' grid directly."""
         planned = self.grids.get(node)
         if node in self.interpolated:
-            return self.own(node, 16)
+            return self.own_grid(node, 16)
         if planned and planned.bits == 8 and not planned.per_channel:
             return planned
-        return self.own(node, 8)
+        return self.own_grid(node, 8)
 
-    def _decide(self, node: Node, wanted: dict[Node, list[Grid | None]]) -> None:
-        users, idle = self.graph.users[node], node.op in MOVEMENT or node.op == Op.INPUT
-        if idle and users and self.floats.issuperset(users) and node not in self.ports:
-            self.floats.add(node)
-        if node.dtype.is_float and node.op != Op.CONST and node not in self.floats:
-            resolve = self._input if node.op == Op.INPUT else self._resolve
-            self.grids[node] = self.grids.get(node) or resolve(node, wanted[node])
+    def _decide(self, node: Node, requests: dict[Node, list[Grid | None]]) -> None:
+        """Choose a tensor's grid from its readers' requests, then make its own requests."""
+        users, only_moves = self.graph.users[node], node.op in MOVEMENT or node.op == Op.INPUT
+        if (
+            only_moves
+            and users
+            and self.float_nodes.issuperset(users)
+            and node not in self.output_grids
+        ):
+            self.float_nodes.add(node)
+        if node.dtype.is_float and node.op != Op.CONST and node not in self.float_nodes:
+            choose = self._input_grid if node.op == Op.INPUT else self._choose_grid
+            self.grids[node] = self.grids.get(node) or choose(node, requests[node])
         for operand in node.inputs:
-            if operand.dtype.is_float and (node, operand) not in self.asked:
-                grid = None if node in self.floats else self._ask(node, operand)
-                self.asked[node, operand] = grid
-                wanted[operand].append(grid)
+            if operand.dtype.is_float and (node, operand) not in self.operand_grids:
+                grid = None if node in self.float_nodes else self._request(node, operand)
+                self.operand_grids[node, operand] = grid
+                requests[operand].append(grid)
 
-    def _output(self, node: Node) -> Grid | None:
+    def _output_grid(self, node: Node) -> Grid | None:
         source = behind_views(node)
-        return self.own(node, 16 if self.joins_unlike_scales(source) else self.bits(source), False)
+        return self.own_grid(
+            node, 16 if self.joins_unequal_ranges(source) else self.bits(source), False
+        )
 
-    def _input(self, node: Node, wanted: list[Grid | None]) -> Grid:
+    def _input_grid(self, node: Node, requests: list[Grid | None]) -> Grid:
         """A port is wider than the target's default only where the model or the user says so."""
-        readers, agreed = list(self._readers(node)), _agreed(wanted)
+        readers, common = list(self._readers(node)), _common_grid(requests)
         bits = max(map(self.bits, readers))
         pinned = any(reader.op in (Composite.PIN, Composite.QUANTIZE) for reader in readers)
-        if agreed and not agreed.per_channel and (pinned or agreed.bits <= bits):
-            return agreed
-        pin = next(filter(None, wanted), None) if pinned else None
-        if self.ranges.seen(node) is None and (pin or not wanted):
+        if common and not common.per_channel and (pinned or common.bits <= bits):
+            return common
+        pin = next(filter(None, requests), None) if pinned else None
+        if self.ranges.observed(node) is None and (pin or not requests):
             return pin or Grid.spanning(0, 0, 8)
-        return self.required(node, bits, clip=node not in self.ports)
+        return self.required_grid(node, bits, clip=node not in self.output_grids)
 
     def _readers(self, node: Node) -> Iterator[Node]:
+        """An input, its views, and the operators that read any of them."""
         pending = [node]
         while pending:
             yield (node := pending.pop())
             if node.op in VIEWS or node.op == Op.INPUT:
                 pending += self.graph.users[node]
 
-    def _resolve(self, node: Node, wanted: list[Grid | None]) -> Grid | None:
+    def _choose_grid(self, node: Node, requests: list[Grid | None]) -> Grid | None:
+        """The grid that all readers request, if the operator can work on it, or else another."""
         if node.op == Composite.PIN:
             return self.pins[node]
-        agreed = _agreed(wanted)
-        if agreed and self.joins_unlike_scales(node) and (agreed.bits == 8 or agreed.per_channel):
-            agreed, wanted = None, [None]
+        common = _common_grid(requests)
+        if common and self.joins_unequal_ranges(node) and (common.bits == 8 or common.per_channel):
+            common, requests = None, [None]
         has_int16 = supports(self.target, node.op, DType.INT16) and node.op != Op.CONCAT
-        if agreed and (
-            agreed.bits == 8 or has_int16 or not (keeps_grid(node) or node.op in JOINING)
+        if common and (
+            common.bits == 8 or has_int16 or not (keeps_grid(node) or node.op in JOINING)
         ):
-            return agreed
-        narrow_only = node.op in (Op.MAX_POOL2D, Op.RESIZE) or node.attrs.get("pad_const")
-        if not narrow_only and not self.policy.narrow_between_operators:
+            return common
+        lacks_int32_form = node.op in (Op.MAX_POOL2D, Op.RESIZE) or node.attrs.get("pad_const")
+        if not lacks_int32_form and not self.policy.narrow_between_operators:
             return None
-        if narrow_only and not has_int16:
-            return self.required(node, 8)
+        if lacks_int32_form and not has_int16:
+            return self.required_grid(node, 8)
         # The device fuses an operator with the one RESCALE that reads it.
-        bits = max((grid.bits if grid else 16 for grid in wanted), default=8)
-        return self.own(node, bits, clip=node not in self.ports)
+        bits = max((grid.bits if grid else 16 for grid in requests), default=8)
+        return self.own_grid(node, bits, clip=node not in self.output_grids)
 
-    def _ask(self, node: Node, x: Node) -> Grid | None:
-        own, first = self.grids.get(node), x is node.inputs[0]
+    def _request(self, node: Node, x: Node) -> Grid | None:
+        """The grid that an operator needs its operand `x` on, or None for full precision."""
+        result_grid, first = self.grids.get(node), x is node.inputs[0]
         if node.op in (Composite.PIN, Composite.QUANTIZE):
             return Grid.of_pin(node)
         if keeps_grid(node) or node.op in JOINING:
-            return own
+            return result_grid
         if node.op in CONVOLUTIONS and first:
-            return self._conv_input(node)
+            return self._conv_input_grid(node)
         if node.op in CONVOLUTIONS:
-            return self.required(x, 8) if x is node.inputs[1] and x.op != Op.CONST else None
-        if node.op == Op.MATMUL and first and self.attention(node):
+            return self.required_grid(x, 8) if x is node.inputs[1] and x.op != Op.CONST else None
+        if node.op == Op.MATMUL and first and self.attention_softmax(node):
             return None
         if node.op in (Op.MATMUL, Op.AVG_POOL2D, Op.RESIZE):
-            return self.required(x, self.bits(node))
+            return self.required_grid(x, self.bits(node))
         if node.op == Composite.FUNCTION:
-            return None if node in self.bends else self._table_input(node)
+            return None if node in self.relu_corrections else self._table_input_grid(node)
+        # A positive scalar factor only changes the scale, so the request passes through it.
         factor = max(scalar_value(v) or 0 for v in node.inputs) if node.op == Op.MUL else 0
-        if own and 0 < factor < math.inf and x not in self.ranges.depths:
-            return Grid(own.dtype, own.scale / factor, own.zero_point)
+        if result_grid and 0 < factor < math.inf and x not in self.ranges.mask_magnitudes:
+            return Grid(result_grid.dtype, result_grid.scale / factor, result_grid.zero_point)
         if not self.policy.narrow_between_operators or x.op == Op.CONST:
             return None
-        # Arithmetic with an 8-bit result takes 8 bits, but not from other arithmetic,
-        # nor in a model that holds its own scales and so expects no other rounding.
-        inner = x.op in _ARITHMETIC and len(self.graph.users[x]) == 1
-        wide = (
-            inner
+        # Arithmetic with an 8-bit result takes 8-bit operands. It takes 16 bits from other
+        # arithmetic, and in a model with pinned scales, which expects no other rounding.
+        from_arithmetic = x.op in _ARITHMETIC and len(self.graph.users[x]) == 1
+        needs_16_bits = (
+            from_arithmetic
             or self.pins
-            or x in self.ranges.depths
+            or x in self.ranges.mask_magnitudes
             or node.op in (Composite.NORM, Composite.SOFTMAX)
         )
-        return self.own(x, 8 if own and own.bits == 8 and not wide else 16)
+        return self.own_grid(
+            x, 8 if result_grid and result_grid.bits == 8 and not needs_16_bits else 16
+        )
 
-    def _table_input(self, node: Node) -> Grid:
+    def _table_input_grid(self, node: Node) -> Grid:
         x, bits = node.inputs[0], 16 if node in self.interpolated else 8
-        source, summary = self.required(x, bits, clip=False), self.ranges.summary(x)
-        result = self.table_result(node)
-        if x in self.pins or result is None or (summary and summary.whole):
+        source, summary = self.required_grid(x, bits, clip=False), self.ranges.summary(x)
+        result = self.table_output_grid(node)
+        if x in self.pins or result is None or (summary and summary.all_integers):
             return source
-        span = self.ranges.expected(x, bits) or source.span
-        return Grid.spanning(*trimmed(node.attrs["chain"], span, result), bits)
+        span = self.ranges.expected_range(x, bits) or source.span
+        return Grid.spanning(*without_flat_ends(node.attrs["chain"], span, result), bits)
 
-    def _conv_input(self, conv: Node) -> Grid:
+    def _conv_input_grid(self, conv: Node) -> Grid:
         x, choice, bits = conv.inputs[0], self.precision[conv], self.bits(conv)
         summary, users = self.ranges.summaries.get(x), self.graph.users
-        if x in self.pins or summary is None or summary.whole or conv.inputs[1].op != Op.CONST:
-            return self.required(x, bits)
+        if (
+            x in self.pins
+            or summary is None
+            or summary.all_integers
+            or conv.inputs[1].op != Op.CONST
+        ):
+            return self.required_grid(x, bits)
         if (x, choice) in self._conv_grids:
             return self._conv_grids[x, choice]
         convs = [v for v in users[x] if v.op in CONVOLUTIONS and v.inputs[1].op == Op.CONST]
         convs = [v for v in convs if v.inputs[0] is x]
-        # Other readers share these 8 bits unless they have asked for more.
-        others = [self.asked.get((user, x)) for user in users[x] if user not in convs]
+        # Other readers share these 8 bits unless they have requested more.
+        others = [self.operand_grids.get((user, x)) for user in users[x] if user not in convs]
         if (
             self.policy.narrow_between_operators
             and others
             and all(grid is None or grid.bits == 8 for grid in others)
         ):
-            return self.required(x, bits)
+            return self.required_grid(x, bits)
         balance = Balance(summary, convs, choice.weight_bits)
         if bits == 16 and choice.bits is None and not balance.needs_16_bits():
             bits = 8
         # A tied weight is stored once, so it cannot take in the scales of each of its inputs.
-        untied = all(len(users[user.inputs[1]]) == 1 for user in convs)
+        can_absorb_scales = all(len(users[user.inputs[1]]) == 1 for user in convs)
         # Nor can weights that bring their own scales.
-        untied = untied and all(own_scales(user.inputs[1]) is None for user in convs)
-        by_channel = x in self.by_channel and choice.per_channel and untied
-        return self._conv_grids.setdefault((x, choice), balance.grid(bits, by_channel, ceiling(x)))
+        can_absorb_scales = can_absorb_scales and all(
+            own_scales(user.inputs[1]) is None for user in convs
+        )
+        by_channel = x in self.by_channel and choice.per_channel and can_absorb_scales
+        return self._conv_grids.setdefault(
+            (x, choice), balance.grid(bits, by_channel, clamp_ceiling(x))
+        )
 
 
-def _agreed(wanted: list[Grid | None]) -> Grid | None:
-    return wanted[0] if wanted and wanted[0] and all(map(wanted[0].matches, wanted)) else None
+def _common_grid(requests: list[Grid | None]) -> Grid | None:
+    """The grid that every request is for, if there is one."""
+    return (
+        requests[0]
+        if requests and requests[0] and all(map(requests[0].matches, requests))
+        else None
+    )

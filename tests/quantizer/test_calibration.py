@@ -12,7 +12,7 @@ import tosa_ref
 import tosakit
 from quantizer.calibration import ranges
 from quantizer.planning import balancing
-from quantizer.weights import scales as weights
+from quantizer.weights import rounding
 from tests.support import BI, INT, INT16, U55, check_integer, check_with_arm, eager, sqnr
 from tosakit import CalibrationError, Precision
 
@@ -91,9 +91,9 @@ def test_error_aware_rounding_and_bias_correction_pay(monkeypatch):
         return (randn(256, 6) @ mixing + 4).index_fill(1, torch.tensor([0]), 0)
 
     best = held_out_sqnr(layer, draw)
-    monkeypatch.setattr(weights, "_feedback", lambda *_: None)
+    monkeypatch.setattr(rounding, "_feedback", lambda *_: None)
     corrected = held_out_sqnr(layer, draw)
-    monkeypatch.setattr(weights, "_MIN_ROWS_FOR_MEAN", float("inf"))
+    monkeypatch.setattr(rounding, "_MIN_ROWS_FOR_MEAN", float("inf"))
     assert best > corrected + 3 > held_out_sqnr(layer, draw) + 6
 
 

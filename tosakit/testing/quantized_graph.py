@@ -100,7 +100,7 @@ def _rounded_operands(
 
 def _grids(part: Part, reader: Node, x: Node) -> list[Grid]:
     """The narrow grids that a tensor has been rounded to, in order, when an operator reads it."""
-    value, asked = part.quantized.tensors.get(x), part.plan.asked.get((reader, x))
+    value, asked = part.quantized.tensors.get(x), part.plan.operand_grids.get((reader, x))
     if value is None or (keeps_grid(reader) and part.plan.is_interior(x)):
         return []
     grids = [value.grid] if value.dtype.bits <= 16 else []

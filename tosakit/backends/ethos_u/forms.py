@@ -12,7 +12,8 @@ from tosa_ref import DType, Node
 from tosa_ref.ir.operators import CONVOLUTIONS, Op
 from tosakit.backends.ethos_u.limits import MAX_STRIDE
 
-_MOST_SLICES = 256
+# A GATHER of constant indices becomes slices only if it takes no more than this many.
+_MAX_GATHER_SLICES = 256
 
 
 def convolution_substitute(node: Node) -> Node | None:
@@ -24,20 +25,20 @@ def convolution_substitute(node: Node) -> Node | None:
         return None
     attrs = node.attrs
     if node.op == Op.TRANSPOSE_CONV2D:
-        return _spread_out(x, weight, bias, attrs["stride"], attrs["out_pad"]).node
+        return _transposed_as_conv2d(x, weight, bias, attrs["stride"], attrs["out_pad"]).node
     pad, stride, dilation = (attrs[name] for name in ("pad", "stride", "dilation"))
     if node.op == Op.CONV2D or node.op == Op.DEPTHWISE_CONV2D:
-        return _planar(node.op, x, weight, bias, pad, stride, dilation).node
-    # Each tap in depth becomes more channels, and each output depth one more image.
+        return _conv2d_with_any_stride(node.op, x, weight, bias, pad, stride, dilation).node
+    # CONV3D becomes CONV2D: the kernel's depth joins the channels, and the output's the batch.
     x = x.pad_axis(1, *pad[:2])
     taps = [x.strided(1, k * dilation[0], node.shape[1], stride[0]) for k in range(weight.shape[1])]
     images = concat(taps, -1).reshape(-1, *x.shape[2:4], len(taps) * x.shape[4])
     weight = weight.move(1, 3).reshape(weight.shape[0], *weight.shape[2:4], -1)
-    y = _planar(Op.CONV2D, images, weight, bias, pad[2:], stride[1:], dilation[1:])
+    y = _conv2d_with_any_stride(Op.CONV2D, images, weight, bias, pad[2:], stride[1:], dilation[1:])
     return y.reshape(*node.shape).node
 
 
-def _planar(
+def _conv2d_with_any_stride(
     op: str,
     x: Value,
     weight: Value,
@@ -46,23 +47,28 @@ def _planar(
     stride: tuple[int, ...],
     dilation: tuple[int, ...],
 ) -> Value:
-    """A long stride works only on a plain convolution; otherwise outputs are skipped afterwards."""
+    """The NPU takes a long stride only on a CONV2D that is neither padded nor dilated.
+
+    Any other convolution runs at a shorter stride, and the extra outputs are dropped.
+    """
     if max(stride) <= MAX_STRIDE:
         return operator(op, x, weight, bias, pad=pad, stride=stride, dilation=dilation)
     if op == Op.CONV2D and max(dilation) == 1:
         x = x.pad([(0, 0), (pad[0], pad[1]), (pad[2], pad[3]), (0, 0)])
         return operator(op, x, weight, bias, pad=(0, 0, 0, 0), stride=stride, dilation=dilation)
-    short = [max(n for n in range(1, MAX_STRIDE + 1) if step % n == 0) for step in stride]
-    y = operator(op, x, weight, bias, pad=pad, stride=short, dilation=dilation)
-    for axis, skip in enumerate((step // n for step, n in zip(stride, short)), start=1):
+    supported_stride = [
+        max(n for n in range(1, MAX_STRIDE + 1) if step % n == 0) for step in stride
+    ]
+    y = operator(op, x, weight, bias, pad=pad, stride=supported_stride, dilation=dilation)
+    for axis, skip in enumerate((step // n for step, n in zip(stride, supported_stride)), start=1):
         y = y.strided(axis, 0, (y.shape[axis] - 1) // skip + 1, skip)
     return y
 
 
-def _spread_out(
+def _transposed_as_conv2d(
     x: Value, weight: Value, bias: Value, stride: tuple[int, ...], out_pad: tuple[int, ...]
 ) -> Value:
-    """A transposed convolution is a plain one, mirrored, on an input with zeros put between."""
+    """A transposed convolution, as a mirrored CONV2D on an input with zeros between its pixels."""
     for axis, step in enumerate(stride, start=1):
         length = x.shape[axis]
         rows = x.reshape(math.prod(x.shape[:axis]), length, 1, -1).pad_axis(2, 0, step - 1)
@@ -82,7 +88,7 @@ def integer_substitute(node: Node) -> Node | None:
     return None if value is None else value.node
 
 
-def _joined(parts: list[Value], axis: int) -> Value:
+def _concatenated(parts: list[Value], axis: int) -> Value:
     # Arm's profile check refuses CONCAT of int16.
     dtype = parts[0].dtype
     carrier = DType.INT32 if dtype is DType.INT16 and len(parts) > 1 else dtype
@@ -90,12 +96,14 @@ def _joined(parts: list[Value], axis: int) -> Value:
 
 
 def _padded_pool(node: Node, x: Value) -> Value:
+    """A max pool with its padding as a separate PAD, after which it may have any stride."""
     top, bottom, left, right = node.attrs["pad"]
     x = x.pad([(0, 0), (top, bottom), (left, right), (0, 0)], x.dtype.limits[0])
     return Value(rebuilt(node, (x.node,), pad=(0, 0, 0, 0)))
 
 
 def _in_halves(node: Node, x: Value) -> Value:
+    """A TRANSPOSE or REDUCE_SUM that is too large, as two on the halves of an axis."""
     axis = int(np.argmax(x.shape))
     if node.op == Op.REDUCE_SUM and x.shape[axis] <= node.size:
         axis = int(np.argmax(node.shape))
@@ -103,8 +111,8 @@ def _in_halves(node: Node, x: Value) -> Value:
     pieces = (x.narrow(axis, 0, half), x.narrow(axis, half, x.shape[axis] - half))
     first, second = (Value(rebuilt(node, (piece.node,))) for piece in pieces)
     if node.op == Op.TRANSPOSE:
-        return _joined([first, second], node.attrs["perms"].index(axis))
-    return first + second if axis == node.attrs["axis"] else _joined([first, second], axis)
+        return _concatenated([first, second], node.attrs["perms"].index(axis))
+    return first + second if axis == node.attrs["axis"] else _concatenated([first, second], axis)
 
 
 def _reverse_as_an_image(node: Node, x: Value) -> Value:
@@ -135,9 +143,11 @@ def _gather_by_slices(node: Node, values: Value, indices: Value) -> Value | None
         return None
     row = known[0].tolist()
     cuts = [0, *(at for at in range(1, len(row)) if row[at] != row[at - 1] + 1), len(row)]
-    if len(cuts) > _MOST_SLICES:
+    if len(cuts) > _MAX_GATHER_SLICES:
         return None
-    return _joined([values.narrow(1, row[start], end - start) for start, end in pairwise(cuts)], 1)
+    return _concatenated(
+        [values.narrow(1, row[start], end - start) for start, end in pairwise(cuts)], 1
+    )
 
 
 _FORMS: dict[str, Callable[..., Value | None]] = {

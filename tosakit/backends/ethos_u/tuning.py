@@ -1,4 +1,4 @@
-"""Rewrites that keep every bit, and that Vela's per-layer figures show to take fewer cycles."""
+"""Rewrites that change no result, and that Vela's per-layer figures show to take fewer cycles."""
 
 import math
 from dataclasses import replace
@@ -10,9 +10,14 @@ from lowering.passes.views import Step, applied, at_lowest_rank, shortest
 from tosa_ref import DType, Graph, Node, Target, const, make, objection, ordered, originating
 from tosa_ref.ir.operators import CONVOLUTIONS, VIEWS, Op
 
-_SMALL = 1024
+# Below this many elements, a rewrite's extra operator costs more than it saves.
+_MIN_ELEMENTS = 1024
+# The multiply-accumulate units take this many input channels at a time.
 _CHANNEL_BLOCK = 8
+# The hardware's tensors have this many axes.
 _NATIVE_RANK = 4
+# Folding pixels into channels pays from a 3x3 kernel up. On a U85 it costs a copy, so from 5x5.
+_MIN_TAPS_TO_FOLD, _MIN_TAPS_TO_FOLD_U85 = 9, 25
 # These take the RESCALE that follows them into their own pass over the data.
 _ABSORB_RESCALE = CONVOLUTIONS | {
     Op.MATMUL,
@@ -42,15 +47,16 @@ def tune(graph: Graph, target: Target, is_u85: bool) -> Graph:
 
 def _tuned(node: Node, is_u85: bool) -> Node | None:
     if node.op == Op.CONV2D:
-        # On a U85 the new shape costs a copy, which only a large kernel pays for.
-        return _fuller_channels(node, least_taps=25 if is_u85 else 9)
+        return _pixels_folded_into_channels(
+            node, min_taps=_MIN_TAPS_TO_FOLD_U85 if is_u85 else _MIN_TAPS_TO_FOLD
+        )
     if node.op == Op.TRANSPOSE:
-        return _in_a_better_shape(node, is_u85)
+        return _reshaped_transpose(node, is_u85)
     if node.op == Op.REDUCE_MAX:
         return _max_in_two_steps(node)
     if node.op == Op.MATMUL and is_u85:
-        return _with_last_transpose_apart(node)
-    return _after_idle_arithmetic(node) if node.op == Op.RESCALE and is_u85 else None
+        return _with_separate_transpose(node)
+    return _fused_with_identity(node) if node.op == Op.RESCALE and is_u85 else None
 
 
 def _widens(node: Node) -> bool:
@@ -68,8 +74,11 @@ def _with_unshared_widening(graph: Graph) -> Graph:
     return graph.mapped(unshared)
 
 
-def _with_last_transpose_apart(matmul: Node) -> Node | None:
-    """Vela transposes the right operand itself, which undoes a transpose that stands alone."""
+def _with_separate_transpose(matmul: Node) -> Node | None:
+    """A MATMUL whose right operand ends in a TRANSPOSE of just the last two axes.
+
+    Vela transposes that operand itself, and the two then cancel.
+    """
     a, b = matmul.inputs
     steps, source = [Step(Op.TRANSPOSE, (0, 2, 1))], b
     while source.op in VIEWS:
@@ -82,14 +91,14 @@ def _with_last_transpose_apart(matmul: Node) -> Node | None:
     return rebuilt(matmul, (a, transpose(applied(source, short), (0, 2, 1))))
 
 
-def _in_a_better_shape(node: Node, is_u85: bool) -> Node | None:
-    """Vela unrolls axes beyond the fourth, even of length one, and a U85 crawls on long rows."""
+def _reshaped_transpose(node: Node, is_u85: bool) -> Node | None:
+    """Vela unrolls axes beyond the fourth, even of length one, and a U85 is slow on long rows."""
     x, perms = node.inputs[0], node.attrs["perms"]
     shape = x.shape
-    if x.rank > _NATIVE_RANK or (is_u85 and max(shape) >= _SMALL):
+    if x.rank > _NATIVE_RANK or (is_u85 and max(shape) >= _MIN_ELEMENTS):
         (_, shape), (_, perms) = at_lowest_rank(shape, perms)
     last = len(shape) - 1
-    if is_u85 and 0 < last < _NATIVE_RANK - 1 and perms[-1] != last and shape[-1] >= _SMALL:
+    if is_u85 and 0 < last < _NATIVE_RANK - 1 and perms[-1] != last and shape[-1] >= _MIN_ELEMENTS:
         row = max(n for n in range(1, math.isqrt(shape[-1]) + 1) if shape[-1] % n == 0)
         if row >= _CHANNEL_BLOCK:
             shape = (*shape[:-1], row, shape[-1] // row)
@@ -99,14 +108,17 @@ def _in_a_better_shape(node: Node, is_u85: bool) -> Node | None:
     return None if shape == x.shape else reshape(transpose(reshape(x, shape), perms), node.shape)
 
 
-def _fuller_channels(conv: Node, least_taps: int) -> Node | None:
-    """The MACs take eight channels at a time, so neighbouring pixels of an image share them."""
+def _pixels_folded_into_channels(conv: Node, min_taps: int) -> Node | None:
+    """A strided convolution of few channels, with neighbouring pixels as extra channels.
+
+    That fills more of each channel block, as in a network's first layer on an RGB image.
+    """
     x, weight, bias = conv.inputs
     (stride_y, fold), (top, bottom, left, _) = conv.attrs["stride"], conv.attrs["pad"]
     outputs, height, width, channels = weight.shape
     fits = 1 < fold <= _CHANNEL_BLOCK // channels and x.shape[2] % fold == 0
-    plain = weight.op == Op.CONST and conv.attrs["dilation"] == (1, 1)
-    if not fits or not plain or height * width < least_taps:
+    constant_and_undilated = weight.op == Op.CONST and conv.attrs["dilation"] == (1, 1)
+    if not fits or not constant_and_undilated or height * width < min_taps:
         return None
     before = -left % fold
     padding = [(0, 0), (0, 0), (before, -(before + width) % fold), (0, 0)]
@@ -125,13 +137,14 @@ def _max_in_two_steps(node: Node) -> Node | None:
     """Pooling across channels uses one lane, so most of the work is done along another axis."""
     x = node.inputs[0]
     lanes = math.gcd(x.shape[-1], _CHANNEL_BLOCK)
-    if node.attrs["axis"] != x.rank - 1 or x.size < _SMALL or not 1 < lanes < x.shape[-1]:
+    if node.attrs["axis"] != x.rank - 1 or x.size < _MIN_ELEMENTS or not 1 < lanes < x.shape[-1]:
         return None
     rows = rebuilt(node, (reshape(x, (node.size, x.shape[-1] // lanes, lanes)),), axis=1)
     return reshape(rebuilt(node, (rows,), axis=2), node.shape)
 
 
 def _is_absorbed(rescale: Node, graph: Graph) -> bool:
+    """Whether Vela fuses a RESCALE into the operator before it or the one after it."""
     x, readers = rescale.inputs[0], graph.users[rescale]
     narrow_product = x.op == Op.MUL and all(v.dtype.bits <= 16 or _widens(v) for v in x.inputs)
     if len(graph.users[x]) == 1 and (x.op in _ABSORB_RESCALE or narrow_product):
@@ -139,10 +152,10 @@ def _is_absorbed(rescale: Node, graph: Graph) -> bool:
     return len(readers) == 1 and all(map(_widens, readers[0].inputs))
 
 
-def _after_idle_arithmetic(rescale: Node) -> Node | None:
-    """Alone, a RESCALE takes several times as long as at the end of an elementwise operator."""
+def _fused_with_identity(rescale: Node) -> Node | None:
+    """A RESCALE after adding 0 or multiplying by 1. Fused like that, it is several times faster."""
     x = rescale.inputs[0]
-    if x.size < _SMALL or rescale.attrs["per_channel"] or rescale.attrs["input_zp"]:
+    if x.size < _MIN_ELEMENTS or rescale.attrs["per_channel"] or rescale.attrs["input_zp"]:
         return None
     if x.dtype is DType.INT32:
         return rebuilt(rescale, (make(Op.ADD, x, scalar(0, x.dtype, x.rank)),))

@@ -1,4 +1,4 @@
-"""What follows for each tensor from the operators before it, whoever reads it."""
+"""The first half of planning: what each tensor's producers decide, whatever reads it."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from lowering.bounds import magnitude
 from lowering.composites import Composite
 from lowering.passes.views import behind_views
 from quantizer.calibration.ranges import Ranges
-from quantizer.forms.tables import bend, table_sqnr, trimmed
+from quantizer.forms.tables import relu_correction_grids, table_sqnr, without_flat_ends
 from quantizer.grids import Grid
 from quantizer.pins import keeps_grid, pin_behind
 from quantizer.policy import Policy
@@ -15,10 +15,13 @@ from quantizer.precision import CalibrationError, Precision
 from tosa_ref import Graph, Node
 from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, Op
 
-_UNLIKE = 8
+# Joined tensors whose ranges differ by more than this factor would share an 8-bit grid badly.
+_MAX_RANGE_RATIO = 8
 
 
-class Traits:
+class ForwardAnalysis:
+    """Visits the graph from inputs to outputs. `Plan` then chooses grids in the other direction."""
+
     def __init__(
         self, graph: Graph, policy: Policy, ranges: Ranges, precision: Mapping[Node, Precision]
     ) -> None:
@@ -28,9 +31,9 @@ class Traits:
         self.pins: dict[Node, Grid] = {}
         """The grids that the model itself holds."""
         self.interpolated: set[Node] = set()
-        """The functions that an int8 table would not do justice."""
-        self.bends: dict[Node, tuple[Grid, Grid]] = {}
-        """Those of them whose input spans far more than the part where they are not ReLU."""
+        """Functions whose int8 table is too inaccurate, so they interpolate from a 16-bit input."""
+        self.relu_corrections: dict[Node, tuple[Grid, Grid]] = {}
+        """Those of them that are computed as ReLU plus a table, with that table's two grids."""
         self.by_channel: set[Node] = set()
         """The tensors that can have a scale for each channel at no cost."""
         for node in graph.nodes:
@@ -41,19 +44,22 @@ class Traits:
             if node.op == Composite.FUNCTION and self._wants_interpolation(node):
                 self.interpolated.add(node)
                 span = (
-                    None if policy.narrow_between_operators else ranges.expected(node.inputs[0], 16)
+                    None
+                    if policy.narrow_between_operators
+                    else ranges.expected_range(node.inputs[0], 16)
                 )
-                if span and (grids := bend(node.attrs["chain"], span)):
-                    self.bends[node] = grids
-            if self._takes_channel_scales(node) and node not in ranges.depths:
+                if span and (grids := relu_correction_grids(node.attrs["chain"], span)):
+                    self.relu_corrections[node] = grids
+            if self._takes_channel_scales(node) and node not in ranges.mask_magnitudes:
                 self.by_channel.add(node)
 
-    def own(self, node: Node, bits: int, clip: bool = True) -> Grid | None:
-        """The grid that suits a tensor, or None if nothing is known of it."""
+    def own_grid(self, node: Node, bits: int, clip: bool = True) -> Grid | None:
+        """A tensor's pinned grid, or else its calibrated one, or None if it has neither."""
         return self.pins.get(node) or self.ranges.grid(node, bits, clip)
 
-    def required(self, node: Node, bits: int, clip: bool = True) -> Grid:
-        if (grid := self.own(node, bits, clip)) is None:
+    def required_grid(self, node: Node, bits: int, clip: bool = True) -> Grid:
+        """As `own_grid`, for a tensor that cannot be quantized without one."""
+        if (grid := self.own_grid(node, bits, clip)) is None:
             name = node.name or next((origin.node for origin in node.origins), node.op)
             raise CalibrationError(
                 f"the model holds no scale for {name!r}: quantize it too, or pass calibration="
@@ -69,11 +75,14 @@ class Traits:
             return choice.bits
         return 16 if "int16" in self.target.extensions and self.policy.prefers_16_bits else 8
 
-    def joins_unlike_scales(self, node: Node) -> bool:
+    def joins_unequal_ranges(self, node: Node) -> bool:
+        """Whether a node joins tensors whose ranges are too different to share a scale."""
         if node.op not in JOINING:
             return False
-        sizes = [magnitude(self.ranges.seen(v) or (0, 0)) for v in node.inputs if v.dtype.is_float]
-        return max(sizes) > _UNLIKE * min(filter(None, sizes), default=math.inf)
+        magnitudes = [
+            magnitude(self.ranges.observed(v) or (0, 0)) for v in node.inputs if v.dtype.is_float
+        ]
+        return max(magnitudes) > _MAX_RANGE_RATIO * min(filter(None, magnitudes), default=math.inf)
 
     def _takes_channel_scales(self, node: Node) -> bool:
         if keeps_grid(node):
@@ -81,13 +90,13 @@ class Traits:
         if not self.policy.channel_scales_anywhere:
             return node.op in CONVOLUTIONS
         if node.op == Composite.FUNCTION or node.op in JOINING:
-            return node in self.interpolated or self.joins_unlike_scales(node)
+            return node in self.interpolated or self.joins_unequal_ranges(node)
         return node.op not in (Op.INPUT, Op.CONST, Composite.PIN, Op.RESIZE)
 
     def _wants_interpolation(self, node: Node) -> bool:
         x, summary = node.inputs[0], self.ranges.summary(node.inputs[0])
-        counts = summary and summary.whole and summary.high - summary.low < 256
-        if counts or node in self.ranges.depths:
+        small_integers = summary and summary.all_integers and summary.high - summary.low < 256
+        if small_integers or node in self.ranges.mask_magnitudes:
             return False  # Counts and masks must be looked up exactly.
         if x in self.pins:
             return self.pins[x].bits > 8
@@ -95,8 +104,10 @@ class Traits:
             return self.bits(node) == 16
         if summary is None or behind_views(x).op == Op.INPUT:
             return False
-        chain, result = node.attrs["chain"], self.required(node, 8)
-        source = Grid.spanning(*trimmed(chain, self.required(x, 8, False).span, result), 8)
+        chain, result = node.attrs["chain"], self.required_grid(node, 8)
+        source = Grid.spanning(
+            *without_flat_ends(chain, self.required_grid(x, 8, False).span, result), 8
+        )
         return table_sqnr(chain, summary.sample, source, result) < self.policy.table_sqnr_bar
 
 
@@ -110,8 +121,8 @@ def _keeps_channels(node: Node) -> bool:
     return moves and node.rank > 0 and node.shape[-1:] == node.inputs[0].shape[-1:]
 
 
-def ceiling(node: Node) -> float:
-    """The lowest top of the clamps that a scale for each channel would pass through."""
+def clamp_ceiling(node: Node) -> float:
+    """The lowest upper limit of the clamps that a tensor's channel scales would pass through."""
     top = math.inf
     while _keeps_channels(node):
         top, node = min(top, node.attrs.get("max_val", top)), node.inputs[0]

@@ -1,0 +1,164 @@
+"""Rounds weights to integers, with error feedback and bias correction from calibration."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from quantizer.calibration.patches import PatchStatistics
+from quantizer.weights.scales import Layer, weight_scales
+from tosa_ref import Array
+
+# Weights are rounded about this many at a time, so that the float copies stay in the cache.
+_CHUNK_SIZE = 1 << 20
+# How many calibration windows bias correction needs, and how many error feedback needs.
+_MIN_ROWS_FOR_MEAN, _MIN_ROWS_FOR_COVARIANCE = 2, 64
+# Error feedback takes this many weights at a time, so that most of its work is matrix products.
+_FEEDBACK_STRIDE = 16
+# Error feedback is kept only if it beats rounding to nearest on this many output channels.
+_TESTED_OUTPUTS = 64
+
+
+@dataclass(frozen=True)
+class IntegerWeights:
+    weight: Array
+    bias: Array
+    scale: Array
+    """The scale of each output channel's accumulator and bias."""
+    max_accumulator: Array
+    """For each output channel, the largest magnitude that any input can sum to."""
+
+
+def quantize_weights(layer: Layer, patches: PatchStatistics | None, pinned: bool) -> IntegerWeights:
+    """A layer's integer weights and bias. If its input is `pinned`, they round to nearest."""
+    outputs = len(layer.weight)
+    max_level = (1 << layer.precision.weight_bits - 1) - 1
+    size = outputs if layer.depthwise else max(32, _CHUNK_SIZE // layer.weight[0].size)
+    chunks = [slice(start, start + size) for start in range(0, outputs, size)]
+    scale = np.concatenate([weight_scales(layer, chunk, max_level) for chunk in chunks])
+    if not layer.precision.per_channel:
+        scale[:] = scale.max()
+    fit_to_data = patches is not None and patches.rows >= _MIN_ROWS_FOR_MEAN
+    fit_to_data = fit_to_data and not pinned and layer.own_scales is None
+    rounder = _Rounder(layer, patches, max_level) if fit_to_data and patches else None
+
+    weight, bias = np.empty(layer.weight.shape, np.int8), layer.bias / scale
+    for chunk in chunks:
+        unrounded = layer.weight[chunk] * layer.input_scale
+        unrounded *= (1 / scale[chunk, None, None]).astype(np.float32)
+        if rounder:
+            weight[chunk], correction = rounder.round(unrounded)
+            bias[chunk] += correction
+        else:
+            weight[chunk] = np.clip(
+                np.rint(unrounded, out=unrounded), -max_level - 1, max_level, out=unrounded
+            )
+    worst_sum = (
+        np.abs(weight.reshape(outputs, -1)).view(np.uint8).sum(1, np.int64) * layer.max_input
+    )
+    bias = np.rint(
+        np.clip(bias, worst_sum - layer.accumulator_limit, layer.accumulator_limit - worst_sum)
+    )
+    return IntegerWeights(weight, bias, scale, worst_sum + np.abs(bias))
+
+
+class _Rounder:
+    """Rounds each weight to make up for the errors of those before it, as GPTQ and LDLQ do."""
+
+    def __init__(self, layer: Layer, patches: PatchStatistics, max_level: int) -> None:
+        self._patches, self._max_level, self._depthwise = patches, max_level, layer.depthwise
+        channels = patches.mean.shape[0] * patches.width
+        # From real inputs to integer steps, in the order of the blocks.
+        scales = layer.input_scale.reshape(-1)
+        scales = scales[:: len(scales) // channels] if len(scales) > 1 else scales.repeat(channels)
+        inverse_scales = np.tile(1 / scales.reshape(-1, patches.width), patches.taps)
+        self._mean = (patches.mean * inverse_scales)[:, None]
+        covariance, held_out = patches.covariance, patches.held_out
+        self._held_out = None if held_out is None else held_out * inverse_scales[:, None]
+        self._feedback: Array | None = None
+        # Feedback can more than double a small weight, so any weights at all must be safe.
+        cannot_overflow = layer.weight[0].size * 128 * layer.max_input < layer.accumulator_limit / 2
+        if covariance is not None:
+            # The mean is shrunk towards zero by its own uncertainty, which is high on few windows.
+            variance_of_mean = (covariance.diagonal(0, 1, 2) * inverse_scales**2).sum() / (
+                patches.rows - 1
+            )
+            self._mean *= max(0, 1 - variance_of_mean / (np.square(self._mean).sum() + 1e-30))
+        enough = held_out is not None and patches.rows >= _MIN_ROWS_FOR_COVARIANCE
+        if covariance is not None and enough and cannot_overflow and inverse_scales.shape[1] > 1:
+            self._feedback = _feedback(
+                covariance * inverse_scales[:, None] * inverse_scales[:, :, None], patches.rows
+            )
+
+    def round(self, unrounded: Array) -> tuple[Array, Array]:
+        """The integer weights, and what to add to the bias so that the mean output is kept."""
+        blocks = self._as_blocks(unrounded)
+        rounded = None
+        if self._feedback is not None:
+            rounded = self._with_feedback(blocks, self._feedback)
+            if self._held_out is not None:
+                # Measured once, on windows that the covariance has not seen.
+                tested = blocks[:, :, :_TESTED_OUTPUTS]
+                if self._error(tested - rounded[:, :, :_TESTED_OUTPUTS]) >= self._error(
+                    tested - np.rint(tested)
+                ):
+                    rounded = self._feedback = None
+                self._held_out = None
+        if rounded is None:
+            rounded = np.rint(blocks)
+        blocks -= rounded
+        correction = self._per_output(self._mean @ blocks)[0]
+        return self._as_weights(rounded.astype(np.int8)), correction
+
+    def _as_blocks(self, weight: Array) -> Array:
+        """The weights as [block, tap and channel, output], to match the patch statistics."""
+        taps, width, count = self._patches.taps, self._patches.width, len(self._mean)
+        if self._depthwise:
+            return weight.reshape(count, -1, taps).transpose(0, 2, 1).copy()
+        blocks = torch.from_numpy(weight).reshape(len(weight), -1).T.contiguous().numpy()
+        blocks = blocks.reshape(taps, count, width, -1).transpose(1, 0, 2, 3)
+        return blocks.reshape(count, taps * width, -1)
+
+    def _as_weights(self, blocks: Array) -> Array:
+        taps, width, count = self._patches.taps, self._patches.width, len(self._mean)
+        if self._depthwise:
+            return blocks.transpose(0, 2, 1).reshape(-1, taps, 1)
+        columns = blocks.reshape(count, taps, width, -1).transpose(1, 0, 2, 3)
+        rows = torch.from_numpy(columns.reshape(taps * count * width, -1)).T.contiguous()
+        return rows.numpy().reshape(-1, taps, count * width)
+
+    def _per_output(self, by_block: Array) -> Array:
+        if self._depthwise:
+            return by_block.transpose(1, 0, 2).reshape(by_block.shape[1], -1)
+        return np.asarray(by_block.sum(0))
+
+    def _error(self, residual: Array) -> float:
+        return float(np.square(self._per_output(self._held_out @ residual)).sum())
+
+    def _with_feedback(self, blocks: Array, feedback: Array) -> Array:
+        rounded, errors = np.empty_like(blocks), np.empty_like(blocks)
+        for start in range(0, blocks.shape[1], _FEEDBACK_STRIDE):
+            run = slice(start, start + _FEEDBACK_STRIDE)
+            wanted = blocks[:, run] + feedback[:, run, :start] @ errors[:, :start]
+            for offset in range(wanted.shape[1]):
+                at = start + offset
+                value = (feedback[:, at : at + 1, start:at] @ errors[:, start:at])[:, 0]
+                value += wanted[:, offset]
+                np.minimum(np.rint(value, out=value), self._max_level, out=value)
+                np.maximum(value, -self._max_level, out=rounded[:, at])
+                np.subtract(blocks[:, at], rounded[:, at], out=errors[:, at])
+        return rounded
+
+
+def _feedback(covariance: Array, rows: int) -> Array | None:
+    """How much of each earlier weight's error a weight takes on: [block, this, earlier]."""
+    matrix = torch.from_numpy(np.ascontiguousarray(covariance[:, ::-1, ::-1], np.float32))
+    diagonal = matrix.diagonal(dim1=1, dim2=2)
+    # Damping: 1% as in GPTQ, more when few windows make the covariance noisy, and a constant for
+    # the input's own rounding noise.
+    diagonal += diagonal.clamp(min=0) * (0.01 + 0.5 * matrix.shape[1] / rows) + 0.25
+    lower, failures = torch.linalg.cholesky_ex(matrix)
+    if failures.any():
+        return None
+    unit = lower / lower.diagonal(dim1=1, dim2=2)[:, None]
+    return np.ascontiguousarray(unit.flip(1, 2).mT.numpy())
