@@ -10,8 +10,8 @@ from torch import fx
 
 import lowering.ops  # noqa: F401  (registers the lowerings)
 from lowering.build import rebuilt
+from lowering.frontend.aliases import storage_of
 from lowering.frontend.capture import Captured
-from lowering.frontend.functionalize import storage_of
 from lowering.frontend.importer import Importer, is_static
 from lowering.frontend.narrowing import Narrowing
 from lowering.frontend.origins import origin

@@ -7,7 +7,7 @@ import tosakit
 from tests.cases.random_models import ARGS, Model, Recipe
 from tests.support import FP, INT, MI
 
-SEEDS = range(120)
+SEEDS = [*range(120), 143]  # The last writes through `unfold`.
 CALLS, CALIBRATION_BATCHES = 3, 32
 # This finds wrong results, not slight losses. An output that is nearly zero, as when two terms
 # cancel, is judged as if it had the least signal.

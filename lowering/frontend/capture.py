@@ -10,7 +10,6 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from lowering.frontend.arrays import share_memory
 from lowering.frontend.functionalize import functional
 from lowering.frontend.signature import Signature, TensorSpec
 from lowering.frontend.torch_private import pytree
@@ -106,9 +105,6 @@ def capture(
     graph.output(fx.map_arg((*outputs, *updates, *input_updates), new.__getitem__))
     _remove_dead_code(graph)
 
-    read = {slot.target for node, slot in slots if slot.target in stored and new[node].users}
-    _require_separate_buffers(stored, list(state), read)
-
     out_spec = program.call_spec.out_spec
     if out_spec.num_leaves != len(outputs):
         # A joint forward and backward graph gives its gradients after the loss.
@@ -153,19 +149,6 @@ def _require_distinct_inputs(program: ExportedProgram) -> None:
                 f"the program was exported with one tensor for both {a.name!r} and {b.name!r}, so "
                 "it reads only one of them: export it again with a clone for each input"
             )
-
-
-def _require_separate_buffers(
-    stored: Mapping[str, Any], written: list[str], read: set[str]
-) -> None:
-    """Each buffer becomes a value of its own, so a write cannot show under another name."""
-    for name in written:
-        for other in sorted({*read, *written} - {name}):
-            if share_memory(stored[name], stored[other]):
-                raise ValueError(
-                    f"the model writes {name!r}, which shares memory with {other!r}: "
-                    "use one name for both, or give each a tensor of its own"
-                )
 
 
 def _remove_dead_code(graph: fx.Graph) -> None:

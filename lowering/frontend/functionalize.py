@@ -1,6 +1,5 @@
 """Gets rid of in-place operators, as cheaply as is safe."""
 
-import copy
 import warnings
 from collections import defaultdict
 from typing import Any
@@ -9,13 +8,12 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from lowering.frontend.aliases import is_idle_dropout, storage_of, with_explicit_aliases
 from lowering.frontend.exporting import TRACING
 from lowering.frontend.torch_private import (
     HigherOrderOperator,
     mutates,
     overload_name,
-    storage_id,
-    with_graph,
 )
 
 aten = torch.ops.aten
@@ -27,8 +25,6 @@ _HIDDEN_WRITERS = (
     aten._batch_norm_impl_index,
     aten.instance_norm,
 )
-_DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
-_DROPOUTS_IN_PLACE = tuple(getattr(aten, f"{dropout.__name__}_") for dropout in _DROPOUTS)
 
 
 def functional(program: ExportedProgram) -> tuple[ExportedProgram, dict[fx.Node, Any]]:
@@ -44,32 +40,25 @@ def without_pytree_warnings() -> warnings.catch_warnings:
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:
     with TRACING, without_pytree_warnings():
-        nodes = program.graph.nodes
-        if any(map(_is_idle_dropout, nodes)) and any(mutates(node.target) for node in nodes):
-            # Eager dropout hands back its operand itself, where the traced one makes a copy.
-            module = copy.deepcopy(program.graph_module)
-            for node in filter(_is_idle_dropout, module.graph.nodes):
-                node.target, node.args = aten.alias.default, node.args[:1]
-            module.recompile()
-            program = with_graph(program, module)
+        program = with_explicit_aliases(program, _written(program.graph))
         result: ExportedProgram = program.run_decompositions({})
     return result
 
 
-def storage_of(node: fx.Node) -> int | None:
-    """What identifies the memory that a node's result had when it was traced."""
-    value = node.meta.get("val")
-    if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-        return storage_id(value)
-    return None
+def _written(graph: fx.Graph) -> list[fx.Node]:
+    """The nodes whose memory some operator writes."""
+    written = [node for node in graph.nodes if mutates(node.target)]
+    for node in filter(_updates_statistics, graph.nodes):
+        written += node.args[3:5]
+    return written
+
+
+def _updates_statistics(node: fx.Node) -> bool:
+    return _packet(node) in _HIDDEN_WRITERS and node.args[3] is not None and bool(node.args[5])
 
 
 def _packet(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
-
-
-def _is_idle_dropout(node: fx.Node) -> bool:
-    return _packet(node) in _DROPOUTS + _DROPOUTS_IN_PLACE and not (node.args[1] and node.args[2])
 
 
 def _renames(graph: fx.Graph) -> dict[fx.Node, Any] | None:
@@ -83,9 +72,9 @@ def _renames(graph: fx.Graph) -> dict[fx.Node, Any] | None:
     for node in graph.nodes:
         if isinstance(node.target, HigherOrderOperator):
             return None
-        if _packet(node) in _HIDDEN_WRITERS and node.args[3] is not None and node.args[5]:
+        if _updates_statistics(node):
             return None
-        if _is_idle_dropout(node):
+        if is_idle_dropout(node):
             sharing[storage_of(node)] = sharing[storage_of(node.all_input_nodes[0])]
             renames[node] = aten.dropout.default
         elif mutates(node.target):

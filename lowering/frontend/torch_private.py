@@ -90,6 +90,13 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def with_graph(program: ExportedProgram, module: fx.GraphModule) -> ExportedProgram:
-    """A copy of the program with another graph that has the same inputs and outputs."""
-    return program._update(module, program.graph_signature)
+def with_graph(
+    program: ExportedProgram, module: fx.GraphModule, tensors: dict[str, torch.Tensor]
+) -> ExportedProgram:
+    """A copy of the program with another graph of the same signature, and some other tensors."""
+    state_dict, constants = (
+        {name: tensors.get(name, value) for name, value in stored.items()}
+        for stored in (program.state_dict, program.constants)
+    )
+    signature = program.graph_signature
+    return program._update(module, signature, state_dict=state_dict, constants=constants)

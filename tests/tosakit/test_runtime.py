@@ -150,12 +150,38 @@ def test_a_written_input_must_not_overlap_another():
     assert row.tolist() == [1, 0] * 3
 
 
-@pytest.mark.parametrize("alias", [lambda a: a, lambda a: a[:]], ids=["same", "view"])
-def test_a_written_buffer_must_not_be_read_under_another_name(alias):
-    model = Net(lambda m, x: (m.a.add_(x), m.b * 1)[1], a=torch.zeros(2))
-    model.register_buffer("b", alias(model.a))
-    with pytest.raises(ValueError, match="shares memory"):
-        tosakit.compile(model, (torch.ones(2),))
+def writes_a_and_reads_b(a, b):
+    return Net(lambda m, x: (m.a.add_(x), m.b * 1)[1], a=a, b=b)
+
+
+def test_a_written_buffer_may_have_two_names():
+    x, row = torch.ones(2), torch.zeros(4)
+    for b, expected in [(row[:2], [2, 2]), (row[2:], [0, 0])]:
+        program = tosakit.compile(writes_a_and_reads_b(row[:2], b), (x,))
+        program(x)
+        assert program(x).tolist() == expected
+    assert tosakit.compile(writes_a_and_reads_b(x, x), (x,))(x).tolist() == [2, 2]
+    with pytest.raises(ValueError, match="'a' shares memory with 'b'"):
+        tosakit.compile(writes_a_and_reads_b(row[:2], row[1:3]), (x,))
+
+
+def test_a_batch_norm_in_training_may_have_two_names():
+    norm = nn.BatchNorm1d(3)
+    model = Net(lambda m, x: m.second(m.first(x) + 1), first=norm, second=norm).train()
+    program, x = tosakit.compile(model, (torch.randn(8, 3),)), torch.randn(8, 3)
+    torch.testing.assert_close(program(x), model(x))
+    (mean,) = (value for name, value in program.state.items() if name.endswith("running_mean"))
+    torch.testing.assert_close(mean, norm.running_mean)
+
+
+def test_a_write_through_unfold_leaves_the_elements_between_its_windows():
+    def function(x):
+        y = x * 1
+        y.unfold(0, 1, 2).mul_(2)
+        return y
+
+    program = tosakit.compile(module_of(function), (torch.randn(5),))
+    assert program(torch.arange(1.0, 6)).tolist() == [2, 2, 6, 4, 10]
 
 
 def test_a_program_that_was_exported_with_one_tensor_twice_is_refused():
