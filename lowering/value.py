@@ -12,10 +12,12 @@ from numpy.typing import ArrayLike
 import lowering.build as build
 from lowering.composites import Composite
 from lowering.registry import Unsupported
+from lowering.subnormals import is_safe_divisor
 from tosa_ref import Array, DType, Node, const
-from tosa_ref.ir.operators import Op
+from tosa_ref.ir.operators import MOVEMENT, Op
 
-_MAX_CONCAT = 64
+_MAX_CONCAT = 64  # The longest list of tensors at level 8K.
+_DIVISOR_RANGE = 2.0**64  # The square root of fp32's range.
 
 
 class Value:
@@ -163,16 +165,23 @@ class Value:
         low, high = (build.scalar(v, self.dtype, 0).array.item() for v in (min(low, high), high))
         return self.apply(Op.CLAMP, min_val=low, max_val=high)
 
+    def reciprocal(self) -> Value:
+        return self.apply(Op.RECIPROCAL)
+
     def eq(self, other: Operand) -> Value:
         if self.dtype is DType.BOOL:
             return ~(self ^ other)
         return elementwise(Op.EQUAL, self, other)
 
     def __add__(self, other: Operand) -> Value:
-        return elementwise(Op.ADD, self, other)
+        other = like(other, self)
+        total = elementwise(Op.ADD, self, other)
+        return (
+            _unless_zero(total, other, self) if _is_zero(self) else _unless_zero(total, self, other)
+        )
 
     def __sub__(self, other: Operand) -> Value:
-        return elementwise(Op.SUB, self, other)
+        return _unless_zero(elementwise(Op.SUB, self, other), self, like(other, self))
 
     def __rsub__(self, other: float) -> Value:
         return elementwise(Op.SUB, other, self)
@@ -181,11 +190,16 @@ class Value:
         return elementwise(Op.MUL, self, other)
 
     def __truediv__(self, other: Operand) -> Value:
-        """TOSA has no float division: this rounds twice."""
-        return self * like(other, self).apply(Op.RECIPROCAL)
+        """TOSA has no float division, so this multiplies by a reciprocal and rounds twice."""
+        divisor = like(other, self)
+        simple = self * divisor.reciprocal()
+        if is_safe_divisor(divisor.node):
+            return simple
+        a, b = scaled_for_division(self.wide(), divisor.wide())
+        return corrected((a * b.reciprocal()).cast(self.dtype), simple)
 
     def __rtruediv__(self, other: float) -> Value:
-        return self.apply(Op.RECIPROCAL) * other
+        return self.reciprocal() if other == 1 else like(other, self) / self
 
     def __neg__(self) -> Value:
         return self.apply(Op.NEGATE) if self.dtype.is_float else 0 - self
@@ -289,6 +303,36 @@ def select(condition: Value, a: Operand, b: Operand, dtype: DType = DType.FP32) 
 def corrected(precise: Value, simple: Value) -> Value:
     """`precise`, which is `simple` with corrections that matter only in floating point."""
     return operator(Composite.CORRECTED, *aligned([precise, simple]))
+
+
+def scaled_for_division(a: Value, b: Value) -> tuple[Value, Value]:
+    """Two fp32 values times one power of two, which moves a tiny or huge `b` towards one.
+
+    The new `a` overflows or underflows only where the quotient does.
+    """
+    if is_safe_divisor(b.node):
+        return a, b
+    size = abs(b)
+    factor = select(size > _DIVISOR_RANGE, 1 / _DIVISOR_RANGE, 1)
+    factor = select(size < 1 / _DIVISOR_RANGE, _DIVISOR_RANGE, factor)
+    return a * factor, b * factor
+
+
+def _is_zero(x: Value) -> bool:
+    node = x.node
+    while node.op in MOVEMENT:
+        node = node.inputs[0]
+    return node.op == Op.CONST and not build.unbroadcast(node.array).any()
+
+
+def _unless_zero(result: Value, x: Value, term: Value) -> Value:
+    """The sum or difference of `x` and `term`, which in integers is just `x` if `term` is zero.
+
+    In floats it is not, because -0.0 + 0.0 is 0.0.
+    """
+    if result.dtype.is_float and result.array is None and _is_zero(term):
+        return corrected(result, x.expand(*result.shape))
+    return result
 
 
 def concat(values: Sequence[Value], dim: int) -> Value:

@@ -108,7 +108,10 @@ class Partition:
         inside = set(nodes)
         needed = {v for node in nodes for v in node.all_input_nodes} - inside
         inputs = [v for v in needed if v in self.claims.values]
-        outputs = [node for node in nodes if not inside.issuperset(node.users)]
+        # One of several results may be a constant, and picking that needs nothing from a delegate.
+        picks = {user for node in nodes for user in node.users if user.target is operator.getitem}
+        served = inside | (picks & self.claims.constants.keys())
+        outputs = [node for node in nodes if not served.issuperset(node.users)]
         return self._cut(sorted(inputs, key=self._position.__getitem__), outputs, inside)
 
     def _cut(

@@ -18,7 +18,7 @@ from lowering.bounds import Bounds
 from lowering.build import bloats
 from lowering.frontend.decompose import Slot, decomposed
 from lowering.frontend.tensors import constant_value, ir_type
-from lowering.frontend.torch_private import pytree
+from lowering.frontend.torch_private import OpOverload, has_kernel, mutates, pytree, schema_of
 from lowering.frontend.weight_scales import WeightScales
 from lowering.registry import Call, Unsupported
 from lowering.value import Value
@@ -136,8 +136,10 @@ class Importer:
             )
         try:
             _signature(lowering.function).bind(*args, **kwargs)
-        except TypeError:
-            return NotImplemented
+        except TypeError as error:
+            if _is_for_other_calls(lowering, call.node.target):
+                return NotImplemented
+            raise _wrong_parameters(lowering, call.node.target, error) from None
         token = registry.current_call.set(call)
         try:
             return lowering.function(*args, **kwargs)
@@ -185,6 +187,38 @@ class Importer:
 
 
 _signature = cache(inspect.signature)
+
+
+def _is_for_other_calls(lowering: registry.Lowering, op: Any) -> bool:
+    """Whether a lowering that cannot take one call suits an overload that it is registered for."""
+    if not isinstance(op, OpOverload) or _takes(lowering, schema_of(op).arguments):
+        return True
+    if op in registry.LOWERINGS:
+        return False
+    others = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    return any(
+        _takes(lowering, [v for v in schema_of(other).arguments if not v.has_default_value()])
+        for other in others
+        if other is not op and has_kernel(other) and not mutates(other)
+    )
+
+
+def _takes(lowering: registry.Lowering, arguments: Sequence[torch.Argument]) -> bool:
+    positional = [argument for argument in arguments if not argument.kwarg_only]
+    keywords = {argument.name: argument for argument in arguments if argument.kwarg_only}
+    try:
+        _signature(lowering.function).bind(*positional, **keywords)
+    except TypeError:
+        return False
+    return True
+
+
+def _wrong_parameters(lowering: registry.Lowering, op: Any, error: TypeError) -> TypeError:
+    parameters = ", ".join(_signature(lowering.function).parameters)
+    return TypeError(
+        f"the lowering of {op} has the wrong parameters: {error}. "
+        f"It takes ({parameters}), but the operator is {schema_of(op)}"
+    )
 
 
 def is_static(traced: Any) -> bool:

@@ -201,7 +201,7 @@ def _lesser_ratio(a: Value, b: Value) -> Value:
 @in_fp32(aten.cosh.default)
 def cosh(x: Value) -> Value:
     half = exp(abs(x) * 0.5)  # exp(x) overflows before cosh(x) does.
-    return half * 0.5 * half + 0.5 / (half * half)
+    return half * 0.5 * half + (half * half).reciprocal() * 0.5
 
 
 @in_fp32(aten.sinh.default)

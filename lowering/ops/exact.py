@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from lowering.registry import call
-from lowering.value import Value, corrected, select
+from lowering.value import Value, corrected, scaled_for_division, select
 from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
@@ -59,10 +59,13 @@ def _adjusted(x: Value, correction: Value) -> Value:
 
 def quotient(a: Value, b: Value) -> Value:
     """`a / b`, rounded once."""
-    rough = a / b
+    simple = a / b
     if is_power_of_two(b):
-        return rough
-    return corrected(_adjusted(rough, residual(a, rough, b) / b), rough)
+        return simple
+    a, b = scaled_for_division(a, b)
+    inverse = b.reciprocal()
+    rough = a * inverse
+    return corrected(_adjusted(rough, residual(a, rough, b) * inverse), simple)
 
 
 def square_root(x: Value) -> Value:

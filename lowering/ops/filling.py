@@ -59,7 +59,7 @@ def pad(
     x: Value, amounts: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Value:
     if mode == "constant":
-        return constant_pad(x, amounts, value or 0)
+        return constant_pad(x, amounts, 0 if value is None else value)
     for axis, (before, after) in enumerate(_per_axis(x, amounts)):
         if mode == "circular":  # It alone crops first.
             x = x.pad_axis(axis, min(before, 0), min(after, 0))

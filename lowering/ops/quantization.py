@@ -5,13 +5,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from lowering.bounds import Interval, hull
 from lowering.composites import Composite
 from lowering.frontend.torch_private import quantized_decomposed
-from lowering.registry import Unsupported, lowers
+from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value
 from tosa_ref import DType
 
 quantized = quantized_decomposed()
+_MOST_PINNED_LEVELS = 1 << 16  # Activations have at most 16 bits.
 
 
 def _grid(*numbers: Value | float) -> dict[str, Any]:
@@ -41,7 +43,20 @@ def dequantize(
     if x.node.op == Composite.QUANTIZE and x.node.attrs == grid:
         return Value(x.node.inputs[0]).apply(Composite.PIN, **grid)
     real: Value = (x.cast(DType.FP32) - grid["zero_point"]) * grid["scale"]
-    return real.apply(Composite.PIN, **grid)
+    # PyTorch ignores the stated range here, so the pin must hold every integer that can arrive.
+    stated = grid["low"], grid["high"]
+    least, greatest = hull(stated, _possible_integers(x))
+    if (least, greatest) != stated and greatest - least >= _MOST_PINNED_LEVELS:
+        return real
+    return real.apply(Composite.PIN, **{**grid, "low": int(least), "high": int(greatest)})
+
+
+def _possible_integers(x: Value) -> Interval:
+    dtype = call().node.all_input_nodes[0].meta["val"].dtype
+    low, high = call().bounds[x.node]
+    if dtype.is_floating_point:
+        return low, high
+    return max(low, torch.iinfo(dtype).min), min(high, torch.iinfo(dtype).max)
 
 
 def _along(axis: int, x: Value, scales: Value, zero_points: Value | None) -> tuple[Value, int]:
@@ -57,7 +72,7 @@ def quantize_channels(
     x: Value, scales: Value, zero_points: Value, axis: int, low: int, high: int, dtype: object
 ) -> Value:
     scales, zero_point = _along(axis, x, scales, zero_points)
-    return quantize(x.wide() / scales, 1.0, zero_point, low, high, dtype)
+    return quantize(x.wide() * scales.reciprocal(), 1.0, zero_point, low, high, dtype)
 
 
 @lowers(quantized.dequantize_per_channel)

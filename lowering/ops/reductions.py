@@ -41,6 +41,8 @@ def _reduced(x: Value, op: str, dim: Dims) -> Value:
 @lowers(aten.sum, prims.sum)
 def sum_(x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
     x = as_result(x).wide()
+    if x.dtype.is_float and x.size == math.prod(call().shape):
+        return _shaped(x + 0)  # A sum starts from 0.0, so that of -0.0 alone is 0.0.
     return _reduced(x, Op.REDUCE_ANY if x.dtype is DType.BOOL else Op.REDUCE_SUM, dim)
 
 
@@ -56,12 +58,12 @@ def mean(x: Value, dim: Dims = None, keepdim: bool = False, dtype: object = None
 
 
 @lowers(aten.amax.default, aten.max.default, prims.amax)
-def amax(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+def amax(x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
     return _reduced(x, Op.REDUCE_ANY if x.dtype is DType.BOOL else Op.REDUCE_MAX, dim)
 
 
 @lowers(aten.amin.default, aten.min.default, prims.amin)
-def amin(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
+def amin(x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
     return _reduced(x, Op.REDUCE_ALL if x.dtype is DType.BOOL else Op.REDUCE_MIN, dim)
 
 

@@ -179,5 +179,6 @@ def accumulate(x: Value, index: Value, updates: Value, how: str, include_self: b
     y = select(hits, updates.unsqueeze(1), neutral).reduce(reduction, [2]).without([2])
     y = operator(combination, x, y) if include_self else y
     if how == "mean":
-        y = y / (hits.cast(y.dtype).sum(2).without([2]) + int(include_self))
+        count = hits.cast(y.dtype).sum(2).without([2])
+        y = y / (count + 1 if include_self else count)
     return y if include_self else select(hits.reduce(Op.REDUCE_ANY, [2]).without([2]), y, x)

@@ -73,7 +73,8 @@ def softmax(x: Value, axis: int, log: bool) -> Value:
     x = x - x.reduce(Op.REDUCE_MAX, [axis])
     exponentials = x.apply(Op.EXP)
     total = exponentials.sum(axis)
-    return x - total.apply(Op.LOG) if log else exponentials / total
+    # The total is at least one, so its reciprocal cannot overflow.
+    return x - total.apply(Op.LOG) if log else exponentials * total.reciprocal()
 
 
 def _levels(x: Value, scale: float, zero_point: int, low: int, high: int) -> Value:

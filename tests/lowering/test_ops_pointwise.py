@@ -106,10 +106,6 @@ def test_exact_roots_and_logarithms_survive_rounding():
     check_float(lambda x: (x / 41).int(), n * 41)
 
 
-def test_a_plain_division_is_two_operators():
-    assert operators(check_float(torch.div, randn(4), randn(4))) == ["RECIPROCAL", "MUL"]
-
-
 def test_rounding():
     x = torch.cat([EDGES, torch.arange(-9, 9) / 2, tensor([0.5 - 2**-25, 2.0**23 + 1, -1e30])])
     check_float(lambda x: (x.round(), x.trunc(), x.frac(), x.sign()), x, rtol=0, atol=0)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from lowering import Value, concat, constant, legalize, operator, optimize, select, tidy
 from lowering.passes.rules import layout
 from lowering.passes.views import Step, applied, price, shortest
+from lowering.value import elementwise
 from quantizer.forms.fixed_point import requantized
 from tests.support import FP, INT, check_float, check_integer, operators
 from tosa_ref import DType, Executor, Graph, Target, const, make, placeholder
@@ -85,7 +86,12 @@ RULES = {
         "ABS NEGATE CONCAT SLICE",
         "NEGATE",
     ),
-    "neutral operands": (lambda x: abs(x * 1 + 0 - 0), "MUL ADD SUB ABS", "ABS"),
+    "neutral operands": (
+        lambda x: abs(elementwise("SUB", elementwise("ADD", x * 1, -0.0), 0)),
+        "MUL ADD SUB ABS",
+        "ABS",
+    ),
+    "adding zero is not neutral": (lambda x: elementwise("ADD", x, 0), "ADD", "ADD"),
     "clamps merge": (lambda x: x.clamp(0).clamp(-1, 2), "CLAMP CLAMP", "CLAMP"),
     "disjoint clamps": (lambda x: x.clamp(0, 1).clamp(2, 3), "CLAMP CLAMP", "CLAMP"),
     "negated condition": (

@@ -6,7 +6,7 @@ from lowering.bounds import Bounds
 from lowering.build import cast, folded, rebuilt, split_constant
 from lowering.composites import Composite
 from lowering.passes.rewrite import Pass, RuleSet
-from tosa_ref import DType, Node
+from tosa_ref import Array, DType, Node
 from tosa_ref.ir.operators import ELEMENTWISE, MOVEMENT, REDUCTIONS, Op
 
 rules = RuleSet()
@@ -22,14 +22,22 @@ def drop_neutral_operand(node: Node, _: Pass) -> Node | None:
     if (pair := split_constant(node)) is None or node.attrs.get("shift"):
         return None
     x, constant = pair
-    neutral = int(node.op in (Op.MUL, Op.LOGICAL_AND))
-    return x if x.type == node.type and (constant == neutral).all() else None
+    # Adding 0.0 turns -0.0 into 0.0, so the neutral float of a sum is -0.0.
+    neutral = 1.0 if node.op in (Op.MUL, Op.LOGICAL_AND) else -0.0
+    return x if x.type == node.type and _is_all(constant, neutral) else None
+
+
+def _is_all(constant: Array, number: float) -> bool:
+    """Whether each element is the number. Float zeros must have its sign too."""
+    if not (constant == number).all():
+        return False
+    return constant.dtype.kind in "biu" or bool((np.signbit(constant) == np.signbit(number)).all())
 
 
 @rules.on(Op.SUB)
 def drop_zero_subtrahend(node: Node, _: Pass) -> Node | None:
     x, other = node.inputs
-    return x if other.op == Op.CONST and x.type == node.type and not other.array.any() else None
+    return x if other.op == Op.CONST and x.type == node.type and _is_all(other.array, 0.0) else None
 
 
 @rules.on(Op.SELECT)
@@ -118,7 +126,9 @@ def _is_whole(node: Node, depth: int = 6) -> bool:
     if not node.dtype.is_float or (node.op == Op.CAST and not node.inputs[0].dtype.is_float):
         return True
     if node.op == Op.CONST:
-        return bool((node.array == np.rint(node.array)).all() and abs(node.array).max() < 1 << 31)
+        values = node.array
+        whole = (values == np.rint(values)).all() and abs(values).max() < 1 << 31
+        return bool(whole and not np.signbit(values[values == 0]).any())  # No integer is -0.0.
     return (
         depth > 0 and node.op in _KEEP_WHOLE and all(_is_whole(v, depth - 1) for v in node.inputs)
     )

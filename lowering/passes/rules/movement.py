@@ -148,7 +148,10 @@ def slice_at_the_source(node: Node, _: Pass) -> Node | None:
 @rules.on(Op.PAD)
 def merge_pads(node: Node, graph: Pass) -> Node | None:
     x = node.inputs[0]
-    if x.op != Op.PAD or not graph.sole(x) or x.attrs["pad_const"] != node.attrs["pad_const"]:
+    if x.op != Op.PAD or not graph.sole(x):
+        return None
+    inner, outer = x.attrs["pad_const"], node.attrs["pad_const"]
+    if inner != outer or math.copysign(1, inner) != math.copysign(1, outer):
         return None
     padding = [a + b for a, b in zip(x.attrs["padding"], node.attrs["padding"])]
     return rebuilt(node, x.inputs, padding=padding)

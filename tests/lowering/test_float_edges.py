@@ -1,0 +1,84 @@
+"""Subnormal divisors and the sign of zero: right in floats, and free in integers."""
+
+import math
+
+import pytest
+import torch
+from torch import randn, tensor
+from torch.nn import functional as F
+
+import tosakit
+from tests.support import FP, check_float, check_integer, counts, module_of, operators
+
+SIZES = tensor(
+    [0, 1e-45, 3e-42, 1e-39, 2e-38, 1e-20, 0.3, 41, 1e20, 1e38, 3e38, math.inf, math.nan]
+)
+A, B = torch.cartesian_prod(*[torch.cat([SIZES, -SIZES])] * 2).T.contiguous()
+ZEROS = tensor([-0.0, 0.0, 1.0])
+
+
+def check_quotients(function, *args, rtol=5e-7):
+    model = module_of(function)
+    program = tosakit.compile(model, tuple(map(torch.ones_like, args)), f"{FP}+bf16", whole=True)
+    torch.testing.assert_close(program(*args), model(*args), rtol=rtol, atol=3e-45, equal_nan=True)
+
+
+def test_division_by_tensors_of_every_size():
+    check_quotients(torch.div, A, B)
+    check_quotients(lambda a, b: torch.div(a, b, rounding_mode="trunc"), A, B)
+    check_quotients(torch.div, A.bfloat16(), B.bfloat16(), rtol=2**-7)
+    check_quotients(torch.div, A.half(), B.half(), rtol=2**-10)
+
+
+def test_division_by_constants_of_every_size():
+    check_quotients(lambda a: (a / B, a / 1e-40, a / -3e38, a / 2.0**-140), A)
+
+
+@pytest.mark.parametrize(
+    "function", [torch.floor_divide, torch.fmod, torch.remainder, torch.atan2, torch.hypot]
+)
+def test_operators_that_divide_take_subnormal_numbers(function):
+    check_quotients(function, tensor([7e-41, -5e-40, 3e-42]), tensor([2e-41, 3e-41, -1e-40]))
+
+
+def test_a_softmax_written_by_hand_takes_a_subnormal_sum():
+    check_float(lambda x: x.exp() / x.exp().sum(), tensor([-90.0, -91, -92]), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "divisor",
+    [
+        lambda b: 3.0,
+        lambda b: b + 1e-6,
+        lambda b: b.abs().sqrt(),
+        lambda b: b.clamp(min=1e-12).expand(2, 4),
+        lambda b: (b > -9).float().sum(),
+    ],
+)
+def test_a_safe_divisor_is_not_scaled(divisor):
+    found = counts(check_float(lambda a, b: a / divisor(b), randn(2, 4), randn(4)))
+    assert found["MUL"] == 1
+
+
+def test_integer_programs_pay_for_neither():
+    a, b = randn(4, 8), torch.rand(4, 8) + 1
+    plain = check_integer(lambda a, b: a * b.reciprocal(), a, b)
+    careful = check_integer(lambda a, b: (a + 0.0) / (torch.zeros(8) + b - -0.0), a, b)
+    assert operators(careful) == operators(plain)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_zeros_keep_pytorchs_signs(dtype):
+    def forward(x):
+        zero = torch.zeros(3, dtype=dtype)
+        sums = x + 0.0, x + -0.0, x + 0, zero + x, x + ZEROS.to(dtype), x.add(zero, alpha=-1)
+        differences = x - 0.0, x - -0.0, x - -zero, 0.0 - x
+        padded = F.pad(F.pad(x, (1, 0), value=-0.0), (0, 1))
+        return torch.cat([*sums, *differences, x * 1, x / 1, x[:, None].sum(1), padded])
+
+    x = ZEROS.to(dtype)
+    assert torch.equal(check_float(forward, x)(x).signbit(), forward(x).signbit())
+
+
+def test_an_operand_that_is_neutral_is_dropped():
+    assert operators(check_float(lambda x: ((x + -0.0) * 1 - 0.0).exp(), ZEROS)) == ["EXP"]
