@@ -25,7 +25,7 @@ class Target(tosa_ref.Target):
         if not isinstance(text, tosa_ref.Target) and "TOSA" not in str(text).upper()[:8]:
             return cls.parse(find_backend(str(text).strip(), **options))
         if options:
-            raise TargetError(f"{', '.join(options)}: only a device takes this, not {text}")
+            raise TargetError(f"{next(iter(options))} is for an NPU or another device, not {text}")
         return cls(**vars(tosa_ref.Target.parse(text)))
 
     @classmethod
