@@ -34,6 +34,7 @@ class Ranges:
     def __init__(self, graph: Graph, statistics: Statistics, assumed: Interval | None) -> None:
         self.summaries, self.patches = statistics.summaries, statistics.patches
         self._assumed = assumed
+        self.is_rehearsal = assumed is not None
         self._bounds = Bounds()
         self._unmasked = unmasked_intervals(graph)
         observed = {node for node, summary in self.summaries.items() if summary.masked}

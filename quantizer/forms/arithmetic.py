@@ -113,21 +113,23 @@ def multiply(builder: Builder, node: Node) -> Fixed:
             return replace(x, scale=x.scale * min(abs(factor), 1e38))
     if pair := split_constant(node):
         return _times_constant(
-            builder, _factor(builder, pair[0]), next(v for v in node.inputs if v is not pair[0])
+            builder,
+            _factor(builder, node, pair[0]),
+            next(v for v in node.inputs if v is not pair[0]),
         )
-    x, y = (_factor(builder, operand) for operand in node.inputs)
+    x, y = (_factor(builder, node, operand) for operand in node.inputs)
     if not x.dtype is y.dtype is DType.INT16:
         x, y = as_int32(x), as_int32(y)
     return Fixed(make(Op.MUL, x.node, y.node), x.scale * y.scale, 0, x.max_integer * y.max_integer)
 
 
-def _factor(builder: Builder, node: Node) -> Fixed:
+def _factor(builder: Builder, product: Node, node: Node) -> Fixed:
     """An operand of MUL, within 16 bits so that the product fits in 32."""
     x = builder.full_precision(node)
     return (
         x
         if np.ndim(x.scale) == 0 and x.max_integer <= _MAX_FACTOR
-        else builder.on_own_grid(node, 16)
+        else builder.narrowed(product, node, 16)
     )
 
 
@@ -164,7 +166,7 @@ def averaged(x: Fixed, axes: tuple[int, ...]) -> Fixed:
 
 @form(Op.ARGMAX)
 def argmax(builder: Builder, node: Node) -> Node:
-    x, axis = builder.full_precision(node.inputs[0]), node.attrs["axis"]
+    x, axis = builder.reducible(node, builder.full_precision(node.inputs[0])), node.attrs["axis"]
     if x.dtype is not DType.INT8 or np.ndim(x.scale):
         # ARGMAX takes int8. Once the maximum is subtracted, saturating to int8 adds no ties.
         x = on_grid(minus_maximum(x, axis), Grid(DType.INT8, as_int32(x).scale))

@@ -21,7 +21,7 @@ from quantizer.forms.fixed_point import (
 from quantizer.grids import Grid, Scale
 from quantizer.planning.plan import Plan
 from quantizer.weights.rounding import IntegerWeights
-from tosa_ref import DType, Node, const, originating
+from tosa_ref import DType, Node, const, make, objection, originating
 from tosa_ref.ir.operators import MOVEMENT, Op
 
 Form: TypeAlias = Callable[["Builder", Node], "Fixed | Node"]
@@ -142,6 +142,20 @@ class Builder:
                 raise Unsupported("a float that stays in float needs calibration to be quantized")
             grid = Grid.spanning(-value.max_real, value.max_real, bits)
         return self.on_exact_grid(node, grid)
+
+    def narrowed(self, reader: Node, x: Node, bits: int) -> Fixed:
+        """As `on_own_grid`, for an operand of an operator that takes only 8 or 16 bits."""
+        if x in self.plan.pins:
+            return self.on_exact_grid(x, self.plan.narrow_operand_grid(reader, x, bits))
+        return self.on_own_grid(x, bits)
+
+    def reducible(self, reader: Node, value: Fixed) -> Fixed:
+        """The first operand's value, narrowed if its pin is too wide for the device to reduce."""
+        x = reader.inputs[0]
+        if value.dtype is not DType.INT32 or x not in self.plan.pins:
+            return value
+        refused = objection(make(Op.REDUCE_MAX, value.node, axis=0), self.target)
+        return self.narrowed(reader, x, 16) if refused else value
 
     def aligned(self, operands: Sequence[Node | Fixed], mask_magnitude: float = 0) -> list[Fixed]:
         """The operands as int32 on one scale, at which their sum cannot overflow.

@@ -20,9 +20,11 @@ _ROWS_PER_CHUNK = 1024
 @form(*MOVEMENT, Op.MAX_POOL2D, Op.REDUCE_MAX, Op.REDUCE_MIN)
 def move(builder: Builder, node: Node) -> Fixed:
     x = builder.movable_operand(node)
+    if node.op in (Op.REDUCE_MAX, Op.REDUCE_MIN):
+        x = builder.reducible(node, x)
     if node.op == Op.MAX_POOL2D and not supports(builder.target, node.op, x.dtype):
-        x = builder.on_own_grid(
-            node.inputs[0], 16 if supports(builder.target, node.op, DType.INT16) else 8
+        x = builder.narrowed(
+            node, node.inputs[0], 16 if supports(builder.target, node.op, DType.INT16) else 8
         )
     return x.with_node(rebuilt(node, (x.node,)))
 
@@ -100,7 +102,7 @@ def _int8_embedding(builder: Builder, table: Node, indices: Node) -> Fixed:
 def resize(builder: Builder, node: Node) -> Fixed:
     x = builder.movable_operand(node)
     if not supports(builder.target, Op.RESIZE, x.dtype):
-        x = builder.on_own_grid(node.inputs[0], 8)
+        x = builder.narrowed(node, node.inputs[0], 8)
     attrs = {name: node.attrs[name] for name in ("scale", "offset", "border", "mode")}
     resized = make(Op.RESIZE, x.node, **attrs)
     if node.attrs["mode"] == "NEAREST":

@@ -47,7 +47,7 @@ _EPS_FACTOR_BITS = 20
 def softmax_terms(builder: Builder, softmax: Node, bits: int) -> tuple[list[Fixed], Fixed]:
     """Tensors of `bits` bits that sum to exp(x - max), and the reciprocal of each row's sum."""
     axis, policy = softmax.attrs["axis"], builder.policy
-    x = minus_maximum(builder.full_precision(softmax.inputs[0]), axis)
+    x = _shifted_logits(builder, softmax)
     unit = Grid.spanning(0, 1, bits)
     if bits == 16:
         exp = on_grid(_exponential(x, policy), unit)
@@ -65,6 +65,11 @@ def softmax_terms(builder: Builder, softmax: Node, bits: int) -> tuple[list[Fixe
     return terms, reciprocal(summed(exp, axis), _MIN_EXP_SUM, policy, precise=bits == 16)
 
 
+def _shifted_logits(builder: Builder, softmax: Node) -> Fixed:
+    logits = builder.reducible(softmax, builder.full_precision(softmax.inputs[0]))
+    return minus_maximum(logits, softmax.attrs["axis"])
+
+
 def _exponential(x: Fixed, policy: Policy) -> Fixed:
     x = on_grid(x, Grid.spanning(_LOWEST_EXP_INPUT_16, 0, 16))
     return as_int32(int16_lookup(x, np.exp, _EXP_TABLE_TOP, policy))
@@ -72,7 +77,7 @@ def _exponential(x: Fixed, policy: Policy) -> Fixed:
 
 @form(Composite.SOFTMAX)
 def softmax(builder: Builder, node: Node) -> Fixed:
-    x = minus_maximum(builder.full_precision(node.inputs[0]), node.attrs["axis"])
+    x = _shifted_logits(builder, node)
     exp = _exponential(x, builder.policy)
     total = summed(exp, node.attrs["axis"])
     if not node.attrs["log"]:

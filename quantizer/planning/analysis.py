@@ -6,17 +6,20 @@ from collections.abc import Mapping
 from lowering.bounds import magnitude
 from lowering.composites import Composite
 from lowering.passes.views import behind_views
+from lowering.registry import Unsupported
 from quantizer.calibration.ranges import Ranges
 from quantizer.forms.tables import relu_correction_grids, table_sqnr, without_flat_ends
 from quantizer.grids import Grid
 from quantizer.pins import keeps_grid, pin_behind
 from quantizer.policy import Policy
 from quantizer.precision import CalibrationError, Precision
-from tosa_ref import Graph, Node
+from tosa_ref import Graph, Node, supports
 from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, Op
 
 # Joined tensors whose ranges differ by more than this factor would share an 8-bit grid badly.
 _MAX_RANGE_RATIO = 8
+# These have integer forms for 16-bit operands on every target.
+_ALWAYS_TAKE_16_BITS = (Composite.FUNCTION, Composite.SOFTMAX, Op.MUL, Op.ARGMAX)
 
 
 class ForwardAnalysis:
@@ -60,11 +63,41 @@ class ForwardAnalysis:
     def required_grid(self, node: Node, bits: int, clip: bool = True) -> Grid:
         """As `own_grid`, for a tensor that cannot be quantized without one."""
         if (grid := self.own_grid(node, bits, clip)) is None:
-            name = node.name or next((origin.node for origin in node.origins), node.op)
             raise CalibrationError(
-                f"the model holds no scale for {name!r}: quantize it too, or pass calibration="
+                f"the model holds no scale for {_name(node)!r}: "
+                "quantize it too, or pass calibration="
             )
         return grid
+
+    def narrow_operand_grid(self, reader: Node, x: Node, bits: int, clip: bool = True) -> Grid:
+        """As `required_grid`, for an operand of an operator that takes only 8 or 16 bits.
+
+        A rehearsal refuses a pin that is too wide, so that the reader stays on the host. But
+        optimizing can put a pin right before a reader that was claimed, as by dropping `x * 1`.
+        That reader gets the calibrated grid which it would have had without the optimization.
+        """
+        pin = self.pins.get(x)
+        if pin is None or (problem := self._too_wide(reader, pin)) is None:
+            return self.required_grid(x, bits, clip)
+        if self.ranges.is_rehearsal:
+            raise Unsupported(problem)
+        if (grid := self.ranges.grid(x, bits, clip)) is None:
+            raise CalibrationError(f"{problem}: pass calibration= to rescale {_name(x)!r}")
+        return grid
+
+    def _too_wide(self, reader: Node, pin: Grid) -> str | None:
+        """Why an operator cannot read a pinned grid, if it cannot."""
+        if pin.bits > 16:
+            return "the model's scale for its input has 32 bits, and it takes at most 16"
+        if pin.bits == 8 or reader.op in _ALWAYS_TAKE_16_BITS:
+            return None
+        if reader.op in self.policy.only_8_bits:
+            return f"the device has no {reader.op} of int16 activations"
+        if self.precision[reader].weight_bits == 4 and reader.op in CONVOLUTIONS:
+            return "TOSA has 4-bit weights only with 8-bit activations"
+        if not supports(self.target, reader.op, pin.dtype):
+            return f"{reader.op} of int16 activations needs +int16"
+        return None
 
     def bits(self, node: Node) -> int:
         """The width of an operator's activations: the user's choice, or else the target's."""
@@ -109,6 +142,10 @@ class ForwardAnalysis:
             *without_flat_ends(chain, self.required_grid(x, 8, False).span, result), 8
         )
         return table_sqnr(chain, summary.sample, source, result) < self.policy.table_sqnr_bar
+
+
+def _name(node: Node) -> str:
+    return node.name or next((origin.node for origin in node.origins), node.op)
 
 
 def _keeps_channels(node: Node) -> bool:

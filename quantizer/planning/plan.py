@@ -172,11 +172,12 @@ class Plan(ForwardAnalysis):
         if node.op in CONVOLUTIONS and first:
             return self._conv_input_grid(node)
         if node.op in CONVOLUTIONS:
-            return self.required_grid(x, 8) if x is node.inputs[1] and x.op != Op.CONST else None
+            computed_weight = x is node.inputs[1] and x.op != Op.CONST
+            return self.narrow_operand_grid(node, x, 8) if computed_weight else None
         if node.op == Op.MATMUL and first and self.attention_softmax(node):
             return None
         if node.op in (Op.MATMUL, Op.AVG_POOL2D, Op.RESIZE):
-            return self.required_grid(x, self.bits(node))
+            return self.narrow_operand_grid(node, x, self.bits(node))
         if node.op == Composite.FUNCTION:
             return None if node in self.relu_corrections else self._table_input_grid(node)
         # A positive scalar factor only changes the scale, so the request passes through it.
@@ -200,7 +201,8 @@ class Plan(ForwardAnalysis):
 
     def _table_input_grid(self, node: Node) -> Grid:
         x, bits = node.inputs[0], 16 if node in self.interpolated else 8
-        source, summary = self.required_grid(x, bits, clip=False), self.ranges.summary(x)
+        source = self.narrow_operand_grid(node, x, bits, clip=False)
+        summary = self.ranges.summary(x)
         result = self.table_output_grid(node)
         if x in self.pins or result is None or (summary and summary.all_integers):
             return source
@@ -216,7 +218,7 @@ class Plan(ForwardAnalysis):
             or summary.all_integers
             or conv.inputs[1].op != Op.CONST
         ):
-            return self.required_grid(x, bits)
+            return self.narrow_operand_grid(conv, x, bits)
         if (x, choice) in self._conv_grids:
             return self._conv_grids[x, choice]
         convs = [v for v in users[x] if v.op in CONVOLUTIONS and v.inputs[1].op == Op.CONST]
