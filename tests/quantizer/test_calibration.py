@@ -14,7 +14,8 @@ from quantizer.calibration import ranges
 from quantizer.planning import balancing
 from quantizer.weights import rounding
 from tests.support import BI, INT, INT16, U55, check_integer, check_with_arm, eager, sqnr
-from tosakit import CalibrationError, Precision
+from tosakit import CalibrationError, Precision, pipeline
+from tosakit.compiling.compilation import Compilation
 
 
 def mlp():
@@ -74,7 +75,8 @@ def test_data_streams():
             alive.add(batch := randn(4, 16))
             yield (batch,)
 
-    assert len(compiled(batches()).partition.calibration.samples[0]) == 4
+    job = Compilation(torch.export.export(mlp(), (X,)), tosakit.Target.parse(INT), batches())
+    assert len(pipeline.run(job).parts[0].samples) == 4
 
 
 def held_out_sqnr(model, draw):
