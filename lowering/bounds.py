@@ -9,18 +9,21 @@ from tosa_ref import DType, Node
 from tosa_ref.ir.operators import MOVEMENT, Op
 
 Interval: TypeAlias = tuple[float, float]
-_ANY = (-math.inf, math.inf)
+_UNBOUNDED = (-math.inf, math.inf)
+_WIDEST_INTEGER_BITS = 64
 
 
 def magnitude(interval: Interval) -> float:
+    """The largest absolute value in an interval."""
     return max(-interval[0], interval[1])
 
 
 def hull(*intervals: Interval) -> Interval:
+    """The smallest interval that contains all of these."""
     return min(low for low, _ in intervals), max(high for _, high in intervals)
 
 
-def _around(size: float) -> Interval:
+def _symmetric(size: float) -> Interval:
     return -size, size
 
 
@@ -29,7 +32,7 @@ def _product(a: Interval, b: Interval) -> Interval:
     return min(corners), max(corners)
 
 
-def _length(node: Node) -> int:
+def _axis_length(node: Node) -> int:
     return int(node.inputs[0].shape[node.attrs["axis"]])
 
 
@@ -38,7 +41,7 @@ def _clamp(node: Node, x: Interval) -> Interval:
     return low, high
 
 
-def _outward(_: Node, x: Interval) -> Interval:
+def _rounded_outward(_: Node, x: Interval) -> Interval:
     return (math.floor(x[0]), math.ceil(x[1])) if math.isfinite(magnitude(x)) else x
 
 
@@ -55,13 +58,13 @@ def _bitwise_and(node: Node, *operands: Interval) -> Interval:
 
 def _quotient(node: Node, a: Interval, b: Interval) -> Interval:
     if b[0] < 1:
-        return _around(magnitude(a))
-    return _outward(node, _product(a, (1 / b[1], 1 / b[0])))
+        return _symmetric(magnitude(a))
+    return _rounded_outward(node, _product(a, (1 / b[1], 1 / b[0])))
 
 
-def _power(node: Node, x: Interval) -> Interval:
-    bits = _length(node) * math.log2(max(magnitude(x), 1))
-    return _around(2**bits) if bits < 64 else _ANY
+def _reduced_product(node: Node, x: Interval) -> Interval:
+    bits = _axis_length(node) * math.log2(max(magnitude(x), 1))
+    return _symmetric(2**bits) if bits < _WIDEST_INTEGER_BITS else _UNBOUNDED
 
 
 _FROM_OPERANDS: dict[str, Callable[..., Interval]] = {
@@ -69,7 +72,7 @@ _FROM_OPERANDS: dict[str, Callable[..., Interval]] = {
         (*MOVEMENT, Op.CONCAT, Op.REDUCE_MAX, Op.REDUCE_MIN, Op.MAX_POOL2D, Composite.MEAN),
         lambda _, *operands: hull(*operands),
     ),
-    **dict.fromkeys((Op.CAST, Op.FLOOR, Op.CEIL), _outward),
+    **dict.fromkeys((Op.CAST, Op.FLOOR, Op.CEIL), _rounded_outward),
     **dict.fromkeys((Op.BITWISE_OR, Op.BITWISE_XOR), _bitwise),
     Composite.CORRECTED: lambda _, precise, simple: hull(precise, simple),
     Op.BITWISE_AND: _bitwise_and,
@@ -79,7 +82,9 @@ _FROM_OPERANDS: dict[str, Callable[..., Interval]] = {
     Op.MUL: lambda _, a, b: _product(a, b),
     Op.INTDIV: _quotient,
     Op.ARITHMETIC_RIGHT_SHIFT: lambda _, a, b: hull(a, (0, 0)),
-    Op.LOGICAL_LEFT_SHIFT: lambda _, a, b: _product(a, (1, 2 ** min(max(b[1], 0), 64))),
+    Op.LOGICAL_LEFT_SHIFT: lambda _, a, b: _product(
+        a, (1, 2 ** min(max(b[1], 0), _WIDEST_INTEGER_BITS))
+    ),
     Op.MAXIMUM: lambda _, a, b: (max(a[0], b[0]), max(a[1], b[1])),
     Op.MINIMUM: lambda _, a, b: (min(a[0], b[0]), min(a[1], b[1])),
     Op.NEGATE: lambda _, x: (-x[1], -x[0]),
@@ -89,8 +94,8 @@ _FROM_OPERANDS: dict[str, Callable[..., Interval]] = {
     Op.PAD: lambda node, x: hull(x, (node.attrs["pad_const"],) * 2),
     Op.GATHER: lambda _, values, indices: values,
     Op.SCATTER: lambda _, values, indices, updates: hull(values, updates),
-    Op.REDUCE_SUM: lambda node, x: _product(x, (_length(node),) * 2),
-    Op.REDUCE_PRODUCT: _power,
+    Op.REDUCE_SUM: lambda node, x: _product(x, (_axis_length(node),) * 2),
+    Op.REDUCE_PRODUCT: _reduced_product,
     Op.MATMUL: lambda node, a, b: _product(_product(a, b), (node.inputs[0].shape[2],) * 2),
 }
 
@@ -99,13 +104,13 @@ def _branch_result(node: Node) -> Interval:
     attrs = node.inputs[0].attrs
     graphs = [attrs[key] for key in ("then_graph", "else_graph", "body_graph") if key in attrs]
     ends = [Bounds()[graph.outputs[node.attrs["index"]]] for graph in graphs]
-    return hull(*ends) if ends else _ANY
+    return hull(*ends) if ends else _UNBOUNDED
 
 
-_OWN: dict[str, Callable[[Node], Interval]] = {
-    Op.INPUT: lambda node: node.attrs.get("bounds", _ANY),
+_FROM_THE_NODE_ALONE: dict[str, Callable[[Node], Interval]] = {
+    Op.INPUT: lambda node: node.attrs.get("bounds", _UNBOUNDED),
     Op.CONST: lambda node: (float(node.array.min()), float(node.array.max())),
-    Op.ARGMAX: lambda node: (0, _length(node) - 1),
+    Op.ARGMAX: lambda node: (0, _axis_length(node) - 1),
     Composite.QUANTIZE: lambda node: (node.attrs["low"], node.attrs["high"]),
     Op.SIGMOID: lambda _: (0, 1),
     **dict.fromkeys((Op.TANH, Op.ERF, Op.SIN, Op.COS), lambda _: (-1, 1)),
@@ -116,14 +121,14 @@ _OWN: dict[str, Callable[[Node], Interval]] = {
 class Bounds:
     """Each node's interval, computed when asked for.
 
-    An input's is its `bounds` attribute. That is only an assumption, which may be widened later,
-    so what chooses a formula by an interval must not be `trusting`.
+    With `trust_inputs`, an input's interval is its `bounds` attribute. That is an assumption which
+    may be widened later, so code that chooses a formula by an interval must not rely on it.
     """
 
     def __init__(
-        self, assumed: Mapping[Node, Interval] | None = None, trusting: bool = True
+        self, assumed: Mapping[Node, Interval] | None = None, trust_inputs: bool = True
     ) -> None:
-        self._known, self._trusting = dict(assumed or {}), trusting
+        self._known, self._trust_inputs = dict(assumed or {}), trust_inputs
 
     def __getitem__(self, root: Node) -> Interval:
         known, stack = self._known, [root]
@@ -133,30 +138,33 @@ class Bounds:
                 stack.pop()
             elif node.dtype is DType.BOOL:
                 known[node] = (0, 1)
-            elif node.op == Op.INPUT and not self._trusting:
-                known[node] = _in_type(node, _ANY)
+            elif node.op == Op.INPUT and not self._trust_inputs:
+                known[node] = _within_type(node, _UNBOUNDED)
             elif node.op not in _FROM_OPERANDS:
-                known[node] = _in_type(node, _OWN[node.op](node) if node.op in _OWN else _ANY)
+                known[node] = _within_type(
+                    node,
+                    _FROM_THE_NODE_ALONE[node.op](node)
+                    if node.op in _FROM_THE_NODE_ALONE
+                    else _UNBOUNDED,
+                )
             elif missing := [operand for operand in node.inputs if operand not in known]:
                 stack.extend(missing)
             else:
                 operands = [known[operand] for operand in node.inputs]
                 interval = self._of_division(node) or _FROM_OPERANDS[node.op](node, *operands)
-                known[node] = _in_type(node, interval)
+                known[node] = _within_type(node, interval)
         return known[root]
 
     def _of_division(self, node: Node) -> Interval | None:
-        """`a / b * b` lies between zero and `a`, and what it leaves of `a` is smaller than `b`."""
+        """In integers, `a / b * b` is between zero and `a`, and the remainder is below `b`."""
         if operands := _rounded_multiple(node):
             return hull(self._known[operands[0]], (0, 0))
         operands = _rounded_multiple(node.inputs[1]) if node.op == Op.SUB else None
         if not operands or operands[0] is not node.inputs[0]:
             return None
-        (low, high), most = (
-            self._known[operands[0]],
-            max(magnitude(self._known[operands[1]]) - 1, 0),
-        )
-        return max(min(low, 0), -most), min(max(high, 0), most)
+        (low, high), divisor = (self._known[operand] for operand in operands)
+        largest_remainder = max(magnitude(divisor) - 1, 0)
+        return max(min(low, 0), -largest_remainder), min(max(high, 0), largest_remainder)
 
 
 def _rounded_multiple(node: Node) -> tuple[Node, ...] | None:
@@ -167,7 +175,7 @@ def _rounded_multiple(node: Node) -> tuple[Node, ...] | None:
     return operands if operands[1] is node.inputs[1] else None
 
 
-def _in_type(node: Node, interval: Interval) -> Interval:
+def _within_type(node: Node, interval: Interval) -> Interval:
     """The interval, or the whole of the type where the value may have wrapped or is NaN."""
-    low, high = node.dtype.limits if node.dtype.is_int else _ANY
+    low, high = node.dtype.limits if node.dtype.is_int else _UNBOUNDED
     return interval if low <= interval[0] <= interval[1] <= high else (low, high)

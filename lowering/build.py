@@ -1,5 +1,6 @@
 """Building nodes, with constants folded on the way."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,13 @@ _FOLDABLE = (
     | {Op.CONCAT, Op.PAD, Op.GATHER, Op.SCATTER, Op.MATMUL, Op.ARGMAX}
 )
 
-_FREE_ELEMENTS = 1 << 16
+# A constant of up to this size is stored, however small the constants that it is made from.
+_ALWAYS_STORED_ELEMENTS = 1 << 16
 
 
 def bloats(result_size: int, operand_size: int) -> bool:
     """Whether storing a result would take far more room than storing what it is made from."""
-    return result_size > max(_FREE_ELEMENTS, 2 * operand_size)
+    return result_size > max(_ALWAYS_STORED_ELEMENTS, 2 * operand_size)
 
 
 def quantized_const(values: Array, dtype: DType, scales: Array | None) -> Node:
@@ -45,8 +47,8 @@ def folded(node: Node) -> Node | None:
     arrays = [operand.array for operand in node.inputs]
     if node.op in MOVEMENT and (scales := own_scales(node.inputs[0])) is not None:
         return quantized_const(evaluate(node, *arrays), node.dtype, evaluate(node, scales))
-    # Views keep weights uncopied, and tied weights recognizable.
-    if node.op == Op.TILE and all(n in (1, full) for n, full in zip(arrays[0].shape, node.shape)):
+    # NumPy views do not copy a weight, and tied weights can still be recognized by their address.
+    if is_broadcast(node):
         return const(np.broadcast_to(arrays[0], node.shape), node.dtype)
     if node.op == Op.TRANSPOSE:
         return const(arrays[0].transpose(node.attrs["perms"]), node.dtype)
@@ -59,6 +61,7 @@ def folded(node: Node) -> Node | None:
 
 
 def build(op: str, *inputs: Node, **attrs: Any) -> Node:
+    """A new node, or the constant that it computes."""
     node = make(op, *inputs, **attrs)
     return folded(node) or node
 
@@ -89,7 +92,22 @@ def scalar(value: float, dtype: DType, rank: int) -> Node:
         return const(np.full((1,) * rank, value, dtype.numpy), dtype)
 
 
+def behind(node: Node, ops: Collection[str]) -> Node:
+    """The tensor that a chain of these operators starts from."""
+    while node.op in ops:
+        node = node.inputs[0]
+    return node
+
+
+def is_broadcast(node: Node) -> bool:
+    """Whether a node is a TILE that repeats only axes of length one."""
+    return node.op == Op.TILE and all(
+        have in (1, want) for have, want in zip(node.inputs[0].shape, node.shape)
+    )
+
+
 def inverse(perms: tuple[int, ...]) -> tuple[int, ...]:
+    """The permutation that undoes this one."""
     return tuple(perms.index(axis) for axis in range(len(perms)))
 
 

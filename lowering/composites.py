@@ -18,7 +18,7 @@ Expansion = TypeVar("Expansion", bound=Callable[..., Any])
 class Composite(OperatorName):
     MEAN = auto()
     NORM = auto()
-    """Unit mean square over some axes, and zero mean too if `center` is set."""
+    """Normalizes some axes to a mean square of one, after subtracting the mean if `center`."""
     SOFTMAX = auto()
     QUANTIZE = auto()
     """The integers of a float, by a scale and zero point that the model brings."""

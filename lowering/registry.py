@@ -36,7 +36,7 @@ class Call:
     shape: tuple[int, ...]
     """The shape of the first result."""
     wanted: frozenset[int]
-    """Which of several results are read. The others may be returned as None."""
+    """The positions of the results that the model reads. The others may be returned as None."""
     bounds: "Bounds"
     """The range of each node, whatever the inputs hold."""
 

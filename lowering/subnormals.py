@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from lowering.build import unbroadcast
+from lowering.build import behind, unbroadcast
 from tosa_ref import DType, Node
 from tosa_ref.ir.operators import MOVEMENT, Op
 
-SMALLEST_NORMAL = {DType.FP32: 2.0**-126, DType.BF16: 2.0**-126, DType.FP16: 2.0**-14}
+_SMALLEST_NORMAL = {DType.FP32: 2.0**-126, DType.BF16: 2.0**-126, DType.FP16: 2.0**-14}
 # A sum with a constant this large is zero or at least half of its last bit, which is normal.
 _SMALLEST_SHIFT = 2.0**-100
 
@@ -16,7 +16,7 @@ def is_safe_divisor(node: Node) -> bool:
 
     A constant must also have a reciprocal that is not subnormal.
     """
-    node, smallest = _behind(node, MOVEMENT), SMALLEST_NORMAL[node.dtype]
+    node, smallest = behind(node, MOVEMENT), _SMALLEST_NORMAL[node.dtype]
     if node.op == Op.CONST:
         sizes = abs(unbroadcast(node.array).astype(np.float32))
         extreme = (sizes < smallest) | (sizes > 1 / smallest)
@@ -36,11 +36,5 @@ def is_safe_divisor(node: Node) -> bool:
         case Op.ADD | Op.SUB:
             return any((abs(constant) >= _SMALLEST_SHIFT).all() for constant in constants)
     # Integers and fp16 values are far from fp32's subnormals, and so are their sums.
-    source = _behind(node, MOVEMENT | {Op.REDUCE_SUM})
+    source = behind(node, MOVEMENT | {Op.REDUCE_SUM})
     return source.op == Op.CAST and source.inputs[0].dtype is not DType.BF16
-
-
-def _behind(node: Node, ops: frozenset[str]) -> Node:
-    while node.op in ops:
-        node = node.inputs[0]
-    return node

@@ -16,7 +16,7 @@ from lowering.subnormals import is_safe_divisor
 from tosa_ref import Array, DType, Node, const
 from tosa_ref.ir.operators import MOVEMENT, Op
 
-_MAX_CONCAT = 64  # The longest list of tensors at level 8K.
+_MAX_CONCAT_OPERANDS = 64  # The longest list of tensors at level 8K.
 _DIVISOR_RANGE = 2.0**64  # The square root of fp32's range.
 
 
@@ -56,6 +56,7 @@ class Value:
         raise TypeError("a Value has no truth value when compiling: use select()")
 
     def axis(self, dim: int) -> int:
+        """The axis that a PyTorch `dim` names. A negative one counts from the end."""
         return dim % max(self.rank, 1)
 
     def apply(self, op: str, **attrs: Any) -> Value:
@@ -75,6 +76,7 @@ class Value:
         return Value(build.reshape(self.node, tuple(inferred if n == -1 else n for n in shape)))
 
     def with_rank(self, rank: int) -> Value:
+        """With axes of length one in front, up to this rank."""
         return self.reshape(*[1] * (rank - self.rank), *self.shape)
 
     def unsqueeze(self, dim: int) -> Value:
@@ -126,6 +128,7 @@ class Value:
         return steps.narrow(2, phase, 1).reshape(*self.shape_with(axis, count))
 
     def shape_with(self, dim: int, length: int) -> tuple[int, ...]:
+        """The shape with another length on one axis."""
         return tuple(length if i == self.axis(dim) else n for i, n in enumerate(self.shape))
 
     def pad(self, amounts: Sequence[tuple[int, int]], fill: float = 0) -> Value:
@@ -155,8 +158,8 @@ class Value:
         return self.reduce(Op.REDUCE_SUM, axes)
 
     def mean(self, *axes: int) -> Value:
-        long = {self.axis(dim) for dim in axes if self.rank and self.shape[dim] > 1}
-        return self.apply(Composite.MEAN, axes=tuple(sorted(long))) if long else self
+        reduced = {self.axis(dim) for dim in axes if self.rank and self.shape[dim] > 1}
+        return self.apply(Composite.MEAN, axes=tuple(sorted(reduced))) if reduced else self
 
     def clamp(self, low: float = -math.inf, high: float = math.inf) -> Value:
         if not self.dtype.is_float:
@@ -219,20 +222,20 @@ class Value:
     def __le__(self, other: Operand) -> Value:
         return elementwise(Op.GREATER_EQUAL, other, self)
 
-    def _bits(self, op: str, *others: Operand) -> Value:
+    def _logical_or_bitwise(self, op: str, *others: Operand) -> Value:
         return elementwise(f"{'LOGICAL' if self.dtype is DType.BOOL else 'BITWISE'}_{op}", *others)
 
     def __and__(self, other: Operand) -> Value:
-        return self._bits("AND", self, other)
+        return self._logical_or_bitwise("AND", self, other)
 
     def __or__(self, other: Operand) -> Value:
-        return self._bits("OR", self, other)
+        return self._logical_or_bitwise("OR", self, other)
 
     def __xor__(self, other: Operand) -> Value:
-        return self._bits("XOR", self, other)
+        return self._logical_or_bitwise("XOR", self, other)
 
     def __invert__(self) -> Value:
-        return self._bits("NOT", self)
+        return self._logical_or_bitwise("NOT", self)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -255,34 +258,35 @@ def zeros(length: int, dtype: DType) -> Value:
 
 
 def operator(op: str, *operands: Value, **attrs: Any) -> Value:
-    """Any TOSA operator or composite, on operands that are already as it wants them."""
+    """Any TOSA operator or composite. The operands are neither broadcast nor cast."""
     if any(operand.size == 0 for operand in operands):
         raise Unsupported("TOSA has no empty tensors")
     return Value(build.build(op, *(operand.node for operand in operands), **attrs))
 
 
-def like(operand: Operand, model: Value) -> Value:
-    """A number as a constant of the model's type. A value stays as it is."""
+def like(operand: Operand, other: Value) -> Value:
+    """A number as a constant of the other value's type. A value stays as it is."""
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, complex):
         raise Unsupported("TOSA has no complex numbers")
-    if model.dtype.is_int:
-        low, high = model.dtype.limits
+    if other.dtype.is_int:
+        low, high = other.dtype.limits
         if not low <= operand <= high or operand != int(operand):
-            raise Unsupported(f"{operand} is not an {model.dtype}")
-    return full((), operand, model.dtype)
+            raise Unsupported(f"{operand} is not an {other.dtype}")
+    return full((), operand, other.dtype)
 
 
 def aligned(operands: Sequence[Value]) -> list[Value]:
+    """The operands at one rank, which TOSA needs in order to broadcast them."""
     rank = max(operand.rank for operand in operands)
     return [operand.with_rank(rank) for operand in operands]
 
 
 def elementwise(op: str, *operands: Operand, **attrs: Any) -> Value:
     """A TOSA operator on operands that broadcast as in PyTorch."""
-    model = next(operand for operand in operands if isinstance(operand, Value))
-    return operator(op, *aligned([like(operand, model) for operand in operands]), **attrs)
+    tensor = next(operand for operand in operands if isinstance(operand, Value))
+    return operator(op, *aligned([like(operand, tensor) for operand in operands]), **attrs)
 
 
 def maximum(a: Operand, b: Operand) -> Value:
@@ -295,9 +299,9 @@ def minimum(a: Operand, b: Operand) -> Value:
 
 def select(condition: Value, a: Operand, b: Operand, dtype: DType = DType.FP32) -> Value:
     """`a` where the condition holds, else `b`. Two Python numbers take `dtype`."""
-    model = next((x for x in (a, b) if isinstance(x, Value)), None)
-    model = full((), 0, dtype) if model is None else model
-    return operator(Op.SELECT, *aligned([condition, like(a, model), like(b, model)]))
+    tensor = next((x for x in (a, b) if isinstance(x, Value)), None)
+    tensor = full((), 0, dtype) if tensor is None else tensor
+    return operator(Op.SELECT, *aligned([condition, like(a, tensor), like(b, tensor)]))
 
 
 def corrected(precise: Value, simple: Value) -> Value:
@@ -319,9 +323,7 @@ def scaled_for_division(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def _is_zero(x: Value) -> bool:
-    node = x.node
-    while node.op in MOVEMENT:
-        node = node.inputs[0]
+    node = build.behind(x.node, MOVEMENT)
     return node.op == Op.CONST and not build.unbroadcast(node.array).any()
 
 
@@ -338,8 +340,9 @@ def _unless_zero(result: Value, x: Value, term: Value) -> Value:
 def concat(values: Sequence[Value], dim: int) -> Value:
     parts = [value for value in values if value.size]
     axis = parts[0].axis(dim)
-    while len(parts) > _MAX_CONCAT:
+    while len(parts) > _MAX_CONCAT_OPERANDS:
         parts = [
-            concat(parts[i : i + _MAX_CONCAT], axis) for i in range(0, len(parts), _MAX_CONCAT)
+            concat(parts[i : i + _MAX_CONCAT_OPERANDS], axis)
+            for i in range(0, len(parts), _MAX_CONCAT_OPERANDS)
         ]
     return parts[0] if len(parts) == 1 else operator(Op.CONCAT, *parts, axis=axis)

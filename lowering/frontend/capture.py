@@ -49,10 +49,12 @@ def capture(
 
     results = program.graph.output_node().args[0]
     assert isinstance(results, Sequence)
-    outputs, written = [], {}
+    outputs, written_input_values, written_buffer_values = [], {}, {}
     for result, spec in zip(results, program.graph_signature.output_specs):
-        if spec.kind.name.endswith("MUTATION"):
-            written[spec.kind is OutputKind.USER_INPUT_MUTATION, spec.target] = result
+        if spec.kind is OutputKind.USER_INPUT_MUTATION:
+            written_input_values[spec.target] = result
+        elif spec.kind.name.endswith("MUTATION"):
+            written_buffer_values[spec.target] = result
         elif spec.kind is not OutputKind.TOKEN:
             outputs.append(result)
 
@@ -79,16 +81,16 @@ def capture(
     for node, slot in slots:
         value = node.meta.get("val")
         if slot.kind is InputKind.USER_INPUT and isinstance(value, torch.Tensor):
-            if (True, node.name) in written:
+            if node.name in written_input_values:
                 written_inputs.append(len(new))
-                input_updates.append(written[True, node.name])
+                input_updates.append(written_input_values[node.name])
             inputs.append(TensorSpec(node.name, tuple(value.shape), value.dtype))
             add(node)
     inputs = _with_fixed_arguments(inputs, slots, new)
     for node, slot in slots:
-        if (False, slot.target) in written:
+        if slot.target in written_buffer_values:
             state[str(slot.target)] = stored[slot.target].detach().clone()
-            updates.append(written[False, slot.target])
+            updates.append(written_buffer_values[slot.target])
             add(node)
     for node, slot in slots:
         if node not in new:

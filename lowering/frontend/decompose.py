@@ -19,15 +19,15 @@ from lowering.frontend.torch_private import (
 from lowering.registry import Unsupported
 
 
-class Slot(NamedTuple):
-    """A tensor argument, by its type alone."""
+class TensorSlot(NamedTuple):
+    """Stands for a tensor argument, of which only the shape and dtype matter."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
 def decomposed(operator: Any, leaves: list[Any], spec: pytree.TreeSpec) -> fx.GraphModule:
-    """One level of decomposition, as a functional graph that takes the `Slot`s among the leaves."""
+    """One level of decomposition, as a functional graph with an input for each `TensorSlot`."""
     # The types keep 1, 1.0 and True apart in the cache.
     result = _trace(operator, tuple(leaves), tuple(map(type, leaves)), spec)
     if isinstance(result, str):
@@ -39,6 +39,7 @@ def decomposed(operator: Any, leaves: list[Any], spec: pytree.TreeSpec) -> fx.Gr
 def _trace(
     operator: Any, leaves: tuple[Any, ...], _: tuple[type, ...], spec: pytree.TreeSpec
 ) -> fx.GraphModule | str:
+    """The decomposition, or the reason that there is none, so that failures are cached too."""
     missing = f"{operator} has no lowering"
     if not isinstance(operator, OpOverload):
         return missing
@@ -48,7 +49,9 @@ def _trace(
 
     def call(*tensors: torch.Tensor) -> Any:
         given = iter(tensors)
-        args, kwargs = spec.unflatten([next(given) if isinstance(v, Slot) else v for v in leaves])
+        args, kwargs = spec.unflatten(
+            [next(given) if isinstance(v, TensorSlot) else v for v in leaves]
+        )
         result = (operator.decompose if composite else all_decompositions()[operator])(
             *args, **kwargs
         )
@@ -57,7 +60,9 @@ def _trace(
 
     try:
         with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), torch.no_grad():
-            tensors = [torch.empty(v.shape, dtype=v.dtype) for v in leaves if isinstance(v, Slot)]
+            tensors = [
+                torch.empty(v.shape, dtype=v.dtype) for v in leaves if isinstance(v, TensorSlot)
+            ]
             module: fx.GraphModule = make_fx(call)(*tensors)
             if any(mutates(node.target) for node in module.graph.nodes):
                 module = make_fx(torch.func.functionalize(module))(*tensors)

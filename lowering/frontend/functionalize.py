@@ -39,6 +39,7 @@ def without_pytree_warnings() -> warnings.catch_warnings:
 
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:
+    """The program without in-place operators, by PyTorch's own slower, general method."""
     with TRACING, without_pytree_warnings():
         program = with_explicit_aliases(program, _written(program.graph))
         result: ExportedProgram = program.run_decompositions({})
@@ -82,23 +83,24 @@ def _renames(graph: fx.Graph) -> dict[fx.Node, Any] | None:
             seen_later = (
                 position[user] > position[node] for v in (source, *aliases) for user in v.users
             )
-            private = source.op == "call_function" and all(alias in renames for alias in aliases)
-            if not private or any(seen_later) or (plain := _out_of_place(node)) is None:
+            is_unshared = source.op == "call_function" and all(
+                alias in renames for alias in aliases
+            )
+            if not is_unshared or any(seen_later) or (out_of_place := _out_of_place(node)) is None:
                 return None
-            renames[node] = plain
+            renames[node] = out_of_place
         sharing[storage_of(node)].append(node)
     return renames
 
 
 def _out_of_place(node: fx.Node) -> Any:
-    """The twin of a pointwise float operator, whose result has the same type."""
+    """The out-of-place form of a pointwise float operator, if its result has the same type."""
     target: Any = node.target
     name = target.overloadpacket.__name__
-    plain = getattr(getattr(aten, name[:-1], None), overload_name(target), None)
-    if target.namespace != "aten" or not name.endswith("_") or plain is None:
+    out_of_place = getattr(getattr(aten, name[:-1], None), overload_name(target), None)
+    if target.namespace != "aten" or not name.endswith("_") or out_of_place is None:
         return None
     dtype = node.meta["val"].dtype
     alike = all(getattr(v.meta["val"], "dtype", None) == dtype for v in node.all_input_nodes)
-    return (
-        plain if alike and dtype.is_floating_point and torch.Tag.pointwise in plain.tags else None
-    )
+    is_pointwise = torch.Tag.pointwise in out_of_place.tags
+    return out_of_place if alike and dtype.is_floating_point and is_pointwise else None

@@ -16,7 +16,7 @@ from torch import fx
 import lowering.registry as registry
 from lowering.bounds import Bounds
 from lowering.build import bloats
-from lowering.frontend.decompose import Slot, decomposed
+from lowering.frontend.decompose import TensorSlot, decomposed
 from lowering.frontend.tensors import constant_value, ir_type
 from lowering.frontend.torch_private import OpOverload, has_kernel, mutates, pytree, schema_of
 from lowering.frontend.weight_scales import WeightScales
@@ -31,7 +31,7 @@ UNINITIALIZED = frozenset(
     | {aten.new_empty, aten.new_empty_strided}
 )
 _NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)
-_UNFOLDED = object()
+_NOT_FOLDED = object()  # None will not do, since an operator may return it.
 _METADATA_CHECK = aten._assert_tensor_metadata.default
 
 
@@ -54,10 +54,11 @@ class Importer:
         self.target = target
         self._weight_scales = WeightScales()
         self.bounds = Bounds()
-        self._certain = Bounds(trusting=False)
+        self._proven_bounds = Bounds(trust_inputs=False)
         self._depth = 0
 
     def value(self, operand: Any) -> Any:
+        """An operand as lowerings take it: a tensor is a `Value`, and a graph a `Subgraph`."""
         if isinstance(operand, torch.Tensor):
             return constant_value(operand, self._weight_scales.of(operand))
         return Subgraph(operand, self) if isinstance(operand, fx.GraphModule) else operand
@@ -75,17 +76,23 @@ class Importer:
             return torch.empty(result.shape, dtype=result.dtype)
         operands = pytree.tree_leaves([known(operand) for operand in node.all_input_nodes])
         foldable = not any(isinstance(v, Value) for v in operands) and not _is_random(node)
-        if foldable and (folded := _fold(node, args, kwargs, operands)) is not _UNFOLDED:
-            self._weight_scales.note(node, args, folded, lambda other: _run(node, other, kwargs))
+        if (
+            foldable
+            and (folded := _fold_unless_too_large(node, args, kwargs, operands)) is not _NOT_FOLDED
+        ):
+            self._weight_scales.note(
+                node, args, folded, lambda other: _run_eagerly(node, other, kwargs)
+            )
             return folded
         try:
             return self._lower(node, args, kwargs)
         except Unsupported:
             if foldable:
-                return _run(node, args, kwargs)
+                return _run_eagerly(node, args, kwargs)
             raise
 
     def inline(self, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
+        """Convert every node of a decomposition or a subgraph, and return its results."""
         if self._depth == _MAX_DECOMPOSITION_DEPTH:
             raise Unsupported("its subgraphs nest too deeply")
         known = dict(zip(module.graph.find_nodes(op="placeholder"), operands))
@@ -104,7 +111,7 @@ class Importer:
         expected: Any = node.meta.get("val")
         several = isinstance(expected, tuple | list)
         specs = list(expected) if several else [expected]
-        wanted = _wanted(node, len(specs)) if several else frozenset({0})
+        wanted = _results_read(node, len(specs)) if several else frozenset({0})
         lowering = registry.find(node.target)
         if _is_random(node) and lowering is None:
             raise Unsupported("TOSA has no random numbers")
@@ -113,7 +120,7 @@ class Importer:
             first = specs[0] if specs and isinstance(specs[0], torch.Tensor) else None
             dtype = None if first is None else ir_type(first.dtype)
             shape = () if first is None else tuple(first.shape)
-            call = Call(node, self.target, dtype, shape, wanted, self._certain)
+            call = Call(node, self.target, dtype, shape, wanted, self._proven_bounds)
             result = self._apply(lowering, call, args, kwargs)
         if result is NotImplemented:
             result = self._decompose(node, args, kwargs)
@@ -129,7 +136,7 @@ class Importer:
         if lowering.promote:
             torch_type = _common_type(call.node)
             if torch_type in _NARROW_INTEGERS:
-                self._require_within(pytree.tree_leaves(args), torch_type, "an operand")
+                self._require_no_wraparound(pytree.tree_leaves(args), torch_type, "an operand")
             common = ir_type(torch_type)
             args, kwargs = fx.node.map_aggregate(
                 (args, kwargs), lambda v: v.cast(common) if isinstance(v, Value) else v
@@ -154,7 +161,8 @@ class Importer:
         given = spec.flatten_up_to((args, kwargs))
         tensors = [v for leaf, v in zip(leaves, given) if isinstance(leaf, torch.Tensor)]
         slots = [
-            Slot(tuple(v.shape), v.dtype) if isinstance(v, torch.Tensor) else v for v in leaves
+            TensorSlot(tuple(v.shape), v.dtype) if isinstance(v, torch.Tensor) else v
+            for v in leaves
         ]
         return self.inline(decomposed(node.target, slots, spec), tensors)
 
@@ -174,10 +182,10 @@ class Importer:
             return result.to(expected.dtype)
         result = result.cast(ir_type(expected.dtype))
         if expected.dtype in _NARROW_INTEGERS:
-            self._require_within([result], expected.dtype, "its result")
+            self._require_no_wraparound([result], expected.dtype, "its result")
         return result
 
-    def _require_within(self, values: Sequence[Any], dtype: torch.dtype, what: str) -> None:
+    def _require_no_wraparound(self, values: Sequence[Any], dtype: torch.dtype, what: str) -> None:
         info = torch.iinfo(dtype)
         for value in values:
             if isinstance(value, Value | int):
@@ -222,6 +230,7 @@ def _wrong_parameters(lowering: registry.Lowering, op: Any, error: TypeError) ->
 
 
 def is_static(traced: Any) -> bool:
+    """Whether a traced value is free of sizes and numbers that depend on the data."""
     if isinstance(traced, tuple | list):
         return all(map(is_static, traced))
     if isinstance(traced, torch.Tensor):
@@ -229,7 +238,7 @@ def is_static(traced: Any) -> bool:
     return not isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
-def _wanted(node: fx.Node, count: int) -> frozenset[int]:
+def _results_read(node: fx.Node, count: int) -> frozenset[int]:
     if any(user.target is not operator.getitem for user in node.users):
         return frozenset(range(count))
     return frozenset(int(str(user.args[1])) for user in node.users)
@@ -248,13 +257,13 @@ def _common_type(node: fx.Node) -> torch.dtype:
     return torch.result_type(a, b)  # type: ignore[arg-type]
 
 
-def _run(node: fx.Node, args: Any, kwargs: Any) -> Any:
+def _run_eagerly(node: fx.Node, args: Any, kwargs: Any) -> Any:
     assert callable(node.target)
-    # A constant need not lie in memory as the traced tensor did.
+    # A folded constant may have other strides than the traced tensor, so `view` could fail.
     is_reshape = node.target in (aten.view.default, aten._unsafe_view.default)
     with torch.no_grad():
         result = (aten.reshape.default if is_reshape else node.target)(*args, **kwargs)
-    # Uninitialized memory would reach the file, and the ranges that are calibrated.
+    # Uninitialized memory must reach neither the file nor calibration, so it is zeroed.
     is_empty = getattr(node.target, "overloadpacket", None) in UNINITIALIZED
     return result.zero_() if is_empty else result
 
@@ -265,10 +274,10 @@ def _stored_elements(tensor: torch.Tensor) -> int:
     return math.prod(length for length, stride in zip(tensor.shape, tensor.stride()) if stride)
 
 
-def _fold(node: fx.Node, args: Any, kwargs: Any, operands: list[Any]) -> Any:
+def _fold_unless_too_large(node: fx.Node, args: Any, kwargs: Any, operands: list[Any]) -> Any:
     results = pytree.tree_leaves(node.meta.get("val"))
     made = sum(v.numel() for v in results if isinstance(v, torch.Tensor))
     stored = sum(_stored_elements(v) for v in operands if isinstance(v, torch.Tensor))
     if not getattr(node.target, "is_view", False) and bloats(made, stored):
-        return _UNFOLDED
-    return _run(node, args, kwargs)
+        return _NOT_FOLDED
+    return _run_eagerly(node, args, kwargs)

@@ -14,18 +14,20 @@ from lowering.frontend.torch_private import OpOverload, schema_of
 
 aten = torch.ops.aten
 
-# What an integer input is taken to stay within when claiming operators. Each call is checked
-# against the widest range that its delegate can then prove exact.
-_NOMINAL = 1 << 20
-_NOMINAL_FOR_MASKS = 1 << 4  # Leaves room to sum them in fp32.
+# While operators are claimed, an integer input is assumed to stay within this. At run time, each
+# call is checked against the widest range over which its delegate is provably exact.
+_ASSUMED_MAGNITUDE = 1 << 20
+_ASSUMED_MASK_MAGNITUDE = 1 << 4  # Leaves room to sum them in fp32.
 _INDEX_ARGUMENTS = frozenset({"index", "indices", "target", "offsets"})
-_MOVES = frozenset(
+_COPYING_OPERATORS = frozenset(
     {aten.cat, aten.stack, aten.clone, aten.repeat, aten.flip, aten.roll, aten.pad}
     | {aten.constant_pad_nd, aten._to_copy, aten._unsafe_view}
 )
 
 
 class Use(Flag):
+    """What an integer tensor ends up being used for."""
+
     NONE = 0
     INDEX = auto()
     OUTPUT = auto()
@@ -54,7 +56,7 @@ def _index_operands(node: fx.Node) -> set[fx.Node]:
 
 
 class Narrowing:
-    """Judges nodes in graph order, following each int64 input through the arithmetic on it."""
+    """Decides, in graph order, which nodes that depend on an int64 input may compute in int32."""
 
     def __init__(self, captured: Captured) -> None:
         placeholders = captured.placeholders
@@ -74,7 +76,10 @@ class Narrowing:
                     self._uses[operand] |= Use.INDEX if operand in indices else passed_on
 
     def assumed_bounds(self, node: fx.Node) -> Interval:
-        """The range of an integer that comes from outside. It also marks int64 ones as sources."""
+        """The range assumed for an integer that enters a delegate.
+
+        An int64 one is also recorded, so that `objection` can follow what is computed from it.
+        """
         dtype = node.meta["val"].dtype
         info = torch.iinfo(dtype)
         if info.bits < 32:
@@ -86,11 +91,11 @@ class Narrowing:
             trusted = (
                 dtype is torch.int32 or Use.INDEX in self._uses[node] or node.op == "placeholder"
             )
-            return (-_NOMINAL, _NOMINAL) if trusted else (info.min, info.max)
+            return (-_ASSUMED_MAGNITUDE, _ASSUMED_MAGNITUDE) if trusted else (info.min, info.max)
         seen = (int(example.min()), int(example.max())) if example.numel() else (0, 0)
         is_mask = hull(seen, (0, 1)) == (0, 1) and node not in self._state
-        nominal = _NOMINAL_FOR_MASKS if is_mask else _NOMINAL
-        return hull((-nominal, nominal), seen)
+        assumed = _ASSUMED_MASK_MAGNITUDE if is_mask else _ASSUMED_MAGNITUDE
+        return hull((-assumed, assumed), seen)
 
     def objection(self, node: fx.Node) -> str | None:
         """Why a node must keep its 64 bits, if it must."""
@@ -104,7 +109,7 @@ class Narrowing:
         moves = getattr(node.target, "is_view", False) or node.target is operator.getitem
         if Use.OUTPUT in uses or not (
             moves
-            or getattr(node.target, "overloadpacket", None) in _MOVES
+            or getattr(node.target, "overloadpacket", None) in _COPYING_OPERATORS
             or Use.INDEX in uses
             or all(map(self._is_small, sources))
         ):

@@ -30,7 +30,7 @@ class WeightScales:
     def note(
         self, node: fx.Node, args: Sequence[Any], result: Any, run: Callable[[Any], Any]
     ) -> None:
-        """Take note of a folded node. `run` computes it again with other arguments."""
+        """Record the scales of a folded node. `run` calls its operator on other arguments."""
         if not isinstance(result, torch.Tensor) or not result.is_floating_point():
             return
         packet = getattr(node.target, "overloadpacket", None)

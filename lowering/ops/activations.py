@@ -11,6 +11,8 @@ from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
+_GELU_CUBIC_COEFFICIENT = 0.044715
+_MISH_IS_LINEAR_FROM = 20  # Beyond it, the factor of x rounds to one, and `n` could overflow.
 
 
 @lowers(aten.relu.default)
@@ -56,7 +58,10 @@ def silu(x: Value) -> Value:
 @in_fp32(aten.gelu.default)
 def gelu(x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
-        return x * (x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi)).apply(Op.SIGMOID)
+        # (1 + tanh(u)) / 2 is sigmoid(2 * u).
+        return x * (x * (x * x * _GELU_CUBIC_COEFFICIENT + 1) * math.sqrt(8 / math.pi)).apply(
+            Op.SIGMOID
+        )
     return x * 0.5 * ((x * math.sqrt(0.5)).apply(Op.ERF) + 1)
 
 
@@ -74,7 +79,7 @@ def softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
 @in_fp32(aten.mish.default)
 def mish(x: Value) -> Value:
     """With e = exp(x), tanh(log(1 + e)) is n / (n + 2) for n = e * (e + 2)."""
-    e = exp(x.clamp(high=20))
+    e = exp(x.clamp(high=_MISH_IS_LINEAR_FROM))
     n = e * (e + 2)
     return x * (n / (n + 2))
 

@@ -10,13 +10,14 @@ from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
+_SMALLEST_FP16_FACTOR, _LARGEST_FP16_FACTOR = 2**-14, 2**15
 
 
 def _widened_for(x: Operand, factor: Operand) -> Operand:
     """PyTorch keeps a Python number in fp32, which matters where it is beyond fp16's range."""
     if isinstance(factor, Value) or not isinstance(x, Value) or factor == 0:
         return x
-    return x if 2**-14 <= abs(factor) < 2**15 else x.wide()
+    return x if _SMALLEST_FP16_FACTOR <= abs(factor) < _LARGEST_FP16_FACTOR else x.wide()
 
 
 @lowers(aten.add.Tensor, aten.add.Scalar, prims.add, promote=True)
@@ -63,7 +64,7 @@ def sign(x: Value) -> Value:
 def signbit(x: Value) -> Value:
     if not x.dtype.is_float:
         return x.cast(DType.INT64) < 0
-    return minimum(x, x.apply(Op.RECIPROCAL)) < 0  # The reciprocal of -0.0 is negative.
+    return minimum(x, x.reciprocal()) < 0  # The reciprocal of -0.0 is negative.
 
 
 @lowers(aten.copysign, promote=True)

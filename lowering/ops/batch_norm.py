@@ -56,10 +56,12 @@ def functional(
     mean, variance = moments(x, _batch_axes(x))
     count = x.size // x.shape[1]
 
-    def updated(running: Parameter, own: Value, factor: float) -> Parameter:
+    def updated(running: Parameter, of_batch: Value, factor: float) -> Parameter:
         if running is None:
             return None
-        return (per_channel(running, x) * (1 - momentum) + own * (momentum * factor)).reshape(-1)
+        return (per_channel(running, x) * (1 - momentum) + of_batch * (momentum * factor)).reshape(
+            -1
+        )
 
     return (
         y,
@@ -149,11 +151,17 @@ def backward(
         raise Unsupported("it lacks the statistics of its forward pass")
     inverse = per_channel(spread, x) if training else (per_channel(spread, x) + eps).apply(Op.RSQRT)
     gradient, normalized = gradient.wide(), (x.wide() - per_channel(mean, x)) * inverse
-    of_bias, of_scale = (v.sum(*_batch_axes(x)) for v in (gradient, gradient * normalized))
-    of_input = None
+    bias_gradient, scale_gradient = (
+        v.sum(*_batch_axes(x)) for v in (gradient, gradient * normalized)
+    )
+    input_gradient = None
     if 0 in call().wanted:
         if training:
-            share = x.shape[1] / x.size
-            gradient = gradient - of_bias * share - normalized * (of_scale * share)
-        of_input = gradient * channel_affine(inverse, weight, None)
-    return of_input, of_scale.reshape(-1), of_bias.reshape(-1)
+            inverse_count = x.shape[1] / x.size
+            gradient = (
+                gradient
+                - bias_gradient * inverse_count
+                - normalized * (scale_gradient * inverse_count)
+            )
+        input_gradient = gradient * channel_affine(inverse, weight, None)
+    return input_gradient, scale_gradient.reshape(-1), bias_gradient.reshape(-1)

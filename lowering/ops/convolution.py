@@ -21,7 +21,10 @@ def per_axis(values: Sequence[int] | int, count: int) -> list[int]:
 def trimmed(
     x: Value, pads: Sequence[tuple[int, int]], spans: Sequence[int], strides: Sequence[int]
 ) -> tuple[Value, list[int]]:
-    """A channels-last input and padding that the strides divide exactly, as TOSA demands."""
+    """A channels-last input and its padding, without the ends that no window reads.
+
+    TOSA requires the strides to divide the padded input exactly.
+    """
     flat = []
     for axis, ((before, after), span, stride) in enumerate(zip(pads, spans, strides), start=1):
         unread = (x.shape[axis] + before + after - span) % stride
@@ -76,7 +79,7 @@ def _convolved(
         geometry = [1, *strides], [(0, 0), *pads], [1, *dilations]
         return _convolved(x.unsqueeze(2), weight.unsqueeze(2), bias, *geometry, groups).without([2])
     if not x.dtype.is_float:
-        raise Unsupported("TOSA convolves no integers wider than 16 bits")
+        raise Unsupported("TOSA has no convolution of integers wider than 16 bits")
     bias = zeros(weight.shape[0], x.dtype) if bias is None else bias
     y = _channels_last(x.move(1, -1), weight.move(1, -1), bias, strides, pads, dilations, groups)
     return y.move(-1, 1)
@@ -110,7 +113,7 @@ def _swap_channels(x: Value, groups: int) -> Value:
     return y.reshape(groups * x.shape[1], -1, *x.shape[2:])
 
 
-def _spread(x: Value, axis: int, step: int) -> Value:
+def _with_zeros_between(x: Value, axis: int, step: int) -> Value:
     """With `step - 1` zeros after each element along an axis."""
     y = x.reshape(math.prod(x.shape[: axis + 1]), 1, -1).pad_axis(1, 0, step - 1)
     return y.reshape(*x.shape_with(axis, x.shape[axis] * step)) if step > 1 else x
@@ -119,15 +122,18 @@ def _spread(x: Value, axis: int, step: int) -> Value:
 def _transposed2d(
     x: Value, weight: Value, bias: Value | None, strides: list[int], ends: list[tuple[int, int]]
 ) -> Value:
-    """`ends` lengthens or crops each end of the result. TOSA crops less than a kernel."""
+    """`ends` lengthens or crops each end of the result.
+
+    TRANSPOSE_CONV2D can crop only less than a kernel's length, so a slice crops the rest.
+    """
     if x.rank == 3:
         y = _transposed2d(x.unsqueeze(2), weight.unsqueeze(2), bias, [1, *strides], [(0, 0), *ends])
         return y.without([2])
-    own = np.maximum(ends, 1 - np.array(weight.shape[2:])[:, None])
+    out_pad = np.maximum(ends, 1 - np.array(weight.shape[2:])[:, None])
     bias = zeros(weight.shape[1], x.dtype) if bias is None else bias
     operands = x.move(1, -1), weight.permute(1, 2, 3, 0), bias
-    y = operator(Op.TRANSPOSE_CONV2D, *operands, out_pad=own.reshape(-1), stride=strides)
-    return y.pad([(0, 0), *(ends - own).tolist(), (0, 0)]).move(-1, 1)
+    y = operator(Op.TRANSPOSE_CONV2D, *operands, out_pad=out_pad.reshape(-1), stride=strides)
+    return y.pad([(0, 0), *(ends - out_pad).tolist(), (0, 0)]).move(-1, 1)
 
 
 @lowers(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
@@ -151,10 +157,10 @@ def conv_transpose(
     ends = [(-crop, extra - crop) for crop, extra in zip(crops, extras)]
     if count < 3 and groups == max(dilations) == 1 < max(strides):
         return _transposed2d(x, weight, bias, strides, ends)
-    # Otherwise it is a plain convolution of the spread input with the reversed kernel.
+    # Otherwise it is a plain convolution with the reversed kernel, on the input with zeros between.
     weight, pads = _swap_channels(weight, groups), []
     for axis, ((before, after), step, gap) in enumerate(zip(ends, strides, dilations), start=2):
-        x, weight = _spread(x, axis, step), weight.apply(Op.REVERSE, axis=axis)
+        x, weight = _with_zeros_between(x, axis, step), weight.apply(Op.REVERSE, axis=axis)
         reach = (weight.shape[axis] - 1) * gap
         before, after = reach + before, reach + after - (step - 1)
         if min(before, after) < 0:
@@ -199,16 +205,20 @@ def convolution_backward(
     count = weight.rank - 2
     stride, padding, dilation = (per_axis(v, count) for v in (stride, padding, dilation))
     if transposed:
-        of_input = conv(gradient, weight, None, stride, padding, dilation, groups)
+        input_gradient = conv(gradient, weight, None, stride, padding, dilation, groups)
     else:
         geometry = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation)
         unread = [(n + 2 * p - (k - 1) * d - 1) % s for n, k, s, p, d in geometry]
-        of_input = conv_transpose(gradient, weight, None, stride, padding, unread, groups, dilation)
+        input_gradient = conv_transpose(
+            gradient, weight, None, stride, padding, unread, groups, dilation
+        )
     # For the weight, the batch takes the place of the channels, and the gradient is the kernel.
     image, kernel = (gradient, x) if transposed else (x, gradient)
     image = _swap_channels(image.move(1, 0), groups).move(1, 0)
-    of_weight = conv(image, kernel.move(1, 0), None, dilation, padding, stride, groups).move(1, 0)
+    weight_gradient = conv(image, kernel.move(1, 0), None, dilation, padding, stride, groups).move(
+        1, 0
+    )
     for axis in range(2, x.rank):
-        of_input = of_input.narrow(axis, 0, x.shape[axis])
-        of_weight = of_weight.narrow(axis, 0, weight.shape[axis])
-    return of_input, of_weight, gradient.wide().sum(0, *range(2, x.rank)).reshape(-1)
+        input_gradient = input_gradient.narrow(axis, 0, x.shape[axis])
+        weight_gradient = weight_gradient.narrow(axis, 0, weight.shape[axis])
+    return input_gradient, weight_gradient, gradient.wide().sum(0, *range(2, x.rank)).reshape(-1)

@@ -11,18 +11,20 @@ from lowering.value import Operand, Value, aligned, corrected, like, operator, s
 from tosa_ref.ir.operators import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
+_LARGEST_SECOND_QUOTIENT = 2**22  # Up to here, the quotient is off by less than one.
 
 
-def _operands(a: Operand, b: Operand) -> list[Value]:
-    model = next(x for x in (a, b) if isinstance(x, Value)).wide()
-    return aligned([like(x, model).wide() for x in (a, b)])
+def _as_wide_values(a: Operand, b: Operand) -> list[Value]:
+    tensor = next(x for x in (a, b) if isinstance(x, Value)).wide()
+    return aligned([like(x, tensor).wide() for x in (a, b)])
 
 
 def _is_small_constant(b: Value) -> bool:
+    """Whether a remainder plus this divisor surely fits in int32."""
     return b.array is not None and bool(abs(b.array).max() < 1 << 30)
 
 
-def _opposed(remainder: Value, b: Value) -> Value:
+def _has_opposite_sign(remainder: Value, b: Value) -> Value:
     """Where a remainder is not zero and has the other sign than the divisor."""
     return select(b < 0, remainder > 0, remainder < 0)
 
@@ -31,7 +33,7 @@ def _opposed(remainder: Value, b: Value) -> Value:
 def div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(a, b)
-    a, b = _operands(a, b)
+    a, b = _as_wide_values(a, b)
     if a.dtype.is_int:
         return operator(Op.INTDIV, a, b)
     if rounding_mode == "trunc":
@@ -41,54 +43,58 @@ def div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
 
 @lowers(aten.floor_divide, promote=True)
 def floor_divide(a: Operand, b: Operand) -> Value:
-    a, b = _operands(a, b)
+    a, b = _as_wide_values(a, b)
     if a.dtype.is_int:
         if call().bounds[a.node][0] >= 0 and call().bounds[b.node][0] >= 0:
             return operator(Op.INTDIV, a, b)
-        return operator(Op.INTDIV, a, b) - _opposed(fmod(a, b), b).cast(a.dtype)
+        return operator(Op.INTDIV, a, b) - _has_opposite_sign(fmod(a, b), b).cast(a.dtype)
     whole = floor(quotient(a, b))
     # The quotient may have been rounded up to a whole number. An infinite `a` gives NaN.
-    left = select(whole.eq(0), a, residual(a, whole, b))
-    precise = select(b.eq(0), whole, select(_opposed(left, b), whole - 1, whole) + a * 0)
+    rest = select(whole.eq(0), a, residual(a, whole, b))
+    precise = select(b.eq(0), whole, select(_has_opposite_sign(rest, b), whole - 1, whole) + a * 0)
     return corrected(precise, whole)
 
 
 @lowers(aten.fmod, prims.fmod, promote=True)
 def fmod(a: Operand, b: Operand) -> Value:
-    a, b = _operands(a, b)
+    a, b = _as_wide_values(a, b)
     if a.dtype.is_int:
         return a - operator(Op.INTDIV, a, b) * b
     simple = a - trunc(a / b) * b
     if is_power_of_two(b):
         return simple
-    size, step = abs(a), abs(b)
-    # Two exact reductions serve quotients up to 2**45. Any that is left unreduced gives NaN.
-    left = residual(size, floor(quotient(size, step)), step)
-    turns = floor(left / step + 0.5)
-    left = residual(left, turns, step)
-    left = select(abs(turns) <= 2**22, select(left < 0, left + step, left), math.nan)
-    return corrected(select(size < step, a, select(a < 0, -left, left)), simple)
+    size, modulus = abs(a), abs(b)
+    # Subtracting a multiple twice is exact for quotients up to 2**45. A larger one gives NaN.
+    rest = residual(size, floor(quotient(size, modulus)), modulus)
+    multiples = floor(rest / modulus + 0.5)
+    rest = residual(rest, multiples, modulus)
+    rest = select(
+        abs(multiples) <= _LARGEST_SECOND_QUOTIENT, select(rest < 0, rest + modulus, rest), math.nan
+    )
+    return corrected(select(size < modulus, a, select(a < 0, -rest, rest)), simple)
 
 
 @lowers(aten.remainder, prims.remainder, promote=True)
 def remainder(a: Operand, b: Operand) -> Value:
-    a, b = _operands(a, b)
-    left = fmod(a, b)
+    a, b = _as_wide_values(a, b)
+    rest = fmod(a, b)
     if a.dtype.is_float:
         simple = a - floor(a / b) * b
         if is_power_of_two(b):
             return simple
-        return corrected(select(_opposed(left, b), left + b, left), simple)
+        return corrected(select(_has_opposite_sign(rest, b), rest + b, rest), simple)
     if call().bounds[a.node][0] >= 0 and call().bounds[b.node][0] >= 0:
-        return left
+        return rest
     return (
-        fmod(left + b, b) if _is_small_constant(b) else left + b * _opposed(left, b).cast(a.dtype)
+        fmod(rest + b, b)
+        if _is_small_constant(b)
+        else rest + b * _has_opposite_sign(rest, b).cast(a.dtype)
     )
 
 
 @lowers(aten.round.decimals)
 def round_to_decimals(x: Value, decimals: int) -> Value:
-    x, unit = _operands(x, 10.0 ** abs(decimals))
+    x, unit = _as_wide_values(x, 10.0 ** abs(decimals))
     if decimals < 0:
         return round_half_to_even(quotient(x, unit)) * unit
     return quotient(round_half_to_even(x * unit), unit)

@@ -31,6 +31,9 @@ from tosa_ref.ir.operators import Op
 aten, prims = torch.ops.aten, torch.ops.prims
 Function = Callable[..., Value]
 _MAX_MULTIPLIED_POWER = 16
+_SQUARE_SWAMPS_ONE = 1e9  # Beyond it, x * x + 1 rounds to x * x, and later overflows.
+_EXP2_LIMIT = 200  # Beyond it, a power of two is zero or infinite in float32.
+_LARGEST_NORMAL_EXPONENT = 126  # 2**126 and 2**-126 are both normal in float32.
 
 
 def in_fp32(*operators: Any) -> Callable[[Function], Function]:
@@ -69,14 +72,14 @@ def fitted(
     return y
 
 
-def _register_native(name: str) -> None:
+def _register_tosa_operator(name: str) -> None:
     @lowers(getattr(aten, name).default, promote=True)
     def native(x: Value) -> Value:
         return x.apply(name.upper())
 
 
 for _name in ["exp", "log", "rsqrt", "reciprocal", "sigmoid", "tanh", "erf", "sin", "cos"]:
-    _register_native(_name)
+    _register_tosa_operator(_name)
 
 
 def exp(x: Value) -> Value:
@@ -89,7 +92,7 @@ def log(x: Value) -> Value:
 
 def root(x: Value) -> Value:
     """The square root. This form is right for zero and infinity too."""
-    return x.apply(Op.RSQRT).apply(Op.RECIPROCAL)
+    return x.apply(Op.RSQRT).reciprocal()
 
 
 @in_fp32(aten.sqrt.default, prims.sqrt)
@@ -97,10 +100,10 @@ def sqrt(x: Value) -> Value:
     return square_root(x) if last_bit_matters() else root(x)
 
 
-def _multiplied(x: Value, count: int) -> Value:
+def _power_by_squaring(x: Value, count: int) -> Value:
     if count == 1:
         return x
-    half = _multiplied(x, count // 2)
+    half = _power_by_squaring(x, count // 2)
     return half * half * x if count % 2 else half * half
 
 
@@ -110,7 +113,7 @@ def power(base: Operand, exponent: Operand) -> Value:
         known = scalar_value(exponent.node)
         if known is not None and abs(known) != 0.5:  # Only a Python 0.5 means a square root.
             return power(base, known).with_rank(max(base.rank, exponent.rank))
-    model = next(x for x in (base, exponent) if isinstance(x, Value))
+    tensor = next(x for x in (base, exponent) if isinstance(x, Value))
     if isinstance(base, Value) and not isinstance(exponent, Value):
         if exponent == 0:
             return full(base.shape, 1, base.dtype)
@@ -118,15 +121,15 @@ def power(base: Operand, exponent: Operand) -> Value:
             return sqrt(base.wide()) if exponent > 0 else base.apply(Op.RSQRT)
         if abs(exponent) <= _MAX_MULTIPLIED_POWER and exponent == int(exponent):
             x = base if exponent == 2 else base.wide()
-            return _multiplied(x if exponent > 0 else x.apply(Op.RECIPROCAL), abs(int(exponent)))
-    if not model.dtype.is_float:
+            return _power_by_squaring(x if exponent > 0 else x.reciprocal(), abs(int(exponent)))
+    if not tensor.dtype.is_float:
         raise Unsupported("TOSA has no integer powers")
-    return _general_power(*(like(x, model.wide()).wide() for x in (base, exponent)))
+    return _general_power(*(like(x, tensor.wide()).wide() for x in (base, exponent)))
 
 
 def _general_power(a: Value, b: Value) -> Value:
     size = abs(a)
-    # POW is unpredictable outside these; there the result is 0, 1, infinite or NaN.
+    # TOSA defines POW only for these operands. For others the result is 0, 1, infinite or NaN.
     regular, finite = (size > 0) & (size < math.inf), abs(b) < math.inf
     y = elementwise(Op.POW, select(regular, size, 1), select(finite, b, 1))
     limit = select(b.eq(0) | (size.eq(1) & b.eq(b)) | a.eq(1), 1, exp(log(size) * b))
@@ -141,7 +144,9 @@ def _general_power(a: Value, b: Value) -> Value:
 @in_fp32(aten.exp2.default)
 def exp2(x: Value) -> Value:
     number = x.eq(x)
-    return select(number, elementwise(Op.POW, 2, select(number, x.clamp(-200, 200), 0)), x)
+    return select(
+        number, elementwise(Op.POW, 2, select(number, x.clamp(-_EXP2_LIMIT, _EXP2_LIMIT), 0)), x
+    )
 
 
 @in_fp32(aten.expm1.default)
@@ -151,19 +156,25 @@ def expm1(x: Value) -> Value:
 
 @in_fp32(aten.log1p.default)
 def log1p(x: Value) -> Value:
+    """The second term makes up for the rounding error of `x + 1`."""
     u = x + 1
-    rough = log(u)
-    return select(abs(x) < 0.5, rough - (u - 1 - x) / u, rough)
+    estimate = log(u)
+    return select(abs(x) < 0.5, estimate - (u - 1 - x) / u, estimate)
 
 
 def _logarithm(x: Value, base: float) -> Value:
+    """The logarithm to a base, exact at the base's powers where the last bit matters."""
     y = log(x) * (1 / math.log(base))
     if not last_bit_matters():
         return y
-    most = int(126 / math.log2(base))
-    nearest = floor(select(abs(y) < most, y, 0) + 0.5).clamp(-most, most)
-    powers = constant([base**exponent for exponent in range(-most, most + 1)], x.dtype)
-    is_power = take(powers, 0, (nearest + most).cast(DType.INT32)).eq(x)
+    largest_exponent = int(_LARGEST_NORMAL_EXPONENT / math.log2(base))
+    nearest = floor(select(abs(y) < largest_exponent, y, 0) + 0.5).clamp(
+        -largest_exponent, largest_exponent
+    )
+    powers = constant(
+        [base**exponent for exponent in range(-largest_exponent, largest_exponent + 1)], x.dtype
+    )
+    is_power = take(powers, 0, (nearest + largest_exponent).cast(DType.INT32)).eq(x)
     return corrected(select(is_power, nearest, y), y)
 
 
@@ -186,13 +197,13 @@ def logaddexp(a: Value, b: Value) -> Value:
 @in_fp32(aten.hypot.default)
 def hypot(a: Value, b: Value) -> Value:
     a, b = abs(a), abs(b)
-    ratio = _lesser_ratio(a, b)
+    ratio = _smaller_over_larger(a, b)
     infinite = a.eq(math.inf) | b.eq(math.inf)
     without_overflow = select(infinite, math.inf, maximum(a, b) * root(ratio * ratio + 1))
     return corrected(without_overflow, root(a * a + b * b))
 
 
-def _lesser_ratio(a: Value, b: Value) -> Value:
+def _smaller_over_larger(a: Value, b: Value) -> Value:
     """The smaller of two sizes over the larger: zero for two zeros, one for two infinities."""
     low, high = minimum(a, b), maximum(a, b)
     return select(low.eq(0), 0, select(low.eq(high), 1, low / high))
@@ -212,14 +223,20 @@ def sinh(x: Value) -> Value:
 @in_fp32(aten.asinh.default)
 def asinh(x: Value) -> Value:
     size, square = abs(x), x * x
-    y = select(size > 1e9, log(size) + math.log(2), log1p(size + square / (root(square + 1) + 1)))
+    y = select(
+        size > _SQUARE_SWAMPS_ONE,
+        log(size) + math.log(2),
+        log1p(size + square / (root(square + 1) + 1)),
+    )
     return select(x < 0, -y, y)
 
 
 @in_fp32(aten.acosh.default)
 def acosh(x: Value) -> Value:
     over = x - 1
-    return select(x > 1e9, log(x) + math.log(2), log1p(over + root(over) * root(x + 1)))
+    return select(
+        x > _SQUARE_SWAMPS_ONE, log(x) + math.log(2), log1p(over + root(over) * root(x + 1))
+    )
 
 
 @in_fp32(aten.atanh.default)
@@ -239,19 +256,20 @@ def _atan_over_argument(square: torch.Tensor) -> torch.Tensor:
 
 
 def _small_atan(x: Value) -> Value:
+    """The arctangent, for `x` from -1 to 1."""
     return x * fitted(_atan_over_argument, x * x, 0, 1, 8)
 
 
 @in_fp32(aten.atan.default)
 def atan(x: Value) -> Value:
     small = abs(x) <= 1
-    y = _small_atan(select(small, x, x.apply(Op.RECIPROCAL)))
+    y = _small_atan(select(small, x, x.reciprocal()))
     return select(small, y, select(x < 0, -math.pi / 2, math.pi / 2) - y)
 
 
 @in_fp32(aten.atan2.default)
 def atan2(y: Value, x: Value) -> Value:
-    angle = _small_atan(_lesser_ratio(abs(y), abs(x)))
+    angle = _small_atan(_smaller_over_larger(abs(y), abs(x)))
     angle = select(abs(y) > abs(x), math.pi / 2 - angle, angle)
     angle = select(signbit(x), math.pi - angle, angle)
     return select(signbit(y), -angle, angle)

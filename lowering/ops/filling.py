@@ -42,7 +42,7 @@ def new_full(x: Value, size: Any, fill_value: float, **_: Any) -> Value | torch.
     return _filled(fill_value)
 
 
-def _per_axis(x: Value, amounts: Sequence[int]) -> list[tuple[int, int]]:
+def _padding_by_axis(x: Value, amounts: Sequence[int]) -> list[tuple[int, int]]:
     pairs = list(zip(amounts[::2], amounts[1::2]))
     return [(0, 0)] * (x.rank - len(pairs)) + pairs[::-1]
 
@@ -51,7 +51,7 @@ def _per_axis(x: Value, amounts: Sequence[int]) -> list[tuple[int, int]]:
 def constant_pad(x: Value, amounts: Sequence[int], value: float = 0) -> Value:
     fill = as_result(value).array
     assert fill is not None
-    return x.pad(_per_axis(x, amounts), fill.item())
+    return x.pad(_padding_by_axis(x, amounts), fill.item())
 
 
 @lowers(aten.pad.default)
@@ -60,8 +60,8 @@ def pad(
 ) -> Value:
     if mode == "constant":
         return constant_pad(x, amounts, 0 if value is None else value)
-    for axis, (before, after) in enumerate(_per_axis(x, amounts)):
-        if mode == "circular":  # It alone crops first.
+    for axis, (before, after) in enumerate(_padding_by_axis(x, amounts)):
+        if mode == "circular":  # Only this mode crops before it pads.
             x = x.pad_axis(axis, min(before, 0), min(after, 0))
             before, after = max(before, 0), max(after, 0)
         last = x.shape[axis] - 1

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lowering.ops.logic import as_result
-from lowering.ops.taking import accumulate, as_indices, checked, from_the_end, put, take
+from lowering.ops.taking import accumulate, as_indices, checked_index, put, take, wrap_negative
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Operand, Value, constant, operator, select
 from tosa_ref import DType
@@ -29,17 +29,18 @@ def index_select(x: Value, dim: int, index: Value) -> Value:
 
 @lowers(aten.take.default)
 def take_flat(x: Value, index: Value) -> Value:
-    return take(x.reshape(-1), 0, from_the_end(index, x.size))
+    return take(x.reshape(-1), 0, wrap_negative(index, x.size))
 
 
-def _corner(x: Value, shape: Sequence[int]) -> Value:
+def _cropped(x: Value, shape: Sequence[int]) -> Value:
+    """The first elements of `x` along each axis, up to this shape."""
     for axis, length in enumerate(shape):
         x = x.narrow(axis, 0, length)
     return x
 
 
-def _rows(x: Value, dim: int) -> Value:
-    """[N, K, 1], with the given axis as K."""
+def _as_rows(x: Value, dim: int) -> Value:
+    """The tensor as GATHER and SCATTER take it: [N, K, 1], with the given axis as K."""
     return x.move(dim, -1).reshape(-1, x.shape[dim], 1)
 
 
@@ -52,18 +53,20 @@ def _from_rows(rows: Value, shape: Sequence[int], dim: int) -> Value:
 def gather(x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     shape = index.shape
     x, index = (v.with_rank(max(x.rank, 1)) for v in (x, index))
-    x = _corner(x, index.shape_with(dim, x.shape[dim]))
-    positions = as_indices(_rows(index, dim), -1, index.shape[dim])
+    x = _cropped(x, index.shape_with(dim, x.shape[dim]))
+    positions = as_indices(_as_rows(index, dim), -1, index.shape[dim])
     if positions.array is not None:
-        positions = checked(positions, x.shape[dim])
+        positions = checked_index(positions, x.shape[dim])
     if positions.array is not None and (positions.array == positions.array[0]).all():
         return take(x, dim, positions.array[0]).reshape(*shape)
-    return _from_rows(operator(Op.GATHER, _rows(x, dim), positions), index.shape, dim).reshape(
+    return _from_rows(operator(Op.GATHER, _as_rows(x, dim), positions), index.shape, dim).reshape(
         *shape
     )
 
 
-def _written(x: Value, index: Value, updates: Value, how: str | None, include_self: bool) -> Value:
+def _put_or_accumulate(
+    x: Value, index: Value, updates: Value, how: str | None, include_self: bool
+) -> Value:
     how = {"add": "sum", "multiply": "prod"}.get(how or "", how)
     return accumulate(x, index, updates, how, include_self) if how else put(x, index, updates)
 
@@ -81,13 +84,15 @@ def scatter(
         return x
     x, index = (v.with_rank(max(x.rank, 1)) for v in (x, index))
     source = as_result(source)
-    source = _corner(source, index.shape) if source.rank else source.expand(*index.shape)
-    part = _corner(x, index.shape_with(dim, x.shape[dim]))
-    positions = _rows(index, dim).without([2])
-    rows = _written(_rows(part, dim), positions, _rows(source, dim), reduce, include_self)
+    source = _cropped(source, index.shape) if source.rank else source.expand(*index.shape)
+    part = _cropped(x, index.shape_with(dim, x.shape[dim]))
+    positions = _as_rows(index, dim).without([2])
+    rows = _put_or_accumulate(
+        _as_rows(part, dim), positions, _as_rows(source, dim), reduce, include_self
+    )
     y = _from_rows(rows, part.shape, dim).cast(x.dtype)
     for axis in reversed(range(x.rank)):
-        around = _corner(x, part.shape[:axis])
+        around = _cropped(x, part.shape[:axis])
         y = overwritten(around, y, axis, np.arange(y.shape[axis]))
     return y.reshape(*call().shape)
 
@@ -117,7 +122,7 @@ def index_reduce(
         return x
     rows, source = (v.with_rank(max(x.rank, 1)).move(dim, 0) for v in (x, source))
     flat, updates = rows.reshape(1, rows.shape[0], -1), source.reshape(1, index.size, -1)
-    y = _written(flat, index.reshape(1, -1), updates, how, include_self)
+    y = _put_or_accumulate(flat, index.reshape(1, -1), updates, how, include_self)
     return y.reshape(*rows.shape).move(0, dim).reshape(*x.shape)
 
 
@@ -142,7 +147,7 @@ class _Selection(NamedTuple):
     """The permutation that brought the indexed axes together."""
 
 
-def _by_axis(indices: Sequence[Value | None]) -> dict[int, Value]:
+def _indices_by_axis(indices: Sequence[Value | None]) -> dict[int, Value]:
     """The integer index of each indexed axis. A known mask stands for its true positions."""
     flat: list[Value | None] = []
     traced = next(operand for operand in call().node.args if isinstance(operand, list))
@@ -165,9 +170,9 @@ def _selection(x: Value, indices: dict[int, Value]) -> _Selection:
     order = [axis for axis in range(x.rank) if axis not in axes]
     order[first:first] = axes
     if len(axes) == 1:
-        index = from_the_end(indices[axes[0]], x.shape[axes[0]])
+        index = wrap_negative(indices[axes[0]], x.shape[axes[0]])
     else:
-        index, *rest = (checked(indices[axis], x.shape[axis], wrap=True) for axis in axes)
+        index, *rest = (checked_index(indices[axis], x.shape[axis], wrap=True) for axis in axes)
         for axis, inner in zip(axes[1:], rest):
             index = index * x.shape[axis] + inner
     y = x.permute(*order)
@@ -177,7 +182,7 @@ def _selection(x: Value, indices: dict[int, Value]) -> _Selection:
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(x: Value, indices: Sequence[Value | None]) -> Value:
-    source, axis, positions, _ = _selection(x, _by_axis(indices))
+    source, axis, positions, _ = _selection(x, _indices_by_axis(indices))
     return take(source, axis, positions)
 
 
@@ -194,7 +199,7 @@ def index_put(
             values = values.without(range(values.rank - after))
             mask = mask.reshape(*mask.shape, *[1] * after)
             return select(mask, x + values if accumulate else values, x)
-    by_axis = _by_axis(indices)
+    by_axis = _indices_by_axis(indices)
     if any(index.size == 0 for index in by_axis.values()):
         return x
     source, axis, positions, order = _selection(x, by_axis)
@@ -208,13 +213,13 @@ def index_put(
 @lowers(aten.one_hot.default)
 def one_hot(index: Value, num_classes: int = -1) -> Value:
     classes = constant(np.arange(num_classes), DType.INT32)
-    return checked(index, num_classes).unsqueeze(-1).eq(classes)
+    return checked_index(index, num_classes).unsqueeze(-1).eq(classes)
 
 
 @lowers(aten.put.default)
 def put_flat(x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
     how = "sum" if accumulate else None
-    y = index_reduce(x.reshape(-1), 0, from_the_end(index, x.size), source.reshape(-1), how)
+    y = index_reduce(x.reshape(-1), 0, wrap_negative(index, x.size), source.reshape(-1), how)
     return y.reshape(*x.shape)
 
 

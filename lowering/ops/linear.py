@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 
+from lowering.build import is_broadcast
 from lowering.composites import Composite
 from lowering.registry import Unsupported, lowers
 from lowering.value import Value, constant, operator, select, zeros
@@ -16,7 +17,7 @@ aten = torch.ops.aten
 
 @lowers(aten.linear.default)
 def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
-    """A 1x1 convolution, which takes the bias too, and per-channel scales when quantized."""
+    """A 1x1 convolution, because unlike MATMUL that has a bias and per-channel scales."""
     if weight.rank != 2 or weight.array is None or not x.dtype.is_float:
         y = _product(x, weight.permute(1, 0) if weight.rank == 2 else weight)
         return y if bias is None else y + bias.wide()
@@ -42,7 +43,7 @@ def matmul(a: Value, b: Value) -> Value:
 
 
 def _product(a: Value, b: Value) -> Value:
-    """The matrix product. One of floats is left in fp32, as it was summed."""
+    """The matrix product. For floats the result stays in fp32, the accumulator's type."""
     if a.rank == 1:
         y = _product(a.unsqueeze(0), b)
         return y.without([-1 if b.rank == 1 else -2])
@@ -101,27 +102,31 @@ def attention(
         attn_mask = rows.unsqueeze(1) >= columns
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     # On the query the scale folds into its layer, but in a narrow float it would round once more.
-    early = query.dtype is DType.FP32
-    scores = _product(query * scale if early else query, key.move(-1, -2))
-    scores = scores if early else scores * scale
+    scale_first = query.dtype is DType.FP32
+    scores = _product(query * scale if scale_first else query, key.move(-1, -2))
+    scores = scores if scale_first else scores * scale
 
     def weighted(scores: Value) -> Value:
         weights = scores.apply(Composite.SOFTMAX, axis=scores.rank - 1, log=False)
         return _product(weights.cast(value.dtype), value)
 
-    attn_mask = None if attn_mask is None else _needed(attn_mask)
+    attn_mask = None if attn_mask is None else _simplified_mask(attn_mask)
     if attn_mask is None:
         return weighted(scores)
 
     # A row that is wholly masked gives zeros, so it is unmasked here and cleared afterwards.
-    seen = attn_mask if attn_mask.dtype is DType.BOOL else ~attn_mask.eq(-math.inf)
-    live = seen.reduce(Op.REDUCE_ANY, [-1])
+    attended = attn_mask if attn_mask.dtype is DType.BOOL else ~attn_mask.eq(-math.inf)
+    row_has_keys = attended.reduce(Op.REDUCE_ANY, [-1])
     if attn_mask.dtype is DType.BOOL:
-        bias = select(seen | ~live, 0, -math.inf, scores.dtype)
+        bias = select(attended | ~row_has_keys, 0, -math.inf, scores.dtype)
     else:
-        bias = select(live, attn_mask.cast(scores.dtype), 0)
+        bias = select(row_has_keys, attn_mask.cast(scores.dtype), 0)
     y = weighted(scores + bias)
-    return y if live.array is not None and live.array.all() else y * live.cast(y.dtype)
+    return (
+        y
+        if row_has_keys.array is not None and row_has_keys.array.all()
+        else y * row_has_keys.cast(y.dtype)
+    )
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
@@ -139,17 +144,15 @@ def flash_attention(
     return (attention(query, key, value, attn_mask, dropout_p, is_causal, scale, True),)
 
 
-def _needed(mask: Value) -> Value | None:
+def _simplified_mask(mask: Value) -> Value | None:
     """The mask before it was broadcast, or None if it is known to change nothing."""
-    if mask.node.op == Op.TILE:
-        source = Value(mask.node.inputs[0])
-        if all(have in (1, want) for have, want in zip(source.shape, mask.shape)):
-            mask = source
-    idle = mask.array is not None and (mask.array == (mask.dtype is DType.BOOL)).all()
-    return None if idle else mask
+    if is_broadcast(mask.node):
+        mask = Value(mask.node.inputs[0])
+    changes_nothing = mask.array is not None and (mask.array == (mask.dtype is DType.BOOL)).all()
+    return None if changes_nothing else mask
 
 
 def _repeated_heads(x: Value, heads: int) -> Value:
-    *batch, own, length, width = x.shape
-    x = x.reshape(-1, 1, length, width).tile(1, heads // own, 1, 1)
+    *batch, own_heads, length, width = x.shape
+    x = x.reshape(-1, 1, length, width).tile(1, heads // own_heads, 1, 1)
     return x.reshape(*batch, heads, length, width)

@@ -14,13 +14,14 @@ from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
+_LARGEST_SHIFT = 30  # One more would reach int32's sign bit.
 
 
 def _register_comparison(name: str, compare: Callable[[Value, Value], Value]) -> None:
     @lowers(getattr(aten, name), getattr(prims, name), promote=True)
     def comparison(a: Operand, b: Operand) -> Value:
-        model = next(x for x in (a, b) if isinstance(x, Value))
-        return compare(like(a, model), like(b, model))
+        tensor = next(x for x in (a, b) if isinstance(x, Value))
+        return compare(like(a, tensor), like(b, tensor))
 
 
 def _greater(a: Value, b: Value) -> Value:
@@ -66,7 +67,7 @@ def bitwise_not(x: Value) -> Value:
     return (255 if call().node.meta["val"].dtype is torch.uint8 else -1) - x
 
 
-def _register_connective(name: str) -> None:
+def _register_logical_and_bitwise(name: str) -> None:
     @lowers(getattr(aten, f"logical_{name}"))
     def logical(a: Value, b: Value) -> Value:
         return elementwise(f"LOGICAL_{name.upper()}", a.cast(DType.BOOL), b.cast(DType.BOOL))
@@ -79,14 +80,14 @@ def _register_connective(name: str) -> None:
 
 
 for _name in ("and", "or", "xor"):
-    _register_connective(_name)
+    _register_logical_and_bitwise(_name)
 
 
 def _shift_count(count: Operand) -> Value:
     count = as_result(count)
     low, high = call().bounds[count.node]
-    if low < 0 or high > 30:
-        raise Unsupported("its shift is not provably from 0 to 30")
+    if low < 0 or high > _LARGEST_SHIFT:
+        raise Unsupported(f"its shift is not provably from 0 to {_LARGEST_SHIFT}")
     return count
 
 
@@ -141,16 +142,17 @@ def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
     return where(mask, value, x)
 
 
-def _diagonal_numbers(x: Value) -> Value:
+def _diagonal_offsets(x: Value) -> Value:
+    """For each element of a matrix, its column minus its row."""
     rows, columns = (constant(np.arange(length), DType.INT32) for length in x.shape[-2:])
     return columns - rows.unsqueeze(1)
 
 
 @lowers(aten.tril.default)
 def tril(x: Value, diagonal: int = 0) -> Value:
-    return select(_diagonal_numbers(x) <= diagonal, x, 0)
+    return select(_diagonal_offsets(x) <= diagonal, x, 0)
 
 
 @lowers(aten.triu.default)
 def triu(x: Value, diagonal: int = 0) -> Value:
-    return select(_diagonal_numbers(x) >= diagonal, x, 0)
+    return select(_diagonal_offsets(x) >= diagonal, x, 0)

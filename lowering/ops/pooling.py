@@ -11,14 +11,20 @@ import torch
 from lowering.ops.convolution import trimmed
 from lowering.ops.resizing import resampled, taps_of
 from lowering.ops.taking import take
-from lowering.ops.windows import Window, adaptive_windows, flat_positions, members, plain_windows
+from lowering.ops.windows import (
+    Window,
+    adaptive_windows,
+    flat_positions,
+    regular_windows,
+    window_matrix,
+)
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value, constant, corrected, maximum, operator, select
 from tosa_ref import Array, DType
 from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
-_MAX_SEPARATE_TAPS = 5
+_MAX_SEPARATE_TAPS = 5  # A longer window is gathered and reduced, not sliced once for each tap.
 
 
 def _pool2d(op: str, x: Value, windows: Sequence[Window]) -> Value:
@@ -31,7 +37,7 @@ def _pool2d(op: str, x: Value, windows: Sequence[Window]) -> Value:
 
 
 def _pool(op: str, x: Value, windows: Sequence[Window]) -> Value:
-    """TOSA's pool, which leaves padding out. Three axes take two steps."""
+    """TOSA's pool, which does not count padding. A pool over three axes takes two of them."""
     outer, space = x.shape[: -len(windows)], x.shape[-len(windows) :]
     channels = outer[-1] if outer else 1
     y = x.reshape(-1, channels, *space).move(1, -1)
@@ -59,15 +65,15 @@ def avg_pool(
     divisor_override: int | None = None,
 ) -> Value:
     if not x.dtype.is_float:
-        raise Unsupported("TOSA's average of integers rounds otherwise than PyTorch's")
-    windows = plain_windows(call().shape, kernel_size, stride, padding)
+        raise Unsupported("TOSA's average of integers rounds differently from PyTorch's")
+    windows = regular_windows(call().shape, kernel_size, stride, padding)
     if count_include_pad and not divisor_override:
         x = x.pad([(0, 0)] * (x.rank - len(windows)) + [(w.before, w.before) for w in windows])
         windows = [w._replace(before=0) for w in windows]
     y = _pool(Op.AVG_POOL2D, x, windows)
     if not divisor_override:
         return y
-    counts = [w.within(0, length) for w, length in zip(windows, x.shape[-len(windows) :])]
+    counts = [w.count_within(0, length) for w, length in zip(windows, x.shape[-len(windows) :])]
     return y * constant(reduce(np.multiply.outer, counts) / divisor_override, y.dtype)
 
 
@@ -111,7 +117,7 @@ def max_pool(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> Any:
-    windows = plain_windows(call().shape, kernel_size, stride, padding, dilation)
+    windows = regular_windows(call().shape, kernel_size, stride, padding, dilation)
     taps = [w.taps(length) for w, length in zip(windows, x.shape[-len(windows) :])]
     return _max_pool(x, windows if all(w.dilation == 1 for w in windows) else None, taps)
 
@@ -132,12 +138,12 @@ def adaptive_avg_pool(x: Value, output_size: Sequence[int]) -> Value:
         return _pool(Op.AVG_POOL2D, x, windows)
     for axis, positions in zip(axes, taps):
         if len(positions) != x.shape[axis]:
-            matrix = members(positions, x.shape[axis])
+            matrix = window_matrix(positions, x.shape[axis])
             x = resampled(x, axis, *taps_of(matrix / matrix.sum(1, keepdims=True)))
     return x
 
 
-def _shared_out(gradient: Value, matrices: Sequence[Array]) -> Value:
+def _pool_gradient(gradient: Value, matrices: Sequence[Array]) -> Value:
     """The gradient of a pool that is an [outputs, inputs] matrix on each of the last axes."""
     for axis, matrix in enumerate(matrices, start=gradient.rank - len(matrices)):
         gradient = resampled(gradient, axis, *taps_of(matrix.T))
@@ -147,8 +153,8 @@ def _shared_out(gradient: Value, matrices: Sequence[Array]) -> Value:
 @lowers(aten._adaptive_avg_pool2d_backward.default, aten._adaptive_avg_pool3d_backward.default)
 def adaptive_avg_pool_backward(gradient: Value, x: Value) -> Value:
     _, taps = adaptive_windows(x.shape, gradient.shape)
-    matrices = map(members, taps, x.shape[-len(taps) :])
-    return _shared_out(gradient, [matrix / matrix.sum(1, keepdims=True) for matrix in matrices])
+    matrices = map(window_matrix, taps, x.shape[-len(taps) :])
+    return _pool_gradient(gradient, [matrix / matrix.sum(1, keepdims=True) for matrix in matrices])
 
 
 @lowers(aten.avg_pool2d_backward.default, aten.avg_pool3d_backward.default)
@@ -162,12 +168,12 @@ def avg_pool_backward(
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> Value:
-    windows, matrices = plain_windows(gradient.shape, kernel_size, stride, padding), []
+    windows, matrices = regular_windows(gradient.shape, kernel_size, stride, padding), []
     for w, length in zip(windows, x.shape[-len(windows) :]):
         margin = w.before * count_include_pad
-        divisors = 1 if divisor_override else w.within(-margin, length + margin)[:, None]
-        matrices.append(members(w.taps(length), length) / divisors)
-    return _shared_out(gradient, matrices) / (divisor_override or 1)
+        divisors = 1 if divisor_override else w.count_within(-margin, length + margin)[:, None]
+        matrices.append(window_matrix(w.taps(length), length) / divisors)
+    return _pool_gradient(gradient, matrices) / (divisor_override or 1)
 
 
 @lowers(aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward)
@@ -181,13 +187,15 @@ def max_pool_backward(
     ceil_mode: bool,
     indices: Value,
 ) -> Value:
-    """Each position asks the few windows that hold it whether it was their maximum."""
-    windows = plain_windows(gradient.shape, kernel_size, stride, padding, dilation)
+    """Each input sums the gradients of those windows that contain it and chose it as maximum."""
+    windows = regular_windows(gradient.shape, kernel_size, stride, padding, dilation)
     space, pooled = x.shape[-len(windows) :], gradient.shape[-len(windows) :]
-    holders = [taps_of(members(w.taps(n), n).T)[0] for w, n in zip(windows, space)]
-    asked = np.sort(flat_positions(holders, pooled))
-    own = np.where(np.diff(asked, prepend=-1), np.arange(len(asked))[:, None], -1)
-    gradients, winners = (
-        take(v.reshape(-1, math.prod(pooled)), 1, asked) for v in (gradient.wide(), indices)
+    containing = [taps_of(window_matrix(w.taps(n), n).T)[0] for w, n in zip(windows, space)]
+    candidates = np.sort(flat_positions(containing, pooled))
+    # A window that is listed twice must count once, so its repeats get a position that none has.
+    position = np.where(np.diff(candidates, prepend=-1), np.arange(len(candidates))[:, None], -1)
+    gradients, argmaxes = (
+        take(v.reshape(-1, math.prod(pooled)), 1, candidates) for v in (gradient.wide(), indices)
     )
-    return select(winners.eq(constant(own, winners.dtype)), gradients, 0).sum(2).reshape(*x.shape)
+    was_chosen = argmaxes.eq(constant(position, argmaxes.dtype))
+    return select(was_chosen, gradients, 0).sum(2).reshape(*x.shape)

@@ -16,7 +16,7 @@ quantized = quantized_decomposed()
 _MOST_PINNED_LEVELS = 1 << 16  # Activations have at most 16 bits.
 
 
-def _grid(*numbers: Value | float) -> dict[str, Any]:
+def _quantization_attributes(*numbers: Value | float) -> dict[str, Any]:
     arrays = [number.array if isinstance(number, Value) else number for number in numbers]
     if any(array is None for array in arrays):
         raise Unsupported("its scale is computed at run time")
@@ -26,7 +26,7 @@ def _grid(*numbers: Value | float) -> dict[str, Any]:
 
 @lowers(quantized.quantize_per_tensor)
 def quantize(x: Value, scale: float, zero_point: int, low: int, high: int, dtype: object) -> Value:
-    return x.apply(Composite.QUANTIZE, **_grid(scale, zero_point, low, high))
+    return x.apply(Composite.QUANTIZE, **_quantization_attributes(scale, zero_point, low, high))
 
 
 @lowers(quantized.dequantize_per_tensor)
@@ -39,7 +39,7 @@ def dequantize(
     dtype: object,
     out_dtype: object = None,
 ) -> Value:
-    grid = _grid(scale, zero_point, low, high)
+    grid = _quantization_attributes(scale, zero_point, low, high)
     if x.node.op == Composite.QUANTIZE and x.node.attrs == grid:
         return Value(x.node.inputs[0]).apply(Composite.PIN, **grid)
     real: Value = (x.cast(DType.FP32) - grid["zero_point"]) * grid["scale"]
@@ -59,7 +59,9 @@ def _possible_integers(x: Value) -> Interval:
     return max(low, torch.iinfo(dtype).min), min(high, torch.iinfo(dtype).max)
 
 
-def _along(axis: int, x: Value, scales: Value, zero_points: Value | None) -> tuple[Value, int]:
+def _channel_parameters(
+    axis: int, x: Value, scales: Value, zero_points: Value | None
+) -> tuple[Value, int]:
     """The scales, shaped to multiply `x`, and the one zero point that all channels share."""
     points = np.zeros(1) if zero_points is None else zero_points.array
     if points is None or np.ptp(points):
@@ -71,7 +73,7 @@ def _along(axis: int, x: Value, scales: Value, zero_points: Value | None) -> tup
 def quantize_channels(
     x: Value, scales: Value, zero_points: Value, axis: int, low: int, high: int, dtype: object
 ) -> Value:
-    scales, zero_point = _along(axis, x, scales, zero_points)
+    scales, zero_point = _channel_parameters(axis, x, scales, zero_points)
     return quantize(x.wide() * scales.reciprocal(), 1.0, zero_point, low, high, dtype)
 
 
@@ -86,5 +88,5 @@ def dequantize_channels(
     dtype: object,
     out_dtype: object = None,
 ) -> Value:
-    scales, zero_point = _along(axis, x, scales, zero_points)
+    scales, zero_point = _channel_parameters(axis, x, scales, zero_points)
     return dequantize(x, 1.0, zero_point, low, high, dtype) * scales

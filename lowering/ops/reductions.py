@@ -26,7 +26,7 @@ def _axes(x: Value, dim: Dims) -> list[int]:
     return [x.axis(dim) for dim in dims] if x.rank else []
 
 
-def _shaped(x: Value) -> Value:
+def _in_result_shape(x: Value) -> Value:
     return x.reshape(*call().shape)
 
 
@@ -35,14 +35,14 @@ def _reduced(x: Value, op: str, dim: Dims) -> Value:
     axes = sorted(axis for axis in _axes(x, dim) if x.shape[axis] > 1)
     if len(axes) > 2 and axes[-1] - axes[0] < len(axes) and op != Op.REDUCE_SUM:
         x, axes = x.reshape(*x.shape[: axes[0]], -1, *x.shape[axes[-1] + 1 :]), axes[:1]
-    return _shaped(x.reduce(op, axes))
+    return _in_result_shape(x.reduce(op, axes))
 
 
 @lowers(aten.sum, prims.sum)
 def sum_(x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
     x = as_result(x).wide()
     if x.dtype.is_float and x.size == math.prod(call().shape):
-        return _shaped(x + 0)  # A sum starts from 0.0, so that of -0.0 alone is 0.0.
+        return _in_result_shape(x + 0)  # A sum starts from 0.0, so that of -0.0 alone is 0.0.
     return _reduced(x, Op.REDUCE_ANY if x.dtype is DType.BOOL else Op.REDUCE_SUM, dim)
 
 
@@ -54,7 +54,7 @@ def prod(x: Value, dim: Dims = None, keepdim: bool = False, **_: Any) -> Value:
 
 @lowers(aten.mean, promote=True)
 def mean(x: Value, dim: Dims = None, keepdim: bool = False, dtype: object = None) -> Value:
-    return _shaped(x.mean(*_axes(x, dim)))
+    return _in_result_shape(x.mean(*_axes(x, dim)))
 
 
 @lowers(aten.amax.default, aten.max.default, prims.amax)
@@ -79,7 +79,7 @@ def all_(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     return x if dim in ([], ()) else amin(x, dim)
 
 
-def _ordered(x: Value) -> Value:
+def _as_numbers(x: Value) -> Value:
     return x.cast(DType.INT32) if x.dtype is DType.BOOL else x
 
 
@@ -87,12 +87,12 @@ def _ordered(x: Value) -> Value:
 def argmax(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     if dim is None or x.rank == 0:
         x, dim = x.reshape(-1), 0
-    return _shaped(_ordered(x).apply(Op.ARGMAX, axis=x.axis(dim)))
+    return _in_result_shape(_as_numbers(x).apply(Op.ARGMAX, axis=x.axis(dim)))
 
 
 @lowers(aten.argmin.default)
 def argmin(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    return argmax(-_ordered(x), dim)
+    return argmax(-_as_numbers(x), dim)
 
 
 @lowers(aten.max.dim)
@@ -112,9 +112,11 @@ def var_mean(
     x, axes = x.wide(), _axes(x, dim)
     center = x.mean(*axes)
     deviation, count = x - center, x.size // center.size
-    freedom = count - (1 if correction is None else correction)
-    variance = (deviation * deviation).mean(*axes) * (count / freedom if freedom > 0 else math.inf)
-    return _shaped(variance), _shaped(center)
+    degrees_of_freedom = count - (1 if correction is None else correction)
+    variance = (deviation * deviation).mean(*axes) * (
+        count / degrees_of_freedom if degrees_of_freedom > 0 else math.inf
+    )
+    return _in_result_shape(variance), _in_result_shape(center)
 
 
 @lowers(aten.var.correction)
@@ -139,12 +141,12 @@ def vector_norm(
 ) -> Value:
     x, axes = x.wide(), _axes(x, dim)
     if ord == 0:
-        return _shaped((~x.eq(0)).cast(x.dtype).sum(*axes))
+        return _in_result_shape((~x.eq(0)).cast(x.dtype).sum(*axes))
     if math.isinf(ord) or x.size == math.prod(call().shape):
         return (amax if ord > 0 else amin)(abs(x), dim)
     if ord == 2:
-        return _shaped(root((x * x).sum(*axes)))
-    return _shaped(power(power(abs(x), ord).sum(*axes), 1 / ord))
+        return _in_result_shape(root((x * x).sum(*axes)))
+    return _in_result_shape(power(power(abs(x), ord).sum(*axes), 1 / ord))
 
 
 @lowers(aten.logsumexp.default, promote=True)
@@ -152,16 +154,16 @@ def logsumexp(x: Value, dim: Dims, keepdim: bool = False) -> Value:
     x, axes = x.wide(), _axes(x, dim)
     top = x.reduce(Op.REDUCE_MAX, axes)
     top = corrected(select(abs(top) < math.inf, top, 0), top)
-    return _shaped(log(exp(x - top).sum(*axes)) + top)
+    return _in_result_shape(log(exp(x - top).sum(*axes)) + top)
 
 
-def _distances(x: Value, dim: int) -> list[int]:
-    """A running total doubles the span that it covers in each step."""
+def _scan_distances(x: Value, dim: int) -> list[int]:
+    """The shifts of a parallel scan, which doubles the span that it covers in each step."""
     return [1 << step for step in range((x.shape[dim] - 1).bit_length())] if x.rank else []
 
 
 def _scan(x: Value, dim: int, combine: Callable[[Value, Value], Value], neutral: float) -> Value:
-    for distance in _distances(x, dim):
+    for distance in _scan_distances(x, dim):
         x = combine(x.pad_axis(dim, distance, -distance, neutral), x)
     return x
 
@@ -198,7 +200,7 @@ def _running_extreme(
     if x.rank == 0:
         return x, full((), 0, DType.INT32)
     best, length = x, x.shape[dim]
-    for distance in _distances(x, dim):
+    for distance in _scan_distances(x, dim):
         earlier = concat([best.narrow(dim, 0, distance), best.pad_axis(dim, 0, -distance)], dim)
         best = pick(earlier, best)
     # The last position that holds the extreme, or NaN, counts.

@@ -18,7 +18,9 @@ from tosa_ref.ir.operators import Op
 from tosa_ref.spec.verifier import limit_objection
 
 aten = torch.ops.aten
-_MAX_UPSCALE = 256
+_MAX_UPSCALE = 256  # The largest factor of a RESIZE at level 8K.
+# PyTorch computes its sample points in float32, so they may differ this much from exact ones.
+_RELATIVE_ERROR, _ABSOLUTE_ERROR = 3e-7, 1e-6
 
 
 def resampled(x: Value, axis: int, positions: Array, weights: Array) -> Value:
@@ -38,7 +40,8 @@ def resampled_by_gathering(x: Value, axis: int, positions: Array, weights: Array
 def taps_of(matrix: Array) -> tuple[Array, Array]:
     """The positions and weights of the entries in each row that are not zero.
 
-    A short row repeats its last tap and shares out the weight, as zero times infinity is NaN.
+    A row with fewer entries repeats its last position and splits that weight among the repeats.
+    Filling it with zero weights would be wrong, because zero times infinity is NaN.
     """
     counts = np.maximum((matrix != 0).sum(1, keepdims=True), 1)
     ranks = np.minimum(np.arange(counts.max()), counts - 1)
@@ -61,7 +64,7 @@ class _Grid(NamedTuple):
         return (new - 1) * self.down + self.offset - (old - 1) * self.up
 
 
-def _grids(old: int, new: int) -> Iterator[_Grid]:
+def _candidate_grids(old: int, new: int) -> Iterator[_Grid]:
     up, down = new // math.gcd(old, new), old // math.gcd(old, new)
     if old == new:
         yield _Grid(1, 1, 0)
@@ -80,11 +83,13 @@ def _resized(x: Value, mode: str, points: Sequence[Array]) -> Value | None:
     def fits(grid: _Grid, wanted: Array, old: int) -> bool:
         own = grid.points(len(wanted))
         own = (np.floor(own + 0.5) if mode == "NEAREST" else own).clip(0, old - 1)
-        return grid.up <= _MAX_UPSCALE * grid.down and np.allclose(own, wanted, 3e-7, 1e-6)
+        return grid.up <= _MAX_UPSCALE * grid.down and np.allclose(
+            own, wanted, _RELATIVE_ERROR, _ABSOLUTE_ERROR
+        )
 
     sizes = [(old, len(wanted)) for old, wanted in zip(x.shape[2:], points)]
     choices = [
-        [grid for grid in _grids(old, new) if fits(grid, wanted, old)]
+        [grid for grid in _candidate_grids(old, new) if fits(grid, wanted, old)]
         for (old, new), wanted in zip(sizes, points)
     ]
     target = call().target
@@ -112,7 +117,7 @@ def _scales(x: Value, given: Sequence[Any], named: dict[str, Any]) -> list[float
     return [given[i] if i < len(given) else named.get(name) for i, name in enumerate(names)]
 
 
-def _own_kernel() -> Callable[..., torch.Tensor]:
+def _pytorch_kernel() -> Callable[..., torch.Tensor]:
     return call().node.target.overloadpacket.default  # type: ignore[union-attr,no-any-return]
 
 
@@ -122,7 +127,7 @@ def _own_kernel() -> Callable[..., torch.Tensor]:
 def nearest(x: Value, output_size: Any, *scales: Any, **named: Any) -> Value:
     # Resizing the coordinates themselves gives PyTorch's choice, with its rounding.
     coordinates = torch.from_numpy(np.indices(x.shape[2:], np.float32))[:, None]
-    chosen = _own_kernel()(coordinates, call().shape[2:], *_scales(x, scales, named))
+    chosen = _pytorch_kernel()(coordinates, call().shape[2:], *_scales(x, scales, named))
     points = [
         np.moveaxis(plane[0], axis, 0).reshape(plane.shape[axis + 1], -1)[:, 0]
         for axis, plane in enumerate(chosen.long().numpy())
@@ -170,7 +175,7 @@ def filtered(x: Value, output_size: Any, align_corners: bool, *scales: Any, **na
         # The weights are PyTorch's response to a one at each position.
         old, new = x.shape[axis], call().shape[axis]
         impulses = torch.eye(old).reshape(old, 1, 1, old)
-        matrix = _own_kernel()(impulses, (1, new), align_corners, None, scale).reshape(old, new)
+        matrix = _pytorch_kernel()(impulses, (1, new), align_corners, None, scale).reshape(old, new)
         if not torch.equal(matrix, impulses.reshape(old, old)):
             x = resampled(x, axis, *taps_of(matrix.T.numpy()))
     return x

@@ -13,6 +13,7 @@ from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
+# PyTorch's numbers for the interpolation modes and the padding modes.
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 _CUBIC_SLOPE = -0.75
@@ -23,13 +24,17 @@ class _Tap(NamedTuple):
     weight: Value | None
 
 
-def _folded(at: Value, length: int, padding: int, align_corners: bool) -> Value:
+def _inside_image(coordinate: Value, length: int, padding: int, align_corners: bool) -> Value:
     """A coordinate, brought inside as the padding mode says."""
     if padding == _REFLECTION and length > 1:
         low, span = (0.0, length - 1) if align_corners else (-0.5, length)
-        at = at - low
-        at = abs(at - floor(at / (2 * span) + 0.5) * (2 * span)) + low
-    return at if padding == _ZEROS else select(at > 0, at.clamp(high=length - 1), 0)
+        coordinate = coordinate - low
+        coordinate = abs(coordinate - floor(coordinate / (2 * span) + 0.5) * (2 * span)) + low
+    return (
+        coordinate
+        if padding == _ZEROS
+        else select(coordinate > 0, coordinate.clamp(high=length - 1), 0)
+    )
 
 
 def _cubic_weights(t: Value) -> list[Value]:
@@ -42,19 +47,25 @@ def _cubic_weights(t: Value) -> list[Value]:
     return [outer(t + 1), inner(t), inner(1 - t), outer(2 - t)]
 
 
-def _taps(unit: Value, length: int, mode: int, padding: int, align_corners: bool) -> list[_Tap]:
-    at = (unit + 1) * ((length - 1) / 2) if align_corners else (unit + 1) * (length / 2) - 0.5
+def _taps(
+    normalized: Value, length: int, mode: int, padding: int, align_corners: bool
+) -> list[_Tap]:
+    coordinate = (
+        (normalized + 1) * ((length - 1) / 2)
+        if align_corners
+        else (normalized + 1) * (length / 2) - 0.5
+    )
     if mode == _BICUBIC:
-        below = floor(at)
+        below = floor(coordinate)
         return [
-            _Tap(_folded(below + step, length, padding, align_corners), weight)
-            for step, weight in enumerate(_cubic_weights(at - below), start=-1)
+            _Tap(_inside_image(below + step, length, padding, align_corners), weight)
+            for step, weight in enumerate(_cubic_weights(coordinate - below), start=-1)
         ]
-    at = _folded(at, length, padding, align_corners)
+    coordinate = _inside_image(coordinate, length, padding, align_corners)
     if mode == _NEAREST:
-        return [_Tap(round_half_to_even(at), None)]
-    below = floor(at)
-    return [_Tap(below, 1 - (at - below)), _Tap(below + 1, at - below)]
+        return [_Tap(round_half_to_even(coordinate), None)]
+    below = floor(coordinate)
+    return [_Tap(below, 1 - (coordinate - below)), _Tap(below + 1, coordinate - below)]
 
 
 def _index(position: Value, length: int) -> Value:
@@ -71,10 +82,12 @@ def grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: b
     points = grid.wide().reshape(batch, -1, len(space))
     axes = []
     for axis, length in enumerate(space):
-        unit = points.narrow(2, len(space) - 1 - axis, 1)
+        normalized = points.narrow(2, len(space) - 1 - axis, 1)
         stride = math.prod(padded.shape[axis + 3 :])
-        taps = _taps(unit, length, mode, padding, align_corners)
-        axes.append([_Tap(_index(at, length) * stride, weight) for at, weight in taps])
+        taps = _taps(normalized, length, mode, padding, align_corners)
+        axes.append(
+            [_Tap(_index(coordinate, length) * stride, weight) for coordinate, weight in taps]
+        )
     terms = []
     for corner in product(*axes):
         index = sum((tap.position for tap in corner[1:]), corner[0].position)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lowering.ops.reductions import running_total, vector_norm
-from lowering.ops.taking import accumulate, require_few, take
+from lowering.ops.taking import accumulate, require_few_pairs, take
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Operand, Value, constant, full, like, select
 from tosa_ref import DType
@@ -15,18 +15,19 @@ from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
 _MAX_DIRECT_ROWS = 25  # Beyond it, PyTorch finds Euclidean distances by a matrix product.
+_NEVER_BY_PRODUCT = 2  # PyTorch's number for the mode "donot_use_mm_for_euclid_dist".
 
 
 def _comparable(a: Operand, b: Operand) -> list[Value]:
     floats = [x.dtype.is_float if isinstance(x, Value) else isinstance(x, float) for x in (a, b)]
-    model = full((), 0, DType.FP32 if any(floats) else DType.INT64)
-    return [like(x, model).cast(model.dtype) for x in (a, b)]
+    prototype = full((), 0, DType.FP32 if any(floats) else DType.INT64)
+    return [like(x, prototype).cast(prototype.dtype) for x in (a, b)]
 
 
 @lowers(aten.isin)
 def isin(x: Operand, members: Operand, *, invert: bool = False, **_: Any) -> Value:
     x, members = _comparable(x, members)
-    require_few(x.size * members.size)
+    require_few_pairs(x.size * members.size)
     found = x.reshape(-1, 1).eq(members.reshape(-1)).reduce(Op.REDUCE_ANY, [1]).reshape(*x.shape)
     return ~found if invert else found
 
@@ -43,7 +44,7 @@ def searchsorted(
 ) -> Value:
     """The position is the number of smaller entries, so their order does not matter."""
     sequence, x = _comparable(sequence, x)
-    require_few(x.size * sequence.shape[-1])
+    require_few_pairs(x.size * sequence.shape[-1])
     sequence = sequence.reshape(-1, 1, sequence.shape[-1])
     x = x.reshape(sequence.shape[0], -1, 1)
     beyond = sequence > x if right or side == "right" else sequence >= x
@@ -65,16 +66,20 @@ def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
 
 @lowers(aten.cdist.default, aten._cdist_forward.default)
 def cdist(a: Value, b: Value, p: float = 2, compute_mode: int | None = None) -> Any:
-    by_product = p == 2 and compute_mode != 2 and max(a.shape[-2], b.shape[-2]) > _MAX_DIRECT_ROWS
+    by_product = (
+        p == 2
+        and compute_mode != _NEVER_BY_PRODUCT
+        and max(a.shape[-2], b.shape[-2]) > _MAX_DIRECT_ROWS
+    )
     if by_product and call().node.target is aten.cdist.default:
         return NotImplemented
-    require_few(math.prod(call().shape) * a.shape[-1])
+    require_few_pairs(math.prod(call().shape) * a.shape[-1])
     return vector_norm(a.wide().unsqueeze(-2) - b.wide().unsqueeze(-3), p, -1)
 
 
 @lowers(aten._pdist_forward.default)
 def pdist(x: Value, p: float = 2) -> Value:
-    require_few(call().shape[0] * x.shape[1])
+    require_few_pairs(call().shape[0] * x.shape[1])
     first, second = np.triu_indices(x.shape[0], 1)
     return vector_norm(take(x.wide(), 0, first) - take(x.wide(), 0, second), p, -1)
 
@@ -101,12 +106,16 @@ def embedding_bag(
         # The public operator counts from the end; the private ones mean that there is none.
         is_public = call().node.target is aten.embedding_bag.padding_idx
         padding_idx = padding_idx + weight.shape[0] if is_public else None
-    even = np.arange(offsets.size) * (indices.size / bags)
-    if padding_idx is None and offsets.array is not None and np.array_equal(offsets.array, even):
+    evenly_spaced = np.arange(offsets.size) * (indices.size / bags)
+    if (
+        padding_idx is None
+        and offsets.array is not None
+        and np.array_equal(offsets.array, evenly_spaced)
+    ):
         rows = rows.reshape(bags, -1, width)
         reduced = {"sum": rows.wide().sum(1), "mean": rows.mean(1)}
         return (reduced.get(how, rows.reduce(Op.REDUCE_MAX, [1])).without([1]),)
-    require_few(offsets.size * indices.size)
+    require_few_pairs(offsets.size * indices.size)
     positions = constant(np.arange(indices.size)[:, None], offsets.dtype)
     bag = (positions >= offsets.narrow(0, 0, bags)).cast(DType.INT32).sum(1).without([1]) - 1
     if padding_idx is not None:  # Padding goes to a spare bag.

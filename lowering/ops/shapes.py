@@ -142,7 +142,7 @@ def unfold(x: Value, dimension: int, size: int, step: int) -> Value:
     return take(x, dimension, starts[:, None] + np.arange(size)).move(x.axis(dimension) + 1, -1)
 
 
-def _planes(x: Value, dim1: int, dim2: int) -> list[int]:
+def _order_ending_with(x: Value, dim1: int, dim2: int) -> list[int]:
     """The order of axes that puts these two last."""
     last = [x.axis(dim1), x.axis(dim2)]
     return [*(axis for axis in range(x.rank) if axis not in last), *last]
@@ -154,7 +154,7 @@ def _diagonal_positions(rows: int, columns: int, offset: int) -> Any:
 
 @lowers(aten.diagonal.default, aten.diagonal_copy.default)
 def diagonal(x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
-    x = x.permute(*_planes(x, dim1, dim2))
+    x = x.permute(*_order_ending_with(x, dim1, dim2))
     *batch, rows, columns = x.shape
     return take(x.reshape(*batch, -1), -1, _diagonal_positions(rows, columns, offset))
 
@@ -163,7 +163,7 @@ def diagonal(x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
 def diagonal_scatter(
     x: Value, source: Value, offset: int = 0, dim1: int = 0, dim2: int = 1
 ) -> Value:
-    order = _planes(x, dim1, dim2)
+    order = _order_ending_with(x, dim1, dim2)
     x = x.permute(*order)
     *batch, rows, columns = x.shape
     positions = _diagonal_positions(rows, columns, offset)

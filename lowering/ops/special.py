@@ -10,26 +10,30 @@ from lowering.ops.elementary import exp, fitted, in_fp32, log, root
 from lowering.value import Value, select
 
 aten, prims = torch.ops.aten, torch.ops.prims
+_ALL_FLOATS_ARE_INTEGERS = 2**23  # From here on, float32 has no fraction bits.
+# erfinv is fitted in w = -log(1 - x * x), by one polynomial for the centre and one for the tail.
+_ERFINV_TAIL = 5
+_LARGEST_W = 104  # Minus the logarithm of the smallest float32.
 
 
 def _erfcx_over_t(t: Tensor) -> Tensor:
     return torch.div(special.erfcx(2 / t - 2), t)
 
 
-def _erfcx_of_size(x: Value) -> Value:
+def _erfcx_of_abs(x: Value) -> Value:
     t = 2 / (abs(x) + 2)
     return t * fitted(_erfcx_over_t, t, 0, 1, 12)
 
 
 @in_fp32(aten.special_erfcx.default, prims.erfcx)
 def erfcx(x: Value) -> Value:
-    y = _erfcx_of_size(x)
+    y = _erfcx_of_abs(x)
     return select(x < 0, exp(x * x) * 2 - y, y)
 
 
 @in_fp32(aten.erfc.default, prims.erfc)
 def erfc(x: Value) -> Value:
-    y = _erfcx_of_size(x) * exp(-x * x)
+    y = _erfcx_of_abs(x) * exp(-x * x)
     return select(x < 0, 2 - y, y)
 
 
@@ -45,8 +49,10 @@ def _erfinv_ratio_of_log(log_w: Tensor) -> Tensor:
 
 def _erfinv(x: Value, one_minus_square: Value) -> Value:
     w = -log(one_minus_square)
-    tail = root(w) * fitted(_erfinv_ratio_of_log, log(w), math.log(5), math.log(104), 12)
-    ratio = select(w < 5, fitted(_erfinv_ratio, w, 0, 5, 9), tail)
+    tail = root(w) * fitted(
+        _erfinv_ratio_of_log, log(w), math.log(_ERFINV_TAIL), math.log(_LARGEST_W), 12
+    )
+    ratio = select(w < _ERFINV_TAIL, fitted(_erfinv_ratio, w, 0, _ERFINV_TAIL, 9), tail)
     return x * select(w.eq(math.inf), w, ratio)
 
 
@@ -68,8 +74,8 @@ def _sinc_of_square(square: Tensor) -> Tensor:
     return square.sqrt().sinc()
 
 
-def _from_nearest_integer(x: Value) -> Value:
-    return select(abs(x) < 2**23, x - floor(x + 0.5), 0)
+def _offset_from_nearest_integer(x: Value) -> Value:
+    return select(abs(x) < _ALL_FLOATS_ARE_INTEGERS, x - floor(x + 0.5), 0)
 
 
 def _sin_pi_over_pi(x: Value) -> Value:
@@ -79,6 +85,7 @@ def _sin_pi_over_pi(x: Value) -> Value:
 
 @in_fp32(aten.lgamma.default, prims.lgamma)
 def lgamma(x: Value) -> Value:
+    """A polynomial below 3, Stirling's series above, and the reflection formula below zero."""
     size = abs(x)
     small = size < 1
     near = select(small, size, size - 1) * select(small, size - 1, size - 2)
@@ -87,19 +94,20 @@ def lgamma(x: Value) -> Value:
     stirling = (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r / 1680))) / size
     far = (size - 0.5) * (log(size) - 1) + (math.log(2 * math.pi) - 1) / 2 + stirling
     y = select(size < 3, select(small, near - log(size), near), far)
-    reflected = -log(abs(_sin_pi_over_pi(_from_nearest_integer(x)))) - log(size) - y
+    reflected = -log(abs(_sin_pi_over_pi(_offset_from_nearest_integer(x)))) - log(size) - y
     return select((x < 0) & (size < math.inf), reflected, y)
 
 
 @in_fp32(aten.digamma.default, prims.digamma)
 def digamma(x: Value) -> Value:
+    """The asymptotic series at x + 4, brought back by the recurrence and reflected below zero."""
     start = select(x < 0, 1 - x, x)
     far = start + 4
     r = 1 / (far * far)
     y = log(far) - 0.5 / far - r * (1 / 12 - r * (1 / 120 - r * (1 / 252 - r / 240)))
     for step in reversed(range(4)):
         y = y - 1 / (start + step if step else start)
-    turn = _from_nearest_integer(x)
+    turn = _offset_from_nearest_integer(x)
     cotangent = _sin_pi_over_pi(0.5 - abs(turn)) / _sin_pi_over_pi(turn)
     return select(x < 0, select(turn.eq(0), math.nan, y - cotangent * math.pi), y)
 

@@ -11,9 +11,9 @@ from lowering.value import Value, concat, constant, operator, select
 from tosa_ref import Array, DType
 from tosa_ref.ir.operators import Op
 
-_MAX_RUNS = 6
-_MAX_TABLE = 1 << 12
-_MAX_PAIRS = 1 << 25
+_MAX_RUNS = 6  # Constant positions that need more slices than this become one GATHER.
+_MAX_TABLE = 1 << 12  # The longest axis whose indices are checked by a look-up table.
+_MAX_PAIRS = 1 << 25  # The most elements in a tensor that compares all of one set with another.
 
 
 class _Run(NamedTuple):
@@ -80,7 +80,7 @@ def _require_within(positions: Array, low: int, length: int) -> None:
         raise Unsupported(f"an index is out of range for an axis of length {length}")
 
 
-def checked(index: Value, length: int, wrap: bool = False) -> Value:
+def checked_index(index: Value, length: int, wrap: bool = False) -> Value:
     """An index from 0 to `length - 1`, counted from the end where it is negative, if `wrap`.
 
     Looking it up in a table makes any other value an error at run time.
@@ -93,29 +93,30 @@ def checked(index: Value, length: int, wrap: bool = False) -> Value:
     if low >= 0 and high < length:
         return index.cast(DType.INT32)
     if length > _MAX_TABLE:
-        index = from_the_end(index, length) if wrap else index
+        index = wrap_negative(index, length) if wrap else index
+        # The table has one entry, so the look-up fails unless clamping changed nothing.
         inside = index.clamp(0, length - 1)
         return (inside + take(constant([0], index.dtype), 0, index - inside)).cast(DType.INT32)
     table = constant(np.arange(first, length) % length, DType.INT32)
     return take(table, 0, index - first if wrap else index)
 
 
-def from_the_end(index: Value, length: int) -> Value:
+def wrap_negative(index: Value, length: int) -> Value:
     """An index with the length added where it is negative. One out of range stays so."""
     if index.array is None and call().bounds[index.node][0] >= 0:
         return index
     if index.array is not None or length <= _MAX_TABLE:
-        return checked(index, length, wrap=True)
+        return checked_index(index, length, wrap=True)
     return index + (index < 0).cast(index.dtype) * length
 
 
-def require_few(pairs: int) -> None:
+def require_few_pairs(pairs: int) -> None:
     if pairs > _MAX_PAIRS:
         raise Unsupported(f"in TOSA it would have to test {pairs:,} pairs of elements")
 
 
 def _are_distinct(index: Value) -> bool:
-    """Whether each row surely has no repeats, as positions after a common offset have not."""
+    """Whether no row can repeat an index, as with distinct constants plus one shared offset."""
     if index.shape[1] == 1:
         return True
     node = index.node
@@ -134,22 +135,22 @@ def put(x: Value, index: Value, updates: Value) -> Value:
     (batch, length, _), count = x.shape, index.shape[1]
     if index.array is not None:
         sources = np.tile(np.arange(length), (batch, 1))
-        np.put_along_axis(sources, _known(index, length), length + np.arange(count), 1)
+        np.put_along_axis(sources, _constant_positions(index, length), length + np.arange(count), 1)
         both = concat([x, updates], 1)
         if (sources == sources[0]).all():
             return take(both, 1, sources[0])
         return operator(Op.GATHER, both, constant(sources, DType.INT32))
     if _are_distinct(index):
         return operator(Op.SCATTER, x, index.cast(DType.INT32), updates)
-    require_few(batch * count * count)
+    require_few_pairs(batch * count * count)
     # Each write that a later one replaces goes to a spare row of its own.
-    index, order = checked(index, length), constant(np.arange(count), DType.INT32)
-    again = index.unsqueeze(2).eq(index.unsqueeze(1)) & (order > order.unsqueeze(1))
-    index = select(again.reduce(Op.REDUCE_ANY, [2]).without([2]), order + length, index)
+    index, order = checked_index(index, length), constant(np.arange(count), DType.INT32)
+    overwritten_later = index.unsqueeze(2).eq(index.unsqueeze(1)) & (order > order.unsqueeze(1))
+    index = select(overwritten_later.reduce(Op.REDUCE_ANY, [2]).without([2]), order + length, index)
     return operator(Op.SCATTER, x.pad_axis(1, 0, count), index, updates).narrow(1, 0, length)
 
 
-def _known(index: Value, length: int) -> Array:
+def _constant_positions(index: Value, length: int) -> Array:
     assert index.array is not None
     _require_within(index.array, 0, length)
     return index.array
@@ -165,7 +166,7 @@ _REDUCERS = {
 
 
 def accumulate(x: Value, index: Value, updates: Value, how: str, include_self: bool) -> Value:
-    """As `put`, but all that is written to one place is reduced."""
+    """Like `put`, but the values that are written to one position are reduced."""
     reduction, combination, neutral = _REDUCERS[how]
     if x.dtype is DType.BOOL or (x.dtype.is_int and how != "sum"):
         raise Unsupported(f"its {how} of {x.dtype} values has no lowering")
@@ -173,9 +174,9 @@ def accumulate(x: Value, index: Value, updates: Value, how: str, include_self: b
     if include_self and how != "mean" and _are_distinct(index):
         old = operator(Op.GATHER, x, index.cast(DType.INT32))
         return put(x, index, operator(combination, old, updates))
-    require_few(length * updates.size)
-    places = constant(np.arange(length).reshape(1, -1, 1, 1), DType.INT32)
-    hits = places.eq(checked(index, length).reshape(x.shape[0], 1, -1, 1))
+    require_few_pairs(length * updates.size)
+    positions = constant(np.arange(length).reshape(1, -1, 1, 1), DType.INT32)
+    hits = positions.eq(checked_index(index, length).reshape(x.shape[0], 1, -1, 1))
     y = select(hits, updates.unsqueeze(1), neutral).reduce(reduction, [2]).without([2])
     y = operator(combination, x, y) if include_self else y
     if how == "mean":

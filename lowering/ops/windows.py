@@ -1,4 +1,4 @@
-"""Which positions each window of a pool reads."""
+"""Which input positions each window of a pool reads. These positions are called its taps."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,24 +16,25 @@ class Window(NamedTuple):
     kernel: int = 1
     stride: int = 1
     before: int = 0
+    """The padding at the start of the axis."""
     outputs: int = 1
     dilation: int = 1
 
     def positions(self) -> Array:
-        """[outputs, kernel], with those in the padding."""
+        """The positions that are read, as [outputs, kernel]. Some may lie in the padding."""
         starts: Array = np.arange(self.outputs)[:, None] * self.stride - self.before
         return np.add(starts, np.arange(self.kernel) * self.dilation)
 
     def padding(self, length: int) -> tuple[int, int]:
         return self.before, max(0, int(self.positions().max()) + 1 - length)
 
-    def within(self, low: int, high: int) -> Array:
+    def count_within(self, low: int, high: int) -> Array:
         """How many positions of each window lie in a range."""
         positions = self.positions()
         return np.asarray(((positions >= low) & (positions < high)).sum(1))
 
     def taps(self, length: int) -> Array:
-        """The positions, with the nearest real one of its window for each in the padding."""
+        """The positions, with each one in the padding replaced by its window's nearest real one."""
         positions = self.positions()
         inside = (positions >= 0) & (positions < length)
         if not inside.any(1).all():
@@ -47,7 +48,7 @@ def _pooled_axes() -> int:
     return next(count for count in (1, 2, 3) if f"pool{count}d" in str(call().node.target))
 
 
-def plain_windows(
+def regular_windows(
     pooled: Sequence[int], kernel: Any, stride: Any, padding: Any, dilation: Any = 1
 ) -> list[Window]:
     """The windows that give a result of this shape."""
@@ -61,7 +62,7 @@ def plain_windows(
 def adaptive_windows(
     shape: Sequence[int], pooled: Sequence[int]
 ) -> tuple[list[Window] | None, list[Array]]:
-    """The windows, if they are those of a plain pool, and each axis's positions."""
+    """The windows, if they are evenly spaced and of one size, and the taps for each axis."""
     count = _pooled_axes()
     windows, taps = [], []
     for old, new in zip(shape[-count:], pooled[-count:]):
@@ -74,7 +75,7 @@ def adaptive_windows(
     return windows if regular else None, taps
 
 
-def members(taps: Array, length: int) -> Array:
+def window_matrix(taps: Array, length: int) -> Array:
     """[outputs, length], with a one where a window reads a position."""
     matrix = np.zeros((len(taps), length))
     np.put_along_axis(matrix, taps, 1, 1)

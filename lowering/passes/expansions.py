@@ -1,4 +1,4 @@
-"""The float forms of the composites, and the pass that expands those which the optimizer lacks.
+"""The float forms of the composites, and the pass that expands most of them before optimizing.
 
 A composite that stands for one PyTorch operator has its expansion beside that operator's lowering.
 """

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from lowering.build import cast, rebuilt
 from lowering.composites import EXPANSIONS
 from lowering.passes.expansions import expand
-from lowering.passes.integers import rides_in_float
+from lowering.passes.integers import is_computed_in_float
 from lowering.registry import Unsupported
 from lowering.value import Value, select
 from tosa_ref import DType, Graph, Node, Target, objection, ordered, originating, supports
@@ -17,7 +17,7 @@ def legalize(
 ) -> Graph:
     """An equal graph that the target takes. Raises `Unsupported` if there is none.
 
-    `substitute` is a back end's own way around a node that it refuses.
+    `substitute` gives a back end's own replacement for a node that it refuses, or None.
     """
     legal: dict[Node, Node] = {}
 
@@ -31,7 +31,7 @@ def legalize(
         # Constants and inputs are judged with the operators that read them.
         if new.op not in (Op.CONST, Op.INPUT) and (reason := objection(new, target)):
             with originating(node.origins):
-                form = next(filter(None, (form(new, target) for form in _FORMS)), None)
+                form = next(filter(None, (form(new, target) for form in _REPLACEMENTS)), None)
                 form = form or substitute(new)
             if form is None:
                 raise Unsupported(reason)
@@ -49,6 +49,7 @@ def _composite(node: Node, _: Target) -> Node | None:
 
 
 def _indirect_cast(node: Node, target: Target) -> Node | None:
+    """A cast that TOSA lacks, by way of fp32."""
     if node.op != Op.CAST:
         return None
     x, to = Value(node.inputs[0]), node.dtype
@@ -62,19 +63,21 @@ def _indirect_cast(node: Node, target: Target) -> Node | None:
 
 
 def _in_another_type(node: Node, target: Target) -> Node | None:
-    if rides_in_float(node, target):
-        carrier = DType.FP32
+    """An operator that the target lacks for its type, between casts to one that it has."""
+    if is_computed_in_float(node, target):
+        compute_type = DType.FP32
     elif node.op in INDEXING and node.dtype is DType.BOOL:
-        carrier = DType.INT8 if supports(target, node.op, DType.INT8) else DType.FP32
+        compute_type = DType.INT8 if supports(target, node.op, DType.INT8) else DType.FP32
     else:
         return None
+    # A condition or an index keeps its type.
     index = 0 if node.op == Op.SELECT else 1 if node.op in INDEXING else None
-    inputs = tuple(x if i == index else cast(x, carrier) for i, x in enumerate(node.inputs))
-    attrs = {"out_type": carrier} if "out_type" in node.attrs else {}
+    inputs = tuple(x if i == index else cast(x, compute_type) for i, x in enumerate(node.inputs))
+    attrs = {"out_type": compute_type} if "out_type" in node.attrs else {}
     return cast(rebuilt(node, inputs, **attrs), node.dtype)
 
 
-_FORMS: tuple[Callable[[Node, Target], Node | None], ...] = (
+_REPLACEMENTS: tuple[Callable[[Node, Target], Node | None], ...] = (
     _composite,
     _indirect_cast,
     _in_another_type,

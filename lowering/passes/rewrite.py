@@ -1,7 +1,7 @@
 """The rewrite driver. It shares equal nodes, drops dead ones, and applies rules until none fits.
 
-A rule returns an equal node or None, and must lower the measure that its module states, so that
-rewriting ends.
+A rule returns an equivalent node or None. So that rewriting ends, each rule must reduce some cost,
+such as the number of operators. Each module of rules says which.
 """
 
 from collections import Counter, defaultdict
@@ -15,7 +15,7 @@ from tosa_ref import Array, Graph, Node, Origin, Target, objection, ordered, ori
 from tosa_ref.ir.operators import MOVEMENT, Op
 
 Rule: TypeAlias = Callable[[Node, "Pass"], Node | None]
-_SMALL_CONSTANT = 1024
+_SMALL_CONSTANT = 1024  # Larger constants count as equal only if they share their memory.
 
 
 class RuleSet:
@@ -50,8 +50,8 @@ class Pass:
     def __init__(self, graph: Graph, rules: RuleSet, target: Target | None) -> None:
         self.changed = False
         self._rules, self._target = rules.rules, target
-        self._shared: dict[Hashable, Node] = {}
-        self._settled: set[Node] = set()
+        self._by_key: dict[Hashable, Node] = {}
+        self._finished: set[Node] = set()
         self._readers: dict[Node, list[str]] = defaultdict(list)
         self._memory_readers: Counter[int] = Counter()
         for node in graph.nodes:
@@ -61,7 +61,7 @@ class Pass:
 
         def visit(old: Node, inputs: tuple[Node, ...]) -> Node:
             readers = [user.op for user in graph.users[old]] + ["OUTPUT"] * (old in outputs)
-            new = self._settle(rebuilt(old, inputs))
+            new = self._rewrite_node(rebuilt(old, inputs))
             self._readers[new] += readers
             return new
 
@@ -79,36 +79,38 @@ class Pass:
         """Whether several operators read a constant's memory, which the file holds only once."""
         return self._memory_readers[_address(constant.array)] > 1
 
-    def _settle(self, node: Node) -> Node:
-        key = _identity(node)
-        if (twin := self._shared.get(key)) is not None:
-            self.changed |= twin is not node and node.op != Op.CONST
-            if node.op != Op.CONST and twin is not node:
-                twin.origins = _union([twin, node])
-            return twin
+    def _rewrite_node(self, node: Node) -> Node:
+        """The node after every rule that fits it, or an equal node that was met earlier."""
+        key = _sharing_key(node)
+        if (duplicate := self._by_key.get(key)) is not None:
+            self.changed |= duplicate is not node and node.op != Op.CONST
+            if node.op != Op.CONST and duplicate is not node:
+                duplicate.origins = _union([duplicate, node])
+            return duplicate
         for rule in self._rules.get(node.op, ()):
             with originating(()):
                 replacement = rule(node, self)
             if replacement is None:
                 continue
-            parts = ordered([replacement], self._settled)
+            parts = ordered([replacement], self._finished)
             if self._target and any(objection(p, self._target) for p in parts if p.inputs):
                 continue
             self.changed = True
-            _hand_down_origins(node, parts, replacement)
+            _inherit_origins(node, parts, replacement)
             new: dict[Node, Node] = {}
             for part in parts:
                 inputs = tuple(new.get(operand, operand) for operand in part.inputs)
-                new[part] = self._settle(rebuilt(part, inputs))
+                new[part] = self._rewrite_node(rebuilt(part, inputs))
                 if part is not replacement:
                     self._readers[new[part]] += [p.op for p in parts if part in p.inputs]
             return new.get(replacement, replacement)
-        self._shared[key] = node
-        self._settled.add(node)
+        self._by_key[key] = node
+        self._finished.add(node)
         return node
 
 
-def _identity(node: Node) -> Hashable:
+def _sharing_key(node: Node) -> Hashable:
+    """Nodes with equal keys compute the same value."""
     if node.op in (Op.INPUT, Op.VARIABLE_READ, Op.VARIABLE_WRITE):
         return node
     return node.op, node.dtype, node.inputs, *map(_hashable, node.attrs.values())
@@ -131,8 +133,11 @@ def _union(nodes: Iterable[Node]) -> tuple[Origin, ...]:
     return tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))
 
 
-def _hand_down_origins(old: Node, parts: list[Node], replacement: Node) -> None:
-    """Movement inherits the origins of the movement that it replaces, and work those of work."""
+def _inherit_origins(old: Node, parts: list[Node], replacement: Node) -> None:
+    """Give a replacement's new nodes the source locations of the nodes that they replace.
+
+    Data movement inherits from data movement, and arithmetic from arithmetic.
+    """
     kept = {replacement, *(operand for part in parts for operand in part.inputs)}
     replaced, frontier = [old], [old]
     # A pattern is a tree over the operands that its replacement keeps, and constants.

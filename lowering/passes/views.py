@@ -1,4 +1,8 @@
-"""The algebra of reshapes and transposes."""
+"""Finds the shortest chain of views (reshapes and transposes) that moves elements as another does.
+
+A chain's effect is described by runs. Each run is like an axis of a strided array: a number of
+elements, and the distance between them in the source.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,11 +10,11 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from lowering.build import inverse, reshape, transpose
+from lowering.build import behind, inverse, reshape, transpose
 from tosa_ref import Node, Shape
 from tosa_ref.ir.operators import VIEWS, Op
 
-_MAX_RANK = 6
+_MAX_RANK = 6  # The highest rank at level 8K.
 
 
 class Step(NamedTuple):
@@ -37,14 +41,13 @@ def applied(x: Node, steps: Iterable[Step]) -> Node:
 
 
 def price(steps: Sequence[Step]) -> tuple[int, int]:
-    """Transposes, which copy, and then steps of any kind."""
+    """The number of transposes, which copy their data, and then the number of all steps."""
     return sum(step.op == Op.TRANSPOSE for step in steps), len(steps)
 
 
 def behind_views(node: Node) -> Node:
-    while node.op in VIEWS:
-        node = node.inputs[0]
-    return node
+    """The tensor that a chain of reshapes and transposes starts from."""
+    return behind(node, VIEWS)
 
 
 class _Run(NamedTuple):
@@ -55,6 +58,7 @@ class _Run(NamedTuple):
 
 
 def _merged(runs: Iterable[_Run]) -> list[_Run]:
+    """The runs without those of one element, and with contiguous neighbours joined."""
     merged: list[_Run] = []
     for run in runs:
         if merged and merged[-1].stride == run.size * run.stride:
@@ -96,13 +100,14 @@ def _shortest(shape: Shape, steps: tuple[Step, ...]) -> list[Step]:
             axes = _by_axis(runs, current)
             if axes is None:
                 # No one transpose can do both what came before and this.
-                return _spelled(shape, runs, current) + shortest(current, steps[done:])
+                return _steps_for_runs(shape, runs, current) + shortest(current, steps[done:])
             runs = _merged(run for axis in step.argument for run in axes[axis])
         current = step.shape(current)
-    return _spelled(shape, runs, current)
+    return _steps_for_runs(shape, runs, current)
 
 
-def _spelled(source: Shape, runs: list[_Run], result: Shape) -> list[Step]:
+def _steps_for_runs(source: Shape, runs: list[_Run], result: Shape) -> list[Step]:
+    """At most a reshape, a transpose and a reshape, which read the source in the runs' order."""
     if len(runs) <= 1:
         return [] if source == result else [Step(Op.RESHAPE, result)]
     strides = [math.prod(source[axis + 1 :]) for axis in range(len(source))]
@@ -127,10 +132,10 @@ def _spelled(source: Shape, runs: list[_Run], result: Shape) -> list[Step]:
         runs, last = [axis[0] if axis else _Run(1, math.prod(source)) for axis in axes], []
     else:
         last = [Step(Op.RESHAPE, result)]
-    return [*_an_axis_for_each(runs), *last]
+    return [*_with_an_axis_per_run(runs), *last]
 
 
-def _an_axis_for_each(runs: list[_Run]) -> list[Step]:
+def _with_an_axis_per_run(runs: list[_Run]) -> list[Step]:
     by_stride = tuple(sorted(range(len(runs)), key=lambda i: -runs[i].stride))
     first = Step(Op.RESHAPE, tuple(runs[i].size for i in by_stride))
     return [first, Step(Op.TRANSPOSE, inverse(by_stride))]
@@ -138,7 +143,7 @@ def _an_axis_for_each(runs: list[_Run]) -> list[Step]:
 
 def at_lowest_rank(shape: Shape, perms: tuple[int, ...]) -> list[Step]:
     """A RESHAPE to as few axes as a permutation needs, and its TRANSPOSE of those."""
-    return _an_axis_for_each(_merged(_Run(shape[i], math.prod(shape[i + 1 :])) for i in perms))
+    return _with_an_axis_per_run(_merged(_Run(shape[i], math.prod(shape[i + 1 :])) for i in perms))
 
 
 def regrouped(shape: Shape, before: Shape, after: Shape) -> Shape | None:

@@ -27,8 +27,8 @@ def test_intervals():
 
 def test_an_assumed_range_is_not_certain():
     x = ranging(0, 9)
-    assert Bounds(trusting=False)[x.node] == DType.INT64.limits
-    assert Bounds(trusting=False)[x.clamp(1, 4).node] == (1, 4)
+    assert Bounds(trust_inputs=False)[x.node] == DType.INT64.limits
+    assert Bounds(trust_inputs=False)[x.clamp(1, 4).node] == (1, 4)
 
 
 @pytest.mark.parametrize("target", TARGETS)

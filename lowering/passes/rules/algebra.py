@@ -1,15 +1,17 @@
-"""Rules that keep every bit of the result. Each lowers the number of operators."""
+"""Rules that keep every bit of the result. Each reduces the number of operators."""
 
 import numpy as np
 
 from lowering.bounds import Bounds
-from lowering.build import cast, folded, rebuilt, split_constant
+from lowering.build import behind, cast, folded, rebuilt, split_constant
 from lowering.composites import Composite
+from lowering.passes.integers import LARGEST_EXACT_IN_FP32
 from lowering.passes.rewrite import Pass, RuleSet
 from tosa_ref import Array, DType, Node
 from tosa_ref.ir.operators import ELEMENTWISE, MOVEMENT, REDUCTIONS, Op
 
 rules = RuleSet()
+_SEARCH_DEPTH = 6  # How many operators back to look for a proof that a float holds integers.
 
 
 @rules.on(*ELEMENTWISE, *MOVEMENT, *REDUCTIONS, Op.CONCAT, Op.PAD, Op.GATHER)
@@ -74,14 +76,12 @@ def merge_clamps(node: Node, graph: Pass) -> Node | None:
 
 @rules.on(Composite.PIN)
 def merge_pins(node: Node, _: Pass) -> Node | None:
-    """Movement keeps a value on its grid, so pinning it there again does nothing."""
-    x = node.inputs[0]
-    while x.op in MOVEMENT or x.op == Op.MAX_POOL2D:
-        x = x.inputs[0]
+    """Data movement changes no value, so rounding to the same scale again does nothing."""
+    x = behind(node.inputs[0], MOVEMENT | {Op.MAX_POOL2D})
     return node.inputs[0] if x.op == Composite.PIN and x.attrs == node.attrs else None
 
 
-_HOLDS = {
+_LOSSLESS_CASTS = {
     DType.BOOL: (DType.INT8, DType.INT16, DType.INT32, DType.INT64, DType.FP32),
     DType.INT8: (DType.INT16, DType.INT32),
     DType.INT16: (DType.INT32,),
@@ -98,19 +98,19 @@ def cancel_casts(node: Node, _: Pass) -> Node | None:
         return None
     x = middle.inputs[0]
     if x.dtype is not node.dtype:
-        widened = x.dtype is DType.BOOL and middle.dtype in _HOLDS[x.dtype]
+        widened = x.dtype is DType.BOOL and middle.dtype in _LOSSLESS_CASTS[x.dtype]
         return cast(x, node.dtype) if widened else None
-    if middle.dtype in _HOLDS.get(x.dtype, ()):
+    if middle.dtype in _LOSSLESS_CASTS.get(x.dtype, ()):
         return x
-    if x.dtype is DType.FP32 and middle.dtype is DType.INT32 and _is_whole(x):
+    if x.dtype is DType.FP32 and middle.dtype is DType.INT32 and _has_integer_values(x):
         return x
     if x.dtype is DType.INT32 and middle.dtype is DType.FP32:
         low, high = Bounds()[x]
-        return x if max(-low, high) <= 1 << 24 else None
+        return x if max(-low, high) <= LARGEST_EXACT_IN_FP32 else None
     return None
 
 
-_KEEP_WHOLE = MOVEMENT | {
+_KEEP_INTEGER_VALUES = MOVEMENT | {
     Op.CONCAT,
     Op.SELECT,
     Op.GATHER,
@@ -121,8 +121,8 @@ _KEEP_WHOLE = MOVEMENT | {
 }
 
 
-def _is_whole(node: Node, depth: int = 6) -> bool:
-    """Whether a float is known to hold an integer, as those that carry int32 do."""
+def _has_integer_values(node: Node, depth: int = _SEARCH_DEPTH) -> bool:
+    """Whether a tensor provably holds integers, as the floats that stand in for int32 do."""
     if not node.dtype.is_float or (node.op == Op.CAST and not node.inputs[0].dtype.is_float):
         return True
     if node.op == Op.CONST:
@@ -130,19 +130,21 @@ def _is_whole(node: Node, depth: int = 6) -> bool:
         whole = (values == np.rint(values)).all() and abs(values).max() < 1 << 31
         return bool(whole and not np.signbit(values[values == 0]).any())  # No integer is -0.0.
     return (
-        depth > 0 and node.op in _KEEP_WHOLE and all(_is_whole(v, depth - 1) for v in node.inputs)
+        depth > 0
+        and node.op in _KEEP_INTEGER_VALUES
+        and all(_has_integer_values(v, depth - 1) for v in node.inputs)
     )
 
 
-def _ratio(node: Node) -> tuple[int, int] | None:
+def _multiplier_and_shift(node: Node) -> tuple[int, int] | None:
     """The multiplier and shift of a RESCALE that has one of each."""
     if node.op != Op.RESCALE or node.attrs["per_channel"]:
         return None
     return int(node.attrs["multiplier"][0]), int(node.attrs["shift"][0])
 
 
-def _is_unit(node: Node) -> bool:
-    ratio = _ratio(node)
+def _has_scale_one(node: Node) -> bool:
+    ratio = _multiplier_and_shift(node)
     return ratio is not None and ratio[0] == 1 << ratio[1]
 
 
@@ -151,10 +153,10 @@ def drop_exact_rescale(node: Node, _: Pass) -> Node | None:
     """A RESCALE that changes nothing, or one that only widens the operand of the next."""
     x = node.inputs[0]
     if (
-        _is_unit(node)
+        _has_scale_one(node)
         and x.dtype is node.dtype
         and node.attrs["input_zp"] == node.attrs["output_zp"]
     ):
         return x
-    widens = _is_unit(x) and x.dtype is DType.INT32 and x.inputs[0].dtype is not DType.INT48
+    widens = _has_scale_one(x) and x.dtype is DType.INT32 and x.inputs[0].dtype is not DType.INT48
     return rebuilt(node, x.inputs, input_zp=x.attrs["input_zp"]) if widens else None

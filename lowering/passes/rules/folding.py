@@ -1,4 +1,4 @@
-"""Rules that fold padding and affine steps into convolutions. Each lowers the operator count."""
+"""Rules that fold padding, scales and shifts into convolutions. Each removes an operator."""
 
 import numpy as np
 
@@ -17,12 +17,14 @@ from tosa_ref.ir.operators import CONVOLUTIONS, Op
 
 rules = RuleSet()
 
-# Adding a large number is a way of rounding, and folding it in would lose the small ones.
+# Models add a large number in order to round, and in a bias it would swamp the products.
 _LARGEST_BIAS = 1e4
+# A shift of the input is summed apart from the input once it is folded, so large ones cancel badly.
 _LARGEST_INPUT_SHIFT = 16
+_LARGEST_PADDING = 127  # More than fits in int8 stays in a PAD.
 
 
-def _channel_step(node: Node) -> tuple[Node, Array, Array] | None:
+def _as_channel_affine(node: Node) -> tuple[Node, Array, Array] | None:
     """(x, scale, shift), if the node is `x * scale + shift` with a constant for each channel."""
     if node.op not in (Op.ADD, Op.SUB, Op.MUL) or node.dtype is not DType.FP32 or node.rank == 0:
         return None
@@ -46,7 +48,7 @@ def _has_constant_weights(node: Node) -> bool:
     return node.op in CONVOLUTIONS and all(operand.op == Op.CONST for operand in node.inputs[1:])
 
 
-def _with(conv: Node, x: Node, factors: Array, bias: Array) -> Node | None:
+def _scaled_convolution(conv: Node, x: Node, factors: Array, bias: Array) -> Node | None:
     """The convolution on another input, with its weights multiplied and a new bias."""
     if not np.isfinite(bias).all():
         return None
@@ -60,9 +62,9 @@ def _with(conv: Node, x: Node, factors: Array, bias: Array) -> Node | None:
 
 @rules.on(Op.ADD, Op.SUB, Op.MUL)
 def fold_into_producer(node: Node, graph: Pass) -> Node | None:
-    if (step := _channel_step(node)) is None:
+    if (affine := _as_channel_affine(node)) is None:
         return None
-    conv, scale, shift = step
+    conv, scale, shift = affine
     if not _has_constant_weights(conv) or not graph.sole(conv) or abs(shift).max() > _LARGEST_BIAS:
         return None
     x, weight, bias = conv.inputs
@@ -70,18 +72,18 @@ def fold_into_producer(node: Node, graph: Pass) -> Node | None:
         return None
     depthwise = conv.op == Op.DEPTHWISE_CONV2D
     shape = weight.shape[2:] if depthwise else (-1, *[1] * (weight.rank - 1))
-    return _with(conv, x, scale.reshape(shape), bias.array * scale + shift)
+    return _scaled_convolution(conv, x, scale.reshape(shape), bias.array * scale + shift)
 
 
 @rules.on(Op.CONV2D, Op.CONV3D, Op.DEPTHWISE_CONV2D)
 def fold_into_consumer(conv: Node, graph: Pass) -> Node | None:
     operand = conv.inputs[0]
-    if not _has_constant_weights(conv) or (step := _channel_step(operand)) is None:
+    if not _has_constant_weights(conv) or (affine := _as_channel_affine(operand)) is None:
         return None
-    # The step dies only if every reader takes it in; a tied weight would be stored twice.
+    # The operand goes away only if every reader folds it. A tied weight would be stored twice.
     if set(graph.readers(operand)) != {conv.op} or graph.is_tied(conv.inputs[1]):
         return None
-    x, scale, shift = step
+    x, scale, shift = affine
     weight, bias = conv.inputs[1].array, conv.inputs[2].array
     depthwise = conv.op == Op.DEPTHWISE_CONV2D
     # Weights that bring their own scales cannot have another for each input channel.
@@ -95,7 +97,7 @@ def fold_into_consumer(conv: Node, graph: Pass) -> Node | None:
             bias = bias + (weight.sum((0, 1)) * shift[:, None]).reshape(-1)
         else:
             bias = bias + (weight @ shift).reshape(len(weight), -1).sum(1)
-    return _with(conv, x, scale[:, None] if depthwise else scale, bias)
+    return _scaled_convolution(conv, x, scale[:, None] if depthwise else scale, bias)
 
 
 @rules.on(Op.CONV2D, Op.CONV3D, Op.DEPTHWISE_CONV2D)
@@ -105,7 +107,7 @@ def fold_padding(conv: Node, graph: Pass) -> Node | None:
         return None
     padding = pad.attrs["padding"]
     total = [a + b for a, b in zip(padding[2:-2], conv.attrs["pad"])]
-    if any(padding[:2] + padding[-2:]) or max(total) > 127:
+    if any(padding[:2] + padding[-2:]) or max(total) > _LARGEST_PADDING:
         return None
     return rebuilt(conv, (pad.inputs[0], *conv.inputs[1:]), pad=total)
 

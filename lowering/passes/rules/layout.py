@@ -1,7 +1,8 @@
 """Chooses the layout of each region of operators that work in any layout.
 
-Convolutions and pools are lowered between transposes, and linear layers between reshapes. A region
-takes whichever view at its edge leaves the least movement there, if that is less than it has.
+Convolutions and pools are lowered between transposes, and linear layers between reshapes. Each of
+these views at a region's edge suggests a layout for the whole region. The one that leaves the least
+data movement at the edges is taken, if it leaves less than there is now.
 """
 
 from collections import Counter
@@ -18,18 +19,18 @@ from tosa_ref.ir.operators import ELEMENTWISE, REDUCTIONS, VIEWS, Op
 _WITH_AXES = REDUCTIONS | {Composite.SOFTMAX, Composite.NORM, Composite.MEAN}
 _RESHAPEABLE = ELEMENTWISE | _WITH_AXES | {Composite.PIN}
 _TRANSPOSABLE = _RESHAPEABLE | {Op.CONCAT, Op.REVERSE, Op.PAD, Op.SLICE, Op.TILE}
-_CANDIDATES = 4
+_MOST_LAYOUTS_TRIED = 4
 
 
 def cost(graph: Graph) -> tuple[int, int]:
-    """Elements transposed, then reshapes and transposes."""
+    """The number of elements that are transposed, and then the number of views."""
     views = [node for node in graph.nodes if node.op in VIEWS]
     return sum(node.size for node in views if node.op == Op.TRANSPOSE), len(views)
 
 
 @dataclass(frozen=True)
 class _Layout:
-    """A step, and the shape that every tensor of the region broadcasts to."""
+    """A view to apply to every tensor of a region, and the shape that they all broadcast to."""
 
     step: Step
     whole: Shape
@@ -71,6 +72,7 @@ class _Edge:
     entering: bool
 
     def steps(self, layout: _Layout | None) -> list[Step] | None:
+        """The views that this edge needs under a layout, or None if the layout cannot apply."""
         steps = [Step.of(view) for view in self.views]
         if layout is None:
             return steps
@@ -99,42 +101,43 @@ def relayout(graph: Graph) -> Graph | None:
             edges = list(_edges(graph, outputs, region))
             views = {view for edge in edges for view in edge.views}
             # Two regions cannot both absorb the view between them.
-            if taken.isdisjoint(views) and (layout := _best(kind, region, edges)):
+            if taken.isdisjoint(views) and (layout := _best_layout(kind, region, edges)):
                 taken |= views
                 chosen.update(dict.fromkeys(region, layout))
         if chosen:
-            return _applied(graph, chosen)
+            return _with_layouts(graph, chosen)
     return None
 
 
 def _regions(graph: Graph, ops: frozenset[str]) -> Iterator[dict[Node, None]]:
+    """The connected groups of nodes that have one of these operators."""
     # Integers stay out: a float target moves them only as far as they are exact in fp32.
-    free = {
+    unvisited = {
         node: None
         for node in graph.nodes
         if node.op in ops and not any(v.dtype.is_int for v in (node, *node.inputs))
     }
-    while free:
-        stack, region = [free.popitem()[0]], dict[Node, None]()
+    while unvisited:
+        stack, region = [unvisited.popitem()[0]], dict[Node, None]()
         while stack:
             node = stack.pop()
             region[node] = None
             for neighbour in (*node.inputs, *graph.users[node]):
-                if neighbour in free:
-                    del free[neighbour]
+                if neighbour in unvisited:
+                    del unvisited[neighbour]
                     stack.append(neighbour)
         yield region
 
 
 def _edges(graph: Graph, outputs: set[Node], region: dict[Node, None]) -> Iterator[_Edge]:
-    def private(node: Node) -> bool:
+    def has_one_reader(node: Node) -> bool:
         return len(graph.users[node]) == 1 and node not in outputs
 
     for tensor in dict.fromkeys(v for node in region for v in node.inputs if v not in region):
         views: list[Node] = []
         if tensor not in outputs and all(user in region for user in graph.users[tensor]):
             node = tensor
-            while node.op in VIEWS and (node is tensor or private(node)):
+            while node.op in VIEWS and (node is tensor or has_one_reader(node)):
                 views.insert(0, node)
                 node = node.inputs[0]
         yield _Edge(tensor, tuple(views), entering=True)
@@ -144,13 +147,13 @@ def _edges(graph: Graph, outputs: set[Node], region: dict[Node, None]) -> Iterat
             yield _Edge(tensor, (), entering=False)
         for user in outside:
             views = [user]
-            while private(views[-1]) and graph.users[views[-1]][0].op in VIEWS:
+            while has_one_reader(views[-1]) and graph.users[views[-1]][0].op in VIEWS:
                 views.append(graph.users[views[-1]][0])
             if user.op in VIEWS:
                 yield _Edge(tensor, tuple(views), entering=False)
 
 
-def _best(kind: str, region: dict[Node, None], edges: list[_Edge]) -> _Layout | None:
+def _best_layout(kind: str, region: dict[Node, None], edges: list[_Edge]) -> _Layout | None:
     def total(layout: _Layout | None) -> tuple[float, int]:
         moved = count = 0
         for edge in edges:
@@ -168,7 +171,7 @@ def _best(kind: str, region: dict[Node, None], edges: list[_Edge]) -> _Layout | 
             step = Step.of(view).undo(view.inputs[0].shape) if edge.entering else Step.of(view)
             candidates[_Layout(step, edge.tensor.shape if kind == Op.RESHAPE else ())] += 1
     best, least = None, total(None)
-    for layout, _ in candidates.most_common(_CANDIDATES):
+    for layout, _ in candidates.most_common(_MOST_LAYOUTS_TRIED):
         if total(layout) < least and all(
             layout.step_for(node.shape) and layout.attrs(node) is not None for node in region
         ):
@@ -176,7 +179,7 @@ def _best(kind: str, region: dict[Node, None], edges: list[_Edge]) -> _Layout | 
     return best
 
 
-def _applied(graph: Graph, chosen: dict[Node, _Layout]) -> Graph:
+def _with_layouts(graph: Graph, chosen: dict[Node, _Layout]) -> Graph:
     """Wrap each operator in its layout's step and the inverse; inside a region these cancel."""
 
     def wrap(node: Node, inputs: tuple[Node, ...]) -> Node:

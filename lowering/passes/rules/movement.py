@@ -1,9 +1,12 @@
-"""Rules for data movement. Each lowers the elements transposed, or else the operators, or else
-the work that lies between a view and the outputs."""
+"""Rules for data movement.
+
+Each reduces the number of elements transposed or the number of operators, or else moves a view
+(a reshape or a transpose) closer to the outputs.
+"""
 
 import math
 
-from lowering.build import build, rebuilt, reshape, unbroadcast
+from lowering.build import build, is_broadcast, rebuilt, reshape, unbroadcast
 from lowering.composites import Composite
 from lowering.passes.rewrite import Pass, RuleSet
 from lowering.passes.views import Step, applied, price, regrouped, shortest
@@ -12,22 +15,24 @@ from tosa_ref.ir.operators import BROADCASTING, ELEMENTWISE, VIEWS, Op
 
 rules = RuleSet()
 sinking = RuleSet()
+"""The rules that move a view past the operator that reads it."""
+_LONGEST_CHAIN = 8  # Looking no further back keeps the time linear in the size of the graph.
 
 
 @rules.on(*VIEWS)
 def shorten_views(node: Node, graph: Pass) -> Node | None:
     """A chain of reshapes and transposes takes its shortest form."""
-    steps, source, dying = [Step.of(node)], node.inputs[0], 1
+    steps, source, removable = [Step.of(node)], node.inputs[0], 1
     best, best_saving = None, [0, 0]
     while True:
         short = shortest(source.shape, steps)
-        # Views that others read stay, so the new chain must beat those that die.
-        saving = [a - b for a, b in zip(price(steps[-dying:]), price(short))]
+        # Views that others read stay, so the new chain must cost less than the removable ones.
+        saving = [a - b for a, b in zip(price(steps[-removable:]), price(short))]
         if saving > [0, 0] and saving >= best_saving:
             best, best_saving = (source, short), saving
-        if source.op not in VIEWS or len(steps) > 8:
+        if source.op not in VIEWS or len(steps) > _LONGEST_CHAIN:
             break
-        dying += dying == len(steps) and graph.sole(source)
+        removable += removable == len(steps) and graph.sole(source)
         steps.insert(0, Step.of(source))
         source = source.inputs[0]
     if best is not None:
@@ -36,7 +41,7 @@ def shorten_views(node: Node, graph: Pass) -> Node | None:
     return reshape(x.inputs[0], node.shape) if node.op == x.op == Op.RESHAPE else None
 
 
-@sinking.on(*ELEMENTWISE)
+@sinking.on(*ELEMENTWISE, Composite.PIN)
 def sink_view(node: Node, graph: Pass) -> Node | None:
     """Arithmetic with constants goes before a view, next to the operator that it may fold into."""
     views = {operand for operand in node.inputs if operand.op != Op.CONST}
@@ -61,14 +66,9 @@ def sink_view(node: Node, graph: Pass) -> Node | None:
     return applied(rebuilt(node, tuple(inputs)), [step])
 
 
-@sinking.on(Composite.PIN)
-def sink_view_past_pin(node: Node, graph: Pass) -> Node | None:
-    return sink_view(node, graph)
-
-
 @rules.on(*BROADCASTING)
 def broadcast_rather_than_tile(node: Node, _: Pass) -> Node | None:
-    inputs = tuple(v.inputs[0] if _only_broadcasts(v) else v for v in node.inputs)
+    inputs = tuple(v.inputs[0] if is_broadcast(v) else v for v in node.inputs)
     if inputs == node.inputs:
         return None
     return _tiled(build(node.op, *inputs, **node.attrs), node.shape)
@@ -93,27 +93,21 @@ def _unrepeated(node: Node) -> Node:
 @rules.on(Op.CAST, Op.LOGICAL_NOT)
 def tile_last(node: Node, _: Pass) -> Node | None:
     tile = node.inputs[0]
-    if not _only_broadcasts(tile):
+    if not is_broadcast(tile):
         return None
     return _tiled(build(node.op, tile.inputs[0], **node.attrs), node.shape)
 
 
-@rules.on(Op.RESHAPE, Op.TRANSPOSE)
+@rules.on(*VIEWS)
 def view_before_tiling(node: Node, _: Pass) -> Node | None:
     tile = node.inputs[0]
-    if not _only_broadcasts(tile):
+    if not is_broadcast(tile):
         return None
     x = tile.inputs[0]
     if node.op == Op.TRANSPOSE:
         return _tiled(applied(x, [Step.of(node)]), node.shape)
     shape = regrouped(x.shape, tile.shape, node.shape)
     return None if shape is None else _tiled(reshape(x, shape), node.shape)
-
-
-def _only_broadcasts(node: Node) -> bool:
-    return node.op == Op.TILE and all(
-        have in (1, want) for have, want in zip(node.inputs[0].shape, node.shape)
-    )
 
 
 def _tiled(x: Node, shape: tuple[int, ...]) -> Node:
@@ -158,8 +152,8 @@ def merge_pads(node: Node, graph: Pass) -> Node | None:
 
 
 @rules.on(Op.TILE, Op.REVERSE, Op.CONCAT, Op.IDENTITY)
-def drop_idle_movement(node: Node, _: Pass) -> Node | None:
+def drop_movement_that_moves_nothing(node: Node, _: Pass) -> Node | None:
     x = node.inputs[0]
     if node.op == Op.REVERSE:
         return x if x.shape[node.attrs["axis"]] == 1 else None
-    return x if math.prod(x.shape) == node.size else None
+    return x if x.size == node.size else None
