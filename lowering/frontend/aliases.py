@@ -56,6 +56,8 @@ def with_explicit_aliases(
 
     module = copy.deepcopy(program.graph_module)
     nodes = {node.name: node for node in module.graph.nodes}
+    # The first node in each storage, since `as_strided` cannot be written through another view.
+    bases = {storage_of(node): node.name for node in reversed(program.graph.nodes)}
     for name, traced in views.items():
         node = nodes[name]
         if is_idle_dropout(node):
@@ -64,7 +66,10 @@ def with_explicit_aliases(
         else:
             # A functionalized write through `unfold` zeroes the elements between its windows.
             layout = (traced.shape, traced.stride(), traced.storage_offset())
-            node.target, node.args = aten.as_strided.default, (node.args[0], *layout)
+            node.target, node.args = (
+                aten.as_strided.default,
+                (nodes[bases[storage_id(traced)]], *layout),
+            )
     for group in shared:
         _read_under_one_name([(nodes[name], key, stored[key]) for name, key in group.items()])
     module.recompile()

@@ -187,7 +187,7 @@ def test_constants_keep_their_dtype_and_memory_order(tmp_path):
     program = tosakit.compile(model, (X,), keep_on_host=["aten.mul"])
     loaded = reloaded(program, tmp_path)
     assert_same(loaded(X), program(X))
-    assert (1, 2) in [buffer.stride() for buffer in loaded.partition.module.buffers()]
+    assert (1, 2) in [buffer.stride() for buffer in loaded.module.buffers()]
 
 
 def test_keywords_fixed_arguments_and_written_inputs(tmp_path):
