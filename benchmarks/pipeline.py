@@ -26,7 +26,7 @@ class Chain(nn.Module):
     def forward(self, x):
         for _ in range(self.rounds):
             y = (x.t() * 2).tanh() + x
-            x = (y.sort().values - y.t()).sigmoid() * x
+            x = (torch.special.airy_ai(y) - y.t()).sigmoid() * x
         return x
 
 

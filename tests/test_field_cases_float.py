@@ -8,7 +8,7 @@ from tests.cases.field_cases import CASES
 from tests.support import FP, MI, check_float
 
 ON_THE_HOST = {
-    "partition_around_sort": ["aten.sort.default"],
+    "partition_around_host_operator": ["aten.special_airy_ai.default"],
     "int64_beyond_int32": ["aten.floor_divide.default"],
 }
 

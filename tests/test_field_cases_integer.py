@@ -17,7 +17,7 @@ MORE_BATCHES = {
 @pytest.mark.parametrize("name", [*sorted(INT8_OK), "cat_unequal_scales"])
 def test_keeps_20_decibels(name, target):
     module, args = CASES[name]()
-    host = ["aten.sort.default"] if name == "partition_around_sort" else []
+    host = ["aten.special_airy_ai.default"] if name == "partition_around_host_operator" else []
     batches = MORE_BATCHES.get(name, CALIBRATION_BATCHES)
     calibration = [CASES[name](1 + batch)[1] for batch in range(batches)]
     program = check_integer(module, *args, target=target, host=host, calibration=calibration)

@@ -14,40 +14,42 @@ from partitioner.grouping import stages
 from tests.support import FP, INT, Net, check_float, check_integer, module_of
 
 aten = torch.ops.aten
+# TOSA has nothing like this function, so it always stays on the host.
+airy, AIRY = torch.special.airy_ai, "aten.special_airy_ai.default"
 
 
-class Sorting(nn.Module):
+class Split(nn.Module):
     def __init__(self):
         super().__init__()
         self.before, self.after = nn.Linear(6, 8), nn.Sequential(nn.Linear(8, 4), nn.Sigmoid())
 
     def forward(self, x):
         y = self.before(x)
-        return self.after(y.sort().values + y)
+        return self.after(airy(y) + y)
 
 
-SORT_LINE = Sorting.forward.__code__.co_firstlineno + 2
+AIRY_LINE = Split.forward.__code__.co_firstlineno + 2
 X = torch.linspace(-3, 3, 30).reshape(5, 6).cos()
 
 
 @pytest.mark.parametrize("check", [check_float, check_integer])
-def test_sort_splits_the_model_in_two_and_says_why(check):
-    model = Net(lambda m, x: m.inner(x), inner=Sorting())
-    program = check(model, X, host=["aten.sort.default"])
+def test_a_host_operator_splits_the_model_in_two_and_says_why(check):
+    model = Net(lambda m, x: m.inner(x), inner=Split())
+    program = check(model, X, host=[AIRY])
     assert len(program.delegates) == 2
-    assert program.fallbacks[0].source == ("inner", __file__, SORT_LINE)
+    assert program.fallbacks[0].source == ("inner", __file__, AIRY_LINE)
     assert program.fallbacks[0].reason in str(program)
 
 
 def test_keeping_parts_on_the_host():
-    model = Sorting()
-    sort, linear, sigmoid = "aten.sort.default", "aten.linear.default", "aten.sigmoid.default"
+    model = Split()
+    special, linear, sigmoid = AIRY, "aten.linear.default", "aten.sigmoid.default"
     for selector, host in [
-        ("after", [sort, linear, sigmoid]),
-        (model.before, [linear, sort]),
-        (nn.Linear, [linear, sort, linear]),
-        (aten.sigmoid, [sort, sigmoid]),
-        ("aten.sigmoid.default", [sort, sigmoid]),
+        ("after", [special, linear, sigmoid]),
+        (model.before, [linear, special]),
+        (nn.Linear, [linear, special, linear]),
+        (aten.sigmoid, [special, sigmoid]),
+        ("aten.sigmoid.default", [special, sigmoid]),
     ]:
         check_float(model, X, host=host, keep_on_host=[selector])
     with pytest.raises(ValueError, match="'afte' matches no module or operator"):
@@ -55,14 +57,14 @@ def test_keeping_parts_on_the_host():
 
 
 def test_demanding_whole_delegation_lists_every_reason():
-    model = module_of(lambda x: (x.sort().values, x.double() + 1))
-    with pytest.raises(tosakit.DelegationError, match=r"(?s)aten.sort.*float64"):
+    model = module_of(lambda x: (airy(x), x.double() + 1))
+    with pytest.raises(tosakit.DelegationError, match=r"(?s)aten.special_airy_ai.*float64"):
         tosakit.compile(model, (X,), whole=True)
 
 
 def test_random_numbers_are_drawn_in_the_models_order():
     def function(x):
-        return torch.rand_like((x + 1).sort().values * 2) - torch.rand_like(x) * 3
+        return torch.rand_like(airy(x + 1) * 2) - torch.rand_like(x) * 3
 
     program = tosakit.compile(module_of(function), (X,))
     torch.manual_seed(1)
@@ -73,7 +75,7 @@ def test_random_numbers_are_drawn_in_the_models_order():
 
 @pytest.mark.parametrize("target", [FP, INT])
 def test_the_delegate_survives_torch_export_save(target):
-    program = tosakit.compile(Sorting(), (X,), target, calibration=[(X,)])
+    program = tosakit.compile(Split(), (X,), target, calibration=[(X,)])
     file = io.BytesIO()
     torch.export.save(program.export(), file)
     (actual,) = torch.export.load(file).module()(X)
@@ -86,15 +88,15 @@ def test_the_packages_work_without_the_facade():
     (actual,) = tosa_ref.load(tosa_ref.write(lower(exported))).run({"input": X.numpy()}).values()
     torch.testing.assert_close(torch.from_numpy(actual), layer(X))
     torch.testing.assert_close(partition(exported, FP).module(X)[0], layer(X))
-    with pytest.raises(Unsupported, match="sort"):
-        lower(torch.export.export(Sorting(), (X,)))
+    with pytest.raises(Unsupported, match="airy"):
+        lower(torch.export.export(Split(), (X,)))
 
 
 STEPS = {
     "add": lambda a, b: a + b,
     "mix": lambda a, b: a.tanh() * b.t(),
     "product": lambda a, b: (a @ b).sin(),
-    "sort": lambda a, b: a.sort().values,
+    "airy": lambda a, b: airy(a),
 }
 
 
@@ -113,10 +115,10 @@ def test_random_graphs_take_the_fewest_delegates(seed):
     runs, inside = [0], [False]
     for name, a, b in steps:
         entering = [runs[i] + (not inside[i]) for i in (a, b)]
-        runs.append(runs[a] if name == "sort" else max(entering))
-        inside.append(name != "sort")
-    sorts = ["aten.sort.default"] * sum(name == "sort" for name, _, _ in steps)
-    program = check_float(function, torch.randn(4, 4), host=sorts, atol=1e-4)
+        runs.append(runs[a] if name == "airy" else max(entering))
+        inside.append(name != "airy")
+    host = [AIRY] * sum(name == "airy" for name, _, _ in steps)
+    program = check_float(function, torch.randn(4, 4), host=host, atol=1e-4)
     assert len(program.delegates) == max(runs)
 
 

@@ -153,9 +153,9 @@ def residual(m, x):
         lambda: (nn.Sequential(nn.AvgPool2d(2), nn.Mish()), torch.randn(1, 3, 8, 8)),
         lambda: (nn.Softmax(-1), 2 * torch.randn(8, 20)),
         lambda: (nn.Sequential(nn.Linear(9, 30), nn.GELU(), nn.LayerNorm(30)), torch.randn(8, 9)),
-        lambda: (module_of(lambda x: (x * 2).sort().values.tanh()), torch.randn(4, 9)),
+        lambda: (module_of(lambda x: torch.special.airy_ai(x * 2).tanh()), torch.randn(4, 9)),
     ],
-    ids=["residual", "pool", "softmax", "norm", "sort"],
+    ids=["residual", "pool", "softmax", "norm", "host"],
 )
 def test_within_one_step_of_the_quantized_graph(build, target):
     module, x = build()
