@@ -12,6 +12,8 @@ from quantizer import Precision
 from tosakit import pipeline
 from tosakit.backends import Backend, Target
 from tosakit.compiling.compilation import Compilation, Options
+from tosakit.compiling.debugging import naming_variant
+from tosakit.compiling.variants import variant_calls
 from tosakit.runtime.program import Program
 
 
@@ -21,6 +23,7 @@ def compile(
     target: str | Target | Backend = "TOSA-1.0+FP",
     *,
     example_kwargs: Mapping[str, Any] | None = None,
+    variants: Mapping[str, Any] | None = None,
     calibration: Iterable[Any] | None = None,
     keep_on_host: Sequence[Selector] = (),
     whole: bool = False,
@@ -35,6 +38,8 @@ def compile(
         example_inputs: Positional arguments, which fix every shape and dtype.
         target: Such as "TOSA-1.0+FP", "TOSA-1.0+INT+int16", "TOSA-0.80+BI" or "ethos-u55-128".
         example_kwargs: Keyword arguments.
+        variants: Other shapes to compile for, by name. Each is a tuple of arguments, or a pair of
+            arguments and keywords. All share the example's weights, scales and state.
         calibration: Input tuples, read once. An integer target needs them, unless the model holds
             its own scales.
         keep_on_host: Submodules, module classes, module paths or operators to leave in PyTorch.
@@ -50,15 +55,23 @@ def compile(
         args = ()
     if isinstance(args, Mapping):
         raise TypeError("example_inputs is a tuple of arguments; give keywords as example_kwargs")
-    if isinstance(model, ExportedProgram):
-        exported, module = model, None
-    elif not isinstance(model, torch.nn.Module):
+    if not isinstance(model, torch.nn.Module | ExportedProgram):
         raise TypeError(f"expected an nn.Module or an ExportedProgram, got {type(model).__name__}")
-    elif args is None:
+    module = model if isinstance(model, torch.nn.Module) else None
+    if module is not None and args is None:
         raise TypeError("example_inputs are needed to compile a module")
-    else:
-        exported, module = export(model, args, example_kwargs), model
     kept = keep_on_host if isinstance(keep_on_host, list | tuple | set) else [keep_on_host]
     options = Options(list(kept), whole, precision or {}, integer_io, nhwc_io)
-    job = Compilation(exported, target, calibration, options, module, args, example_kwargs)
+
+    def compilation(args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None) -> Compilation:
+        exported = (
+            model if isinstance(model, ExportedProgram) else export(model, args or (), kwargs)
+        )
+        return Compilation(exported, target, calibration, options, module, args, kwargs)
+
+    calls = variant_calls(variants or {}, args, example_kwargs)
+    job = compilation(args, example_kwargs)
+    for name, call in calls.items():
+        with naming_variant(name):
+            job.variants[name] = compilation(*call)
     return pipeline.run(job).program

@@ -29,6 +29,8 @@ PASSES: dict[str, Callable[[Compilation], None]] = {
     "build": emitting.build,  # The device's own compiler has taken each file.
     "link": linking.link,  # There is a program.
 }
+# These passes see to a model's variants themselves. The others are run again for each variant.
+_JOINT_PASSES = ("capture", "calibrate", "link")
 
 
 def run(job: Compilation, through: str = "link") -> Compilation:
@@ -39,6 +41,9 @@ def run(job: Compilation, through: str = "link") -> Compilation:
         for name in names[job.passes_run : names.index(through) + 1]:
             with debugging.naming_failures(name):
                 PASSES[name](job)
+                for variant_name, variant in () if name in _JOINT_PASSES else job.variants.items():
+                    with debugging.naming_variant(variant_name):
+                        PASSES[name](variant)
                 job.passes_run += 1
                 debugging.dump_and_check(job, name, job.passes_run > names.index("legalize"))
     return job

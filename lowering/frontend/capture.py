@@ -1,7 +1,8 @@
 """From a module or an ExportedProgram to one flat, functional graph, with its signature."""
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
@@ -25,6 +26,8 @@ class Captured:
     signature: Signature
     examples: list[torch.Tensor] | None
     """An example for each placeholder, if the model came with any."""
+    buffers: dict[str, fx.Node] = field(default_factory=dict)
+    """The node of each tensor that the model holds, by the model's name for it."""
 
     @property
     def placeholders(self) -> list[fx.Node]:
@@ -114,7 +117,38 @@ def capture(
     in_spec = program.call_spec.in_spec
     signature = Signature(in_spec, out_spec, tuple(inputs), state, tuple(written_inputs))
     examples = None if args is None else [*signature.flatten(args, kwargs or {}), *state.values()]
-    return Captured(graph, attributes, signature, examples)
+    buffers = {slot.target: new[node] for node, slot in slots if slot.target in stored}
+    return Captured(graph, attributes, signature, examples, buffers)
+
+
+def with_state(captured: Captured, state: Mapping[str, torch.Tensor]) -> Captured:
+    """The graph, changed in place to take and give this state, some of which it only reads."""
+    graph, signature, results = captured.graph, captured.signature, captured.results
+    first, count = signature.out_spec.num_leaves, len(signature.state)
+    updates = dict(zip(signature.state, results[first:]))
+    body = next(node for node in graph.nodes if node.op != "placeholder")
+    start = graph.create_node("placeholder", "start_of_body")
+    body.prepend(start)
+    buffers = dict(captured.buffers)
+    for name, value in state.items():
+        old = buffers.get(name)
+        if name not in updates:
+            # Export lists every buffer, but it may leave out a plain tensor that is never read.
+            port_name = old.name if old else re.sub(r"\W", "_", f"c_{name}")
+            buffers[name] = updates[name] = new = graph.placeholder(port_name)
+            new.name, new.meta = port_name, dict(old.meta) if old else {"val": value}
+            if old and old.users:
+                old.replace_all_uses_with(new)
+        start.prepend(buffers[name])
+    graph.erase_node(start)
+    results = captured.results
+    results[first : first + count] = [updates[name] for name in state]
+    graph.output_node().args = (tuple(results),)
+    _remove_dead_code(graph)
+    inputs = captured.examples and captured.examples[: len(signature.tensors)]
+    examples = None if inputs is None else [*inputs, *state.values()]
+    signature = replace(signature, state=state)
+    return replace(captured, signature=signature, examples=examples, buffers=buffers)
 
 
 def _with_fixed_arguments(

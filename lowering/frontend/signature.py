@@ -1,6 +1,7 @@
 """How a call of the model maps to the tensors of its flat graph."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,9 @@ class Signature:
     def tensors(self) -> list[TensorSpec]:
         return [spec for spec in self.inputs if isinstance(spec, TensorSpec)]
 
+    def __str__(self) -> str:
+        return _call_text(*self.in_spec.unflatten([_describe(spec) for spec in self.inputs]))
+
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
         """The tensors of a call, checked against those that the model was compiled for."""
         keywords = self.in_spec.child(1).context
@@ -42,10 +46,8 @@ class Signature:
         try:
             leaves = self.in_spec.flatten_up_to((tuple(args), dict(kwargs)))
         except ValueError:
-            want = self.in_spec.unflatten([_describe(spec) for spec in self.inputs])
-            got = pytree.tree_map(_describe, (tuple(args), dict(kwargs)))
             raise ValueError(
-                f"the model takes {_call_text(*want)}, but was given {_call_text(*got)}"
+                f"the model takes {self}, but was given {_given_text(args, kwargs)}"
             ) from None
         for spec, leaf in zip(self.inputs, leaves):
             if not isinstance(spec, TensorSpec):
@@ -62,6 +64,29 @@ class Signature:
                     f"got {tuple(leaf.shape)}. TOSA shapes are fixed when compiling"
                 )
         return [leaf for spec, leaf in zip(self.inputs, leaves) if isinstance(spec, TensorSpec)]
+
+
+def matching(
+    example: Signature,
+    variants: Mapping[str, Signature],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> tuple[str | None, list[torch.Tensor]]:
+    """The name of the variant that takes a call, or None for the example, and its tensors."""
+    if not variants:
+        return None, example.flatten(args, kwargs)
+    for name, signature in ((None, example), *variants.items()):
+        with suppress(TypeError, ValueError):
+            return name, signature.flatten(args, kwargs)
+    compiled = "".join(f"\n  variant {name!r}: {variant}" for name, variant in variants.items())
+    raise ValueError(
+        f"the program was given {_given_text(args, kwargs)}, but TOSA shapes are fixed when "
+        f"compiling, and it takes only:\n  the example: {example}{compiled}"
+    )
+
+
+def _given_text(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    return _call_text(*pytree.tree_map(_describe, (tuple(args), dict(kwargs))))
 
 
 def _same(given: Any, fixed: Any) -> bool:

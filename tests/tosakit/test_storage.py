@@ -288,7 +288,7 @@ def test_a_save_that_is_killed_at_any_step_leaves_the_earlier_one(whole, split, 
         ("manifest.json", lambda data: data.replace(b'"x"', b'"y"'), "checksum does not match"),
         ("manifest.json", lambda data: data.replace(b'"files"', b'"f"'), "damaged"),
         ("manifest.json", lambda data: data.replace(b"tensors.bin", b"../x"), "no program has"),
-        ("manifest.json", lambda data: data.replace(b'"version": 1', b'"version": 2'), "newer"),
+        ("manifest.json", lambda data: data.replace(b'"version": 1', b'"version": 3'), "newer"),
     ],
 )
 def test_a_damaged_or_newer_folder_is_refused(split, tmp_path, name, damage, message):

@@ -99,17 +99,28 @@ def _print_json(value: Any) -> None:
 
 def _program_json(saved: bundle.Bundle, summaries: list[dict[str, Any]]) -> dict[str, Any]:
     shown = {key: saved.manifest[key] for key in ("target", "npu", "fallbacks")}
-    return {**shown, "delegates": summaries, "errors": layer_errors(saved)}
+    files = [entry["file"] for entry in saved.manifest["delegates"]]
+    own = [summary for summary in summaries if summary["file"] in files]
+    variants = {name: _program_json(variant, summaries) for name, variant in saved.variants.items()}
+    shown |= {"delegates": own, "errors": layer_errors(saved)}
+    return shown | ({"variants": variants} if variants else {})
 
 
 def _show_program(path: Path, saved: bundle.Bundle) -> None:
+    line(f"{path}: a program for {saved.manifest['target']}", "bold")
+    _show_shape(saved, [("state", entry["name"]) for entry in saved.manifest["state"]])
+    for name, variant in saved.variants.items():
+        line(f"variant {name!r}", "bold")
+        _show_shape(variant, [("file", entry["file"]) for entry in variant.manifest["delegates"]])
+
+
+def _show_shape(saved: bundle.Bundle, more_rows: list[tuple[str, Any]]) -> None:
     manifest = saved.manifest
-    line(f"{path}: a program for {manifest['target']}", "bold")
     counts = [
         ("delegates", len(manifest["delegates"])),
         ("on the host", len(manifest["fallbacks"])),
     ]
-    table(counts + [("state", entry["name"]) for entry in manifest["state"]])
+    table(counts + more_rows)
     if fallbacks := manifest["fallbacks"]:
         say()
         rows = [(f["op"], f["module"], f"{f['file']}:{f['line']}", f["reason"]) for f in fallbacks]

@@ -69,12 +69,22 @@ def _run_program(path: Path, arguments: list[str], timed: bool) -> Results:
     from tosakit.runtime.program import load
 
     program = load(path)
-    signature = program.signature
-    arrays = read_inputs(arguments, [s.name for s in signature.inputs if isinstance(s, TensorSpec)])
-    args, kwargs = signature.in_spec.unflatten(
-        to_tensor(s.name, arrays[s.name], s.dtype) if isinstance(s, TensorSpec) else s
-        for s in signature.inputs
-    )
+    members = [program, *program.variants.values()]
+    refusals = []
+    for member in members:
+        # Variants may take other inputs than the example does, so each reads the files itself.
+        try:
+            arrays = read_inputs(arguments, [spec.name for spec in member.signature.tensors])
+            args, kwargs = member.signature.in_spec.unflatten(
+                to_tensor(s.name, arrays[s.name], s.dtype) if isinstance(s, TensorSpec) else s
+                for s in member.signature.inputs
+            )
+            program = program.variant_for(*args, **kwargs)
+            break
+        except ValueError as error:
+            refusals.append(error)
+    else:
+        raise refusals[0]
     seconds: dict[Node, float] = {}
     if timed:
         for delegate, inputs in zip(program.delegates, program.delegate_inputs(*args, **kwargs)):

@@ -8,7 +8,7 @@ from torch import fx
 
 import lowering.frontend.capture as frontend
 from lowering import legalize
-from lowering.frontend.capture import Captured
+from lowering.frontend.capture import Captured, with_state
 from lowering.frontend.origins import origin
 from lowering.passes.expansions import expand_early
 from partitioner import Claims, Partition
@@ -18,6 +18,7 @@ from quantizer import CalibrationError, Precision, Quantizer, simplify_for_integ
 from tosa_ref import Graph
 from tosakit.backends import Target
 from tosakit.compiling.compilation import Compilation, Part
+from tosakit.compiling.debugging import naming_variant
 from tosakit.runtime.fallbacks import Fallback, Source
 
 
@@ -32,6 +33,17 @@ class DelegationError(ValueError):
 
 def capture(job: Compilation) -> None:
     job.captured = frontend.capture(job.exported, job.example_args, job.example_kwargs)
+    for name, variant in job.variants.items():
+        with naming_variant(name):
+            capture(variant)
+    # A buffer that one variant writes is state in all, even in those that only read it.
+    state = {
+        name: first
+        for member in job.family
+        for name, first in member.captured.signature.state.items()
+    }
+    for member in job.family if job.variants else ():
+        member.captured = with_state(member.captured, state)
 
 
 def claim(job: Compilation) -> None:

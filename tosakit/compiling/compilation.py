@@ -64,6 +64,8 @@ class Compilation:
     example_args: Sequence[Any] | None = None
     example_kwargs: Mapping[str, Any] | None = None
     may_quantize: bool = True
+    variants: dict[str, "Compilation"] = field(default_factory=dict)
+    """The same model at other shapes. They go through each pass along with this one."""
 
     passes_run: int = 0
     captured: Captured = field(init=False)
@@ -73,6 +75,11 @@ class Compilation:
     partition: Partition = field(init=False)
     parts: list[Part] = field(default_factory=list)
     program: Program = field(init=False)
+
+    @property
+    def family(self) -> list["Compilation"]:
+        """This compilation, and then those of its variants."""
+        return [self, *self.variants.values()]
 
     @property
     def quantizes(self) -> bool:

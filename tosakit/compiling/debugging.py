@@ -39,15 +39,32 @@ def naming_failures(pass_name: str) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def naming_variant(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (f"variant {name!r}: {error.args[0]}",)
+        else:
+            error.add_note(f"in variant {name!r}")
+        raise
+
+
 def dump_and_check(job: Compilation, pass_name: str, is_legal: bool) -> None:
     """Does nothing unless the environment names a folder for the dumps."""
     if not (folder := os.environ.get(DUMP_VARIABLE)):
         return
     texts = [f"# region {index}\n{listing(part.graph)}" for index, part in enumerate(job.parts)]
+    texts += [
+        f"# variant {name!r}, region {index}\n{listing(part.graph)}"
+        for name, variant in job.variants.items()
+        for index, part in enumerate(variant.parts)
+    ]
     Path(folder).mkdir(parents=True, exist_ok=True)
     text = "\n\n".join(texts) or str(job.captured.graph)
     Path(folder, f"{job.passes_run:02}_{pass_name}.txt").write_text(f"{text}\n", encoding="utf-8")
-    for part in job.parts:
+    for part in (part for member in job.family for part in member.parts):
         _check_types(part.graph)
         if is_legal:
             verify(part.graph, job.target)

@@ -12,6 +12,7 @@ from lowering.frontend.signature import Signature, TensorSpec
 from partitioner import Region, host_module
 from tosakit.compiling.claiming import fallbacks
 from tosakit.compiling.compilation import Compilation
+from tosakit.compiling.debugging import naming_variant
 from tosakit.compiling.measuring import KeptForMeasuring
 from tosakit.runtime.contents import Contents
 from tosakit.runtime.delegate import Delegate, add_delegate_call
@@ -37,8 +38,15 @@ def link(job: Compilation) -> None:
         return [graph.call_function(operator.getitem, (node, order.index(i))) for i in range(count)]
 
     module, builds = host_module(job.partition, call), [p.build for p in job.parts if p.build]
-    contents = Contents(job.target, signature, module, delegates, fallbacks(job), builds)
-    job.program = Program(contents, KeptForMeasuring(job.parts) if job.quantizes else None)
+    for name, variant in job.variants.items():
+        with naming_variant(name):
+            link(variant)
+    programs = {name: variant.program for name, variant in job.variants.items()}
+    variants = {name: program.contents for name, program in programs.items()}
+    contents = Contents(job.target, signature, module, delegates, fallbacks(job), builds, variants)
+    job.program = Program(
+        contents, KeptForMeasuring(job.parts) if job.quantizes else None, programs
+    )
 
 
 def _moved_last(positions: Iterable[int], count: int) -> list[int]:

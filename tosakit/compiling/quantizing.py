@@ -23,6 +23,8 @@ def calibrate(job: Compilation) -> None:
     """Stream the data through the whole model, so that each region sees its real inputs."""
     if not job.quantizes:
         return
+    if job.variants:
+        raise ValueError("variants cannot be quantized yet")
     policy, chosen = job.target.backend.policy(job.target), job.precision_by_name
     calibrators = []
     for part in job.parts:

@@ -94,9 +94,11 @@ class Inspected:
 
 
 def delegates_of(saved: Bundle, target: Target | None = None) -> list[Inspected]:
+    """The files of the example's shape, and then those of each variant."""
     return [
         Inspected.of(entry["file"], saved.files[entry["file"]], target, entry)
-        for entry in saved.manifest["delegates"]
+        for member in (saved, *saved.variants.values())
+        for entry in member.manifest["delegates"]
     ]
 
 

@@ -13,9 +13,11 @@ from typing import Any
 
 from tosa_ref import TargetError
 
-FORMAT, VERSION = "tosakit-program", 1
+FORMAT, VERSION = "tosakit-program", 2
+# A program without variants is still saved in the first version, which every release reads.
+_VERSION_WITHOUT_VARIANTS = 1
 MANIFEST, HOST_GRAPH, TENSORS = "manifest.json", "host_graph.json", "tensors.bin"
-_OUR_NAMES = re.compile(r"delegate_\d+(\.\w+)+|host_graph\.json|tensors\.bin")
+_OUR_NAMES = re.compile(r"(variant_\d+\.)?(delegate_\d+(\.\w+)+|host_graph\.json)|tensors\.bin")
 
 
 class StorageError(ValueError):
@@ -29,9 +31,16 @@ class Bundle:
 
     @property
     def host_graph(self) -> list[dict[str, Any]]:
-        stored = self.files.get(HOST_GRAPH)
+        stored = self.files.get(self.manifest.get("prefix", "") + HOST_GRAPH)
         nodes: list[dict[str, Any]] = json.loads(stored) if stored else self.manifest["wiring"]
         return nodes
+
+    @property
+    def variants(self) -> dict[str, "Bundle"]:
+        """Each variant as a bundle of its own, with the program's target, state and files."""
+        shared = {key: self.manifest[key] for key in ("target", "npu", "state")}
+        entries = self.manifest.get("variants", {})
+        return {name: Bundle(shared | entry, self.files) for name, entry in entries.items()}
 
 
 def to_json(value: Any) -> bytes:
@@ -73,7 +82,8 @@ def write(bundle: Bundle, folder: Path) -> None:
         if os.path.lexists(path) and not ours:
             raise StorageError(f"saving would overwrite '{path}', which is no part of a program")
     entries = {name: _entry(data) for name, data in bundle.files.items()}
-    manifest = {"format": FORMAT, "version": VERSION, **bundle.manifest, "files": entries}
+    version = VERSION if bundle.variants else _VERSION_WITHOUT_VARIANTS
+    manifest = {"format": FORMAT, "version": version, **bundle.manifest, "files": entries}
     contents = {**bundle.files, MANIFEST: to_json({**manifest, "sha256": _checksum(manifest)})}
     spares = {name: _spare(folder, name, entry) for name, entry in earlier.items()}
     added = [name for name in contents if not (folder / name).exists()]

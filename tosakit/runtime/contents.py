@@ -20,3 +20,5 @@ class Contents:
     fallbacks: list[Fallback]
     builds: list[Build] = field(default_factory=list)
     """What the device's own compiler made of each delegate, if it has one."""
+    variants: dict[str, "Contents"] = field(default_factory=dict)
+    """The same model at other shapes, by name. All have the same state, and no variants."""

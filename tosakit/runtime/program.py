@@ -3,18 +3,18 @@
 import math
 import operator
 import os
-import threading
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+import textwrap
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
 
 from lowering.frontend.exporting import export
+from lowering.frontend.signature import matching
 from tosa_ref import Array
 from tosa_ref.ir.operators import BOOKKEEPING
 from tosakit.inspection import report
@@ -24,17 +24,22 @@ from tosakit.runtime.contents import Contents
 from tosakit.runtime.delegate import call_delegate
 from tosakit.runtime.memory import require_separate_writes, with_own_memory
 from tosakit.runtime.ports import Port
+from tosakit.runtime.state import State
 
 _POOR_SQNR_DB = 20
 _WORST_LAYERS_SHOWN = 3
-# The locks are kept outside the programs, so that a program can still be copied.
-_state_locks: "WeakKeyDictionary[Program, threading.RLock]" = WeakKeyDictionary()
 
 
 class Program:
     """Call it as you would the model. It runs the TOSA bytes, and any fallbacks in PyTorch."""
 
-    def __init__(self, contents: Contents, measurable: Measurable | None = None) -> None:
+    def __init__(
+        self,
+        contents: Contents,
+        measurable: Measurable | None = None,
+        variants: Mapping[str, "Program"] = {},
+    ) -> None:
+        """`variants` are programs that were already made for `contents.variants`."""
         self.contents, self._measurable = contents, measurable
         self.target, self.signature = contents.target, contents.signature
         self.module = contents.module
@@ -46,49 +51,48 @@ class Program:
         attributes = (node.target for node in self.module.graph.find_nodes(op="get_attr"))
         constants = (operator.attrgetter(name)(self.module) for name in attributes)
         self._constants = [value for value in constants if isinstance(value, torch.Tensor)]
-        self.reset()
+        self.variants = {
+            name: variants.get(name) or Program(variant)
+            for name, variant in contents.variants.items()
+        }
+        """The same model at other shapes, by name. Each is a program that shares this state."""
+        self._state = State(self.signature.state)
+        for variant in self.variants.values():
+            variant._state = self._state
 
     @property
     def state(self) -> dict[str, torch.Tensor]:
         """The buffers that the model writes, by name. They carry over between calls."""
-        return self._state
+        return self._state.values
 
     @state.setter
     def state(self, values: Mapping[str, torch.Tensor]) -> None:
-        with self._state_lock():
-            self._state = {name: value.clone() for name, value in self._checked(values).items()}
+        self._state.assign(values)
 
     def reset(self) -> None:
         """Put the state back to what it was when the model was compiled."""
         self.state = self.signature.state
 
-    def _state_lock(self) -> AbstractContextManager[object]:
-        """Calls that carry state take turns. Others may run side by side."""
-        stateful = self.signature.state
-        return _state_locks.setdefault(self, threading.RLock()) if stateful else nullcontext()
+    def variant_for(self, *args: Any, **kwargs: Any) -> "Program":
+        """The program that takes a call: this one, or else the first such variant."""
+        return self._dispatch(args, kwargs)[0]
 
-    def _checked(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """The state in the graph's order, provided that it has the right names and types."""
-        first = self.signature.state
-        if state.keys() != first.keys():
-            raise ValueError(f"the state must have the names {list(first)}, but has {list(state)}")
-        for name, wanted in first.items():
-            given = state[name]
-            if not isinstance(given, torch.Tensor):
-                raise TypeError(f"state {name!r} must be a tensor, not {type(given).__name__}")
-            if (given.dtype, given.shape) != (wanted.dtype, wanted.shape):
-                raise ValueError(
-                    f"state {name!r} must be {wanted.dtype}{list(wanted.shape)}, "
-                    f"but is {given.dtype}{list(given.shape)}"
-                )
-        return {name: state[name].detach() for name in first}
+    def _dispatch(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple["Program", list[torch.Tensor]]:
+        signatures = {name: variant.signature for name, variant in self.variants.items()}
+        name, inputs = matching(self.signature, signatures, args, kwargs)
+        return (self if name is None else self.variants[name]), inputs
 
     @torch.no_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        program, inputs = self._dispatch(args, kwargs)
+        return program._run(inputs)
+
+    def _run(self, inputs: list[torch.Tensor]) -> Any:
         signature = self.signature
-        inputs = signature.flatten(args, kwargs)
-        with self._state_lock():
-            state = self._checked(self._state)
+        with self._state.lock():
+            state = self._state.checked(self.state)
             require_separate_writes(signature, inputs, state)
             # forward() is called directly, since a GraphModule prints a traceback when it fails.
             results = self.module.forward(*inputs, *state.values())
@@ -97,21 +101,24 @@ class Program:
             for index, value in zip(signature.written_inputs, results[count + len(state) :]):
                 inputs[index].copy_(value)
             # The state changes last, so that a call that fails leaves it as it was.
-            self._state = {name: new.contiguous() for name, new in zip(state, results[count:])}
+            self._state.values = {
+                name: new.contiguous() for name, new in zip(state, results[count:])
+            }
         return signature.out_spec.unflatten(results[:count])
 
     @torch.no_grad()
     def delegate_inputs(self, *args: Any, **kwargs: Any) -> list[dict[str, Array]]:
         """The arrays that each TOSA file gets in a call, to feed another runtime. State is kept."""
-        interpreter = fx.Interpreter(self.module, garbage_collect_values=False)
-        interpreter.run(*self.signature.flatten(args, kwargs), *self._checked(self._state).values())
-        calls = self.module.graph.find_nodes(op="call_function", target=call_delegate)
+        program, inputs = self._dispatch(args, kwargs)
+        interpreter = fx.Interpreter(program.module, garbage_collect_values=False)
+        interpreter.run(*inputs, *self._state.checked(self.state).values())
+        calls = program.module.graph.find_nodes(op="call_function", target=call_delegate)
         return [
             {
                 port.name: port.to_array(interpreter.env[operand]).copy()
                 for port, operand in zip(delegate.inputs, node.args[2])
             }
-            for delegate, node in zip(self.delegates, calls)
+            for delegate, node in zip(program.delegates, calls)
         ]
 
     def error_report(self) -> ErrorReport:
@@ -132,7 +139,9 @@ class Program:
         bundle.write(self._packed(), Path(folder))
 
     def _packed(self) -> bundle.Bundle:
-        return storage.pack(self.contents, self._checked(self._state), self.errors)
+        variant_errors = {name: variant.errors for name, variant in self.variants.items()}
+        state = self._state.checked(self.state)
+        return storage.pack(self.contents, state, self.errors, variant_errors)
 
     def html(self) -> str:
         """A self-contained page that shows the program."""
@@ -163,6 +172,8 @@ class Program:
                 worst = self.error_report()[:_WORST_LAYERS_SHOWN]
                 names = ", ".join(f"{layer.name} ({layer.own_sqnr:.1f} dB)" for layer in worst)
                 lines.append(f"that is poor; the worst layers are {names}")
+        for name, variant in self.variants.items():
+            lines += [f"variant {name!r}:", textwrap.indent(str(variant), "  ")]
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -183,7 +194,9 @@ def load(folder: str | os.PathLike[str]) -> Program:
     """Load what `Program.save` wrote. It needs none of the model's code, and unpickles nothing."""
     saved = bundle.read(Path(folder))
     with bundle.reading(Path(folder)):
-        contents, state, errors = storage.unpack(saved)
+        contents, state = storage.unpack(saved)
         program = Program(contents)
-        program.state, program.errors = state, errors
+        program.state, program.errors = state, storage.unpack_errors(saved)
+        for name, variant in saved.variants.items():
+            program.variants[name].errors = storage.unpack_errors(variant)
     return program

@@ -19,14 +19,45 @@ from tosakit.runtime.ports import dtype_name, dtype_named
 
 
 def pack(
-    program: Contents, state: Mapping[str, torch.Tensor], errors: ErrorReport | None
+    program: Contents,
+    state: Mapping[str, torch.Tensor],
+    errors: ErrorReport | None,
+    variant_errors: Mapping[str, ErrorReport | None] = {},
 ) -> Bundle:
-    encoder, signature, backend = Encoder(), program.signature, program.target.backend
+    encoder, backend = Encoder(), program.target.backend
     files: dict[str, bytes] = {}
     manifest: dict[str, Any] = {
         "target": str(program.target),
         "npu": {"name": str(backend), **backend.options()} if str(backend) else None,
-        "delegates": [_pack_delegate(program, i, files) for i in range(len(program.delegates))],
+        "state": [
+            {"name": name, "first": encoder.value(first), "now": encoder.value(state[name])}
+            for name, first in program.signature.state.items()
+        ],
+        **_pack_shape(program, errors, "", encoder, files),
+    }
+    for number, (name, variant) in enumerate(program.variants.items(), 1):
+        # A variant's name may be any text, so its files go by its number.
+        prefix = f"variant_{number}."
+        entry = _pack_shape(variant, variant_errors.get(name), prefix, encoder, files)
+        manifest.setdefault("variants", {})[name] = {"prefix": prefix, **entry}
+    if encoder.data:
+        files[TENSORS] = bytes(encoder.data)
+    return Bundle(manifest, files)
+
+
+def _pack_shape(
+    program: Contents,
+    errors: ErrorReport | None,
+    prefix: str,
+    encoder: Encoder,
+    files: dict[str, bytes],
+) -> dict[str, Any]:
+    """The keys of a manifest that the example and each variant have to themselves."""
+    signature = program.signature
+    manifest: dict[str, Any] = {
+        "delegates": [
+            _pack_delegate(program, index, prefix, files) for index in range(len(program.delegates))
+        ],
         "fallbacks": [
             {"op": fallback.op, "reason": fallback.reason, **fallback.source._asdict()}
             | {"file": PureWindowsPath(fallback.source.file).name}
@@ -43,25 +74,21 @@ def pack(
             "output_structure": encoder.structure(signature.out_spec),
             "written_inputs": signature.written_inputs,
         },
-        "state": [
-            {"name": name, "first": encoder.value(first), "now": encoder.value(state[name])}
-            for name, first in signature.state.items()
-        ],
         "errors": errors
         and [{k: encoder.value(v) for k, v in asdict(row).items()} for row in errors],
     }
     graph = encoder.graph(program.module)
     if program.fallbacks:
-        files[HOST_GRAPH] = to_json(graph)
+        files[prefix + HOST_GRAPH] = to_json(graph)
     else:
         manifest["wiring"] = graph
-    if encoder.data:
-        files[TENSORS] = bytes(encoder.data)
-    return Bundle(manifest, files)
+    return manifest
 
 
-def _pack_delegate(program: Contents, index: int, files: dict[str, bytes]) -> dict[str, Any]:
-    delegate, stem = program.delegates[index], f"delegate_{index}"
+def _pack_delegate(
+    program: Contents, index: int, prefix: str, files: dict[str, bytes]
+) -> dict[str, Any]:
+    delegate, stem = program.delegates[index], f"{prefix}delegate_{index}"
     files[f"{stem}.tosa"] = delegate.tosa
     entry: dict[str, Any] = {"file": f"{stem}.tosa", **delegate.ports_json()}
     if program.builds:
@@ -71,8 +98,21 @@ def _pack_delegate(program: Contents, index: int, files: dict[str, bytes]) -> di
     return entry
 
 
-def unpack(saved: Bundle) -> tuple[Contents, dict[str, torch.Tensor], ErrorReport | None]:
-    """What `pack` was given."""
+def unpack(saved: Bundle) -> tuple[Contents, dict[str, torch.Tensor]]:
+    """The contents and the state that `pack` was given."""
+    decoder, entries = Decoder(saved.files.get(TENSORS, b""), ()), saved.manifest["state"]
+    first, now = ({e["name"]: decoder.value(e[when]) for e in entries} for when in ("first", "now"))
+    return _unpack_contents(saved, first), now
+
+
+def unpack_errors(saved: Bundle) -> ErrorReport | None:
+    if (rows := saved.manifest["errors"]) is None:
+        return None
+    decode = Decoder(b"", ()).value
+    return ErrorReport(LayerError(**{k: decode(v) for k, v in row.items()}) for row in rows)
+
+
+def _unpack_contents(saved: Bundle, first_state: Mapping[str, torch.Tensor]) -> Contents:
     manifest, files = saved.manifest, saved.files
     stored, options = manifest["signature"], dict(manifest["npu"] or {})
     target = Target.parse(options.pop("name", manifest["target"]), **options)
@@ -87,7 +127,7 @@ def unpack(saved: Bundle) -> tuple[Contents, dict[str, torch.Tensor], ErrorRepor
             else TensorSpec(spec["name"], tuple(spec["shape"]), dtype_named(spec["dtype"]))
             for spec in stored["inputs"]
         ),
-        {entry["name"]: decoder.value(entry["first"]) for entry in manifest["state"]},
+        first_state,
         tuple(stored["written_inputs"]),
     )
     module = decoder.graph(saved.host_graph)
@@ -100,8 +140,6 @@ def unpack(saved: Bundle) -> tuple[Contents, dict[str, torch.Tensor], ErrorRepor
         for row in manifest["fallbacks"]
     ]
     builds = [target.backend.unpack(entry, files) for entry in manifest["delegates"]]
-    rows = [{k: decoder.value(v) for k, v in row.items()} for row in manifest["errors"] or ()]
-    errors = None if manifest["errors"] is None else ErrorReport(LayerError(**row) for row in rows)
-    state = {entry["name"]: decoder.value(entry["now"]) for entry in manifest["state"]}
-    contents = Contents(target, signature, module, delegates, fallbacks, [b for b in builds if b])
-    return contents, state, errors
+    variants = {name: _unpack_contents(v, first_state) for name, v in saved.variants.items()}
+    built = [build for build in builds if build]
+    return Contents(target, signature, module, delegates, fallbacks, built, variants)
