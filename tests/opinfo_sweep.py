@@ -65,7 +65,9 @@ def run_case(module, args, target, arm=True):
         return Outcome("not finite")
     try:
         calibration = [tuple(copies())] if quantized else None
-        program = tosakit.compile(exported, tuple(copies()), target, calibration=calibration)
+        program = tosakit.compile(
+            exported, tuple(copies()), target, calibration=calibration, min_sqnr=None
+        )
         actual = pytree.tree_leaves(program(*copies()))
     except Exception:
         return Outcome("crash", " | ".join(traceback.format_exc().splitlines()[-5:]))

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tosakit.compiler import compile
     from tosakit.compiling.claiming import DelegationError
     from tosakit.compiling.debugging import CompilerError
+    from tosakit.runtime.accuracy import Accuracy, AccuracyError, AccuracyWarning
     from tosakit.runtime.delegate import Delegate
     from tosakit.runtime.fallbacks import Fallback
     from tosakit.runtime.ports import Port
@@ -23,12 +24,16 @@ _HOMES = {
     "tosakit.compiler": ("compile",),
     "tosakit.compiling.claiming": ("DelegationError",),
     "tosakit.compiling.debugging": ("CompilerError",),
+    "tosakit.runtime.accuracy": ("Accuracy", "AccuracyError", "AccuracyWarning"),
     "tosakit.runtime.delegate": ("Delegate",),
     "tosakit.runtime.fallbacks": ("Fallback",),
     "tosakit.runtime.ports": ("Port",),
     "tosakit.runtime.program": ("Program", "load"),
 }
 __all__ = [
+    "Accuracy",
+    "AccuracyError",
+    "AccuracyWarning",
     "Backend",
     "CalibrationError",
     "CompilerError",

@@ -13,6 +13,7 @@ from tosakit import pipeline
 from tosakit.backends import Backend, Target
 from tosakit.compiling.compilation import Compilation, Options
 from tosakit.compiling.debugging import naming_variant
+from tosakit.compiling.judging import MinSqnr, check_min_sqnr, judge
 from tosakit.compiling.variants import variant_calls
 from tosakit.runtime.program import Program
 
@@ -30,6 +31,7 @@ def compile(
     precision: Mapping[Selector, Precision | int | str] | None = None,
     integer_io: bool = False,
     nhwc_io: bool = False,
+    min_sqnr: MinSqnr = "auto",
 ) -> Program:
     """Compile a model, in the mode that it is in, and leave it as it was.
 
@@ -47,7 +49,11 @@ def compile(
         precision: 8, 16, "float" or a `Precision`, for each submodule, class, path or operator.
         integer_io: The program takes and gives its ports' integers rather than floats.
         nhwc_io: The file's 4-D float inputs and outputs are channels-last.
+        min_sqnr: The decibels that a quantized program must reach, or `AccuracyError` is raised.
+            "auto" aims at 20, warns below that and raises below 10. None widens no layer and
+            refuses nothing.
     """
+    check_min_sqnr(min_sqnr)
     target = Target.parse(target)
     target.backend.require_tools()
     args = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
@@ -61,7 +67,7 @@ def compile(
     if module is not None and args is None:
         raise TypeError("example_inputs are needed to compile a module")
     kept = keep_on_host if isinstance(keep_on_host, list | tuple | set) else [keep_on_host]
-    options = Options(list(kept), whole, precision or {}, integer_io, nhwc_io)
+    options = Options(list(kept), whole, precision or {}, integer_io, nhwc_io, min_sqnr)
 
     def compilation(args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None) -> Compilation:
         exported = (
@@ -74,4 +80,7 @@ def compile(
     for name, call in calls.items():
         with naming_variant(name):
             job.variants[name] = compilation(*call)
-    return pipeline.run(job).program
+    program = pipeline.run(job).program
+    if job.quantizes:
+        judge(program, min_sqnr)
+    return program

@@ -9,7 +9,15 @@ import tosa_ref
 from lowering import Unsupported
 from lowering.frontend.exporting import TRACING
 from tosakit.backends import Target
-from tosakit.compiling import claiming, debugging, emitting, linking, optimizing, quantizing
+from tosakit.compiling import (
+    claiming,
+    debugging,
+    emitting,
+    linking,
+    measuring,
+    optimizing,
+    quantizing,
+)
 from tosakit.compiling.compilation import Compilation, Options
 from tosakit.runtime.program import Program
 
@@ -28,12 +36,13 @@ PASSES: dict[str, Callable[[Compilation], None]] = {
     "write": emitting.write,  # Each region has its TOSA file.
     "build": emitting.build,  # The device's own compiler has taken each file.
     "link": linking.link,  # There is a program.
+    "measure": measuring.measure,  # It knows how close it is to the float model.
 }
 # These passes see to a model's variants themselves. The others are run again for each variant.
 _JOINT_PASSES = ("capture", "calibrate", "link")
 
 
-def run(job: Compilation, through: str = "link") -> Compilation:
+def run(job: Compilation, through: str = "measure") -> Compilation:
     """Run the passes that have not yet run, up to and including the named one."""
     names = list(PASSES)
     # Passes trace too, to functionalize and decompose, so other threads wait their turn.

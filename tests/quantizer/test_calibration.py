@@ -171,7 +171,7 @@ def test_the_report_names_the_layer_at_fault():
     # A huge weight on an input that is always zero leaves no levels for the others.
     model[0].weight.data[0] = model[0].bias.data[0] = 0
     model[1].weight.data[:, 0] = 100
-    program = tosakit.compile(model, (X,), INT, calibration=[(X,)])
+    program = tosakit.compile(model, (X,), INT, calibration=[(X,)], min_sqnr=None)
     assert program.errors is None
     assert "the worst layers are 1 (" in str(program)
     worst, *others = program.error_report()

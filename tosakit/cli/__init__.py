@@ -27,10 +27,15 @@ def app() -> None:
     """
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    say(f"warning: {message}", "yellow", stderr=True)
+
+
 def main(arguments: list[str] | None = None) -> None:
     try:
         # PyTorch warns of its own use of things that it has deprecated.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            warnings.showwarning = _show_warning
             app(arguments, prog_name="tosakit")
     except Exception as error:
         if os.environ.get("TOSAKIT_TRACEBACK"):

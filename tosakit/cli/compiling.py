@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import re
 import zipfile
 from collections import Counter
 from collections.abc import Sequence
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
 @click.option("-c", "--calibration", multiple=True, metavar="FILE", help="Samples: .npz or .npy.")
 @click.option("--keep-on-host", multiple=True, metavar="NAME", help="Leave this in PyTorch.")
 @click.option("--precision", multiple=True, metavar="NAME=BITS", help="8, 16 or float for this.")
+@click.option(
+    "--min-sqnr", default="auto", metavar="DB", help="Fail below this accuracy; or auto, or none."
+)
 @click.option("--whole", is_flag=True, help="Fail rather than leave anything in PyTorch.")
 @click.option("--nhwc", is_flag=True, help="Make the file's 4-D ports channels-last.")
 @click.option("--integer-io", is_flag=True, help="Take and give the ports' integers.")
@@ -47,6 +51,7 @@ def compile(
     calibration: tuple[str, ...],
     keep_on_host: tuple[str, ...],
     precision: tuple[str, ...],
+    min_sqnr: str,
     whole: bool,
     nhwc: bool,
     integer_io: bool,
@@ -69,6 +74,7 @@ def compile(
     settings = {"system_config": system_config, "memory_mode": memory_mode}
     chosen = Target.parse(target, **{name: value for name, value in settings.items() if value})
     precisions = dict(map(_precision, precision))
+    least_sqnr = _min_sqnr(min_sqnr)
     with working(f"Loading {model}"):
         exported = _load(model)
         batches = _batches(exported, calibration) if calibration else None
@@ -84,7 +90,10 @@ def compile(
                 precision=precisions,
                 integer_io=integer_io,
                 nhwc_io=nhwc,
+                min_sqnr=least_sqnr,
             )
+        except tosakit.AccuracyError as error:
+            raise ValueError(_with_command_line_options(str(error))) from error
         except tosakit.CalibrationError as error:
             if batches is not None:
                 raise
@@ -106,6 +115,19 @@ def _precision(argument: str) -> tuple[str, int | str]:
     if not equals or bits not in ("8", "16", "float"):
         raise ValueError(f"--precision takes NAME=8, NAME=16 or NAME=float, not {argument!r}")
     return path, bits if bits == "float" else int(bits)
+
+
+def _min_sqnr(argument: str) -> Any:
+    try:
+        words = {"auto": "auto", "none": None}
+        return words[argument.lower()] if argument.lower() in words else float(argument)
+    except ValueError:
+        raise ValueError(f"--min-sqnr takes decibels, auto or none, not {argument!r}") from None
+
+
+def _with_command_line_options(advice: str) -> str:
+    advice = re.sub(r'precision=\{name: "?(\w+)"?\}', r"--precision NAME=\1", advice)
+    return advice.replace("min_sqnr=None", "--min-sqnr none")
 
 
 def _check_is_exported(path: Path, file: BinaryIO) -> None:

@@ -14,6 +14,9 @@ from partitioner.selection import Selector
 from quantizer import Plan, Precision, Quantized, Quantizer, Statistics
 from tosa_ref import Array, Graph
 from tosakit.backends import Build, Target
+from tosakit.compiling.judging import MinSqnr
+from tosakit.compiling.kept_calls import KeptCalls
+from tosakit.runtime.accuracy import Widening
 from tosakit.runtime.delegate import Delegate
 from tosakit.runtime.ports import Port
 from tosakit.runtime.program import Program
@@ -28,6 +31,7 @@ class Options:
     precision: Mapping[Selector, Precision | int | str] = field(default_factory=dict)
     integer_io: bool = False
     nhwc_io: bool = False
+    min_sqnr: MinSqnr = "auto"
 
 
 @dataclass
@@ -74,6 +78,10 @@ class Compilation:
     claims: Claims = field(init=False)
     partition: Partition = field(init=False)
     parts: list[Part] = field(default_factory=list)
+    kept_calls: KeptCalls | None = None
+    """Calls from the calibration data, if there was any."""
+    widened: list[Widening] = field(default_factory=list)
+    """The layers that were given more bits than their default, to reach `min_sqnr`."""
     program: Program = field(init=False)
 
     @property

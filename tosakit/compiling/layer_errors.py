@@ -1,6 +1,5 @@
 """Measures where a quantized graph parts from the float one."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -11,39 +10,18 @@ from quantizer import Quantized
 from quantizer.calibration.statistics import KERNELS
 from tosa_ref import Array, DType, Executor, Graph, Node, Origin, evaluate, ordered
 from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT, Op
-from tosakit.runtime.accuracy import LayerError
-
-_MASK = 1e30
-_EXACT = 200.0
-
-
-def decibels(signal: float, noise: float) -> float:
-    return min(10 * math.log10(max(signal, 1e-300) / noise), _EXACT) if noise else _EXACT
+from tosakit.runtime.accuracy import MASK_MAGNITUDE, LayerError, decibels
 
 
 def _energies(expected: Array, actual: Array) -> Array:
     """The signal and the noise, leaving out masks."""
-    ordinary = np.abs(expected) < _MASK
+    ordinary = np.abs(expected) < MASK_MAGNITUDE
     signal = np.asarray(expected[ordinary], np.float64)
     return np.array([signal @ signal, np.square(signal - actual[ordinary]).sum()])
 
 
 def _quantize_inputs(quantized: Quantized, batch: Sequence[Array]) -> list[Array]:
     return [grid.quantize(x) if grid else x for grid, x in zip(quantized.inputs, batch)]
-
-
-def output_sqnr(quantized: Quantized, sample: Iterable[Sequence[Array]]) -> float:
-    """The SQNR of the worst output, in decibels."""
-    real, integer = Executor(quantized.source, KERNELS), Executor(quantized.graph, KERNELS)
-    totals = np.zeros((len(quantized.outputs), 2))
-    for batch in sample:
-        results = zip(
-            quantized.outputs, real.run(batch), integer.run(_quantize_inputs(quantized, batch))
-        )
-        for index, (grid, expected, actual) in enumerate(results):
-            if expected.dtype.kind == "f":
-                totals[index] += _energies(expected, grid.dequantize(actual) if grid else actual)
-    return min(decibels(*total) for total in totals)
 
 
 def layer_errors(quantized: Quantized, sample: Iterable[Sequence[Array]]) -> list[LayerError]:
@@ -69,7 +47,7 @@ def layer_errors(quantized: Quantized, sample: Iterable[Sequence[Array]]) -> lis
                 actual = grid.dequantize(levels[node])
                 low, high = (-np.inf, np.inf) if grid.dtype is DType.INT48 else grid.span
                 outside = (expected < low - grid.scale) | (expected > high + grid.scale)
-                clipped = np.count_nonzero(outside & (np.abs(expected) < _MASK))
+                clipped = np.count_nonzero(outside & (np.abs(expected) < MASK_MAGNITUDE))
                 own = _energies(np.asarray(local[node]), actual)
                 totals[node] += [*_energies(expected, actual), *own, clipped, expected.size]
                 local[node] = actual.astype(np.float32)

@@ -1,16 +1,57 @@
-"""What a quantized program keeps of its compilation, so that it can measure its own error."""
+"""Measures a quantized program against its float model: as a whole now, by layer when asked."""
 
+import copy
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import fx
 
 from tosa_ref import Array, Graph, Op
-from tosakit.compiling.compilation import Part
-from tosakit.compiling.layer_errors import layer_errors, output_sqnr
+from tosa_ref.ir.operators import CONSTANTS, CONVOLUTIONS
+from tosakit.compiling.compilation import Compilation, Part
+from tosakit.compiling.layer_errors import layer_errors
 from tosakit.runtime.accuracy import ErrorReport
+from tosakit.runtime.evaluation import Runner, compare, flat_runner
+
+# Work is counted in multiply-accumulates. The budget is about a second of one core's time.
+_WORK_BUDGET, _WORK_PER_ELEMENT, _WORK_PER_OPERATOR = 16e9, 100, 2e6
+_MIN_CALLS, _MAX_CALLS = 4, 256
+
+
+def measure(job: Compilation) -> None:
+    """Compare the program with PyTorch's own run of the model, on some of the kept calls."""
+    if job.kept_calls is None:
+        return
+    work = sum(_work(part.quantized.source) for part in job.parts)
+    count = min(max(int(_WORK_BUDGET / max(work, 1)), _MIN_CALLS), _MAX_CALLS)
+    with torch.random.fork_rng(devices=[]):
+        accuracy = compare(job.program.contents, float_model(job), job.kept_calls.calls(count))
+    job.program.accuracy = replace(accuracy, widened=list(job.widened))
+
+
+def float_model(job: Compilation) -> Runner:
+    """The model as it was exported, run by PyTorch from its first state."""
+    captured = job.captured
+    module = fx.GraphModule(captured.attributes, copy.deepcopy(captured.graph))
+    return flat_runner(module.forward, captured.signature)
+
+
+def _work(graph: Graph) -> float:
+    """Roughly what one run of a graph costs."""
+    total = 0.0
+    for node in graph.nodes:
+        if node.op in CONSTANTS or node.results is not None:
+            continue
+        terms = 0
+        if node.op == Op.MATMUL:
+            terms = node.inputs[0].shape[-1]
+        elif node.op in CONVOLUTIONS:
+            terms = math.prod(node.inputs[1].shape) // node.shape[-1]
+        total += _WORK_PER_OPERATOR + math.prod(node.shape) * (_WORK_PER_ELEMENT + terms)
+    return total
 
 
 class KeptForMeasuring:
@@ -21,11 +62,6 @@ class KeptForMeasuring:
         copies: dict[int, Array] = {}
         for quantized, _ in self._regions:
             _copy_weights(quantized.source, copies)
-
-    @cached_property
-    def output_sqnr(self) -> float:
-        """That of the worst output of any delegate. NaN if there was no calibration data."""
-        return min((output_sqnr(*region) for region in self._regions), default=math.nan)
 
     def error_report(self) -> ErrorReport:
         if not self._regions:

@@ -50,7 +50,7 @@ def calibrate(job: Compilation) -> None:
 
     if job.calibration is not None:
         flat_model = host_module(job.partition, call).forward
-        run_batches(flat_model, job.captured.signature, job.calibration)
+        job.kept_calls = run_batches(flat_model, job.captured.signature, job.calibration)
 
 
 def plan(job: Compilation) -> None:

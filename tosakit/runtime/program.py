@@ -1,10 +1,9 @@
 """A compiled model."""
 
-import math
 import operator
 import os
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,16 +17,13 @@ from lowering.frontend.signature import matching
 from tosa_ref import Array
 from tosa_ref.ir.operators import BOOKKEEPING
 from tosakit.inspection import report
-from tosakit.runtime import bundle, storage
-from tosakit.runtime.accuracy import ErrorReport, Measurable
+from tosakit.runtime import bundle, evaluation, storage
+from tosakit.runtime.accuracy import Accuracy, ErrorReport, Measurable
 from tosakit.runtime.contents import Contents
 from tosakit.runtime.delegate import call_delegate
 from tosakit.runtime.memory import require_separate_writes, with_own_memory
 from tosakit.runtime.ports import Port
 from tosakit.runtime.state import State
-
-_POOR_SQNR_DB = 20
-_WORST_LAYERS_SHOWN = 3
 
 
 class Program:
@@ -46,6 +42,8 @@ class Program:
         self.delegates, self.fallbacks = contents.delegates, contents.fallbacks
         self.npu: list[Any] = contents.builds
         """For a device with a compiler of its own, what that made of each delegate."""
+        self.accuracy: Accuracy | None = None
+        """How close a quantized program is to its float model, on calibration data."""
         self.errors: ErrorReport | None = None
         """The error report, once it has been asked for."""
         attributes = (node.target for node in self.module.graph.find_nodes(op="get_attr"))
@@ -121,6 +119,12 @@ class Program:
             for delegate, node in zip(program.delegates, calls)
         ]
 
+    def evaluate(
+        self, model: torch.nn.Module | ExportedProgram, batches: Iterable[Any]
+    ) -> Accuracy:
+        """As `accuracy`, on other data. Neither the program's state nor the model's changes."""
+        return evaluation.evaluate(self.contents, model, batches)
+
     def error_report(self) -> ErrorReport:
         """Each layer's error against float, worst first, on the kept calibration sample."""
         if self.errors is None:
@@ -141,7 +145,10 @@ class Program:
     def _packed(self) -> bundle.Bundle:
         variant_errors = {name: variant.errors for name, variant in self.variants.items()}
         state = self._state.checked(self.state)
-        return storage.pack(self.contents, state, self.errors, variant_errors)
+        packed = storage.pack(self.contents, state, self.errors, variant_errors)
+        if self.accuracy:
+            packed.manifest["accuracy"] = self.accuracy.to_json()
+        return packed
 
     def html(self) -> str:
         """A self-contained page that shows the program."""
@@ -166,12 +173,10 @@ class Program:
                 lines += [f"  {kind[:-1]} {_describe(port)}" for port in getattr(delegate, kind)]
             lines += [f"  {build}" for build in self.npu[index : index + 1]]
         lines += [f"host: {fallback}" for fallback in self.fallbacks]
-        if self._measurable and not math.isnan(sqnr := self._measurable.output_sqnr):
-            lines.append(f"output SQNR against float, on calibration data: {sqnr:.1f} dB")
-            if sqnr < _POOR_SQNR_DB:
-                worst = self.error_report()[:_WORST_LAYERS_SHOWN]
-                names = ", ".join(f"{layer.name} ({layer.own_sqnr:.1f} dB)" for layer in worst)
-                lines.append(f"that is poor; the worst layers are {names}")
+        if self.accuracy:
+            lines.append(str(self.accuracy))
+            if self.accuracy.is_poor and (self.errors or self._measurable):
+                lines.append(f"that is poor; the worst layers are {self.error_report().worst()}")
         for name, variant in self.variants.items():
             lines += [f"variant {name!r}:", textwrap.indent(str(variant), "  ")]
         return "\n".join(lines)
@@ -199,4 +204,6 @@ def load(folder: str | os.PathLike[str]) -> Program:
         program.state, program.errors = state, storage.unpack_errors(saved)
         for name, variant in saved.variants.items():
             program.variants[name].errors = storage.unpack_errors(variant)
+        if accuracy := saved.manifest.get("accuracy"):
+            program.accuracy = Accuracy.from_json(accuracy)
     return program

@@ -1,0 +1,70 @@
+"""Refuses a program that is too far from its float model, or warns of it."""
+
+import math
+import warnings
+from numbers import Real
+from typing import Literal, TypeAlias
+
+from tosakit.runtime.accuracy import POOR_SQNR_DB, Accuracy, AccuracyError, AccuracyWarning
+from tosakit.runtime.program import Program
+
+MinSqnr: TypeAlias = float | Literal["auto"] | None
+
+# Below this many decibels, the error is about a third of the signal.
+_NOISE_SQNR_DB = 10
+# The same two limits for integer outputs, as the share that equal the float model's.
+_POOR_AGREEMENT, _NOISE_AGREEMENT = 0.9, 0.5
+_ADVICE = (
+    "Check that the calibration data is typical and has no wild samples. Then give the worst "
+    'layers more bits with precision={name: 16} or precision={name: "float"}'
+)
+
+
+def check_min_sqnr(min_sqnr: object) -> None:
+    is_number = isinstance(min_sqnr, Real) and not isinstance(min_sqnr, bool)
+    if not (math.isfinite(min_sqnr) if is_number else min_sqnr in ("auto", None)):  # type: ignore[arg-type]
+        raise ValueError(f'min_sqnr takes decibels, "auto" or None, not {min_sqnr!r}')
+
+
+def judge(program: Program, min_sqnr: MinSqnr) -> None:
+    """Hold a quantized program to `min_sqnr`. It is called by `compile`, whose caller is warned."""
+    accuracy = program.accuracy
+    if min_sqnr is None or (accuracy is None and min_sqnr == "auto"):
+        return
+    if accuracy is None:
+        raise ValueError("min_sqnr needs data to measure on: pass calibration=")
+    if min_sqnr != "auto":
+        failure, doubt = _low_sqnr(accuracy, min_sqnr), None
+    else:
+        # Indices that come with their scores, as from a top-k, differ at every near tie.
+        least_agreement = _NOISE_AGREEMENT if accuracy.sqnr is None else 0
+        failure = _low_sqnr(accuracy, _NOISE_SQNR_DB) or _low_agreement(accuracy, least_agreement)
+        doubt = _low_sqnr(accuracy, POOR_SQNR_DB) or _low_agreement(accuracy, _POOR_AGREEMENT)
+    if failure:
+        raise AccuracyError(
+            f"{failure}. The worst layers are {program.error_report().worst()}. {_ADVICE}. "
+            "To get the program as it is, pass min_sqnr=None"
+        )
+    if doubt:
+        message = f"{doubt}. See program.error_report() for the worst layers"
+        warnings.warn(message, AccuracyWarning, stacklevel=3)
+
+
+def _low_sqnr(accuracy: Accuracy, least: float) -> str | None:
+    if accuracy.sqnr is None or accuracy.sqnr >= least:
+        return None
+    name = next(output.name for output in accuracy.outputs if output.sqnr == accuracy.sqnr)
+    return (
+        f"the program's {name} has an SQNR of {accuracy.sqnr:.1f} dB against the float model, "
+        f"which is below {least:g} dB"
+    )
+
+
+def _low_agreement(accuracy: Accuracy, least: float) -> str | None:
+    for output in accuracy.outputs:
+        if output.sqnr is None and output.agreement is not None and output.agreement < least:
+            return (
+                f"the program's {output.name} equals the float model's in only "
+                f"{output.agreement:.0%} of its values"
+            )
+    return None

@@ -1,0 +1,127 @@
+"""Sums up how a program's outputs differ from the float model's, over any number of calls."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tosa_ref import Array
+from tosakit.runtime.accuracy import MASK_MAGNITUDE, Accuracy, OutputAccuracy, decibels
+
+# No sample counts for more than this many times the energy of the sample at the upper quartile.
+_MAX_SAMPLE_WEIGHT = 4
+# Slices of an output form a part of their own if all the others have this many times their energy,
+_PART_GAP = 100
+# provided that they are this share of their axis, and that each has been seen on this many values.
+_MIN_PART_SHARE, _MIN_VALUES_PER_SLICE = 0.1, 8
+# An output of a higher rank is an image or a volume, whose last axis does not hold classes.
+_MAX_RANK_OF_LOGITS = 3
+
+
+class Comparison:
+    """Give it the outputs of each call, and then ask for the figures."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._outputs = [_OutputComparison(name) for name in names]
+        self._calls = 0
+
+    def add(self, expected: Sequence[Any], actual: Sequence[Any]) -> None:
+        if len(expected) != len(actual):
+            raise ValueError(
+                f"the model gives {len(expected)} outputs, but the program gives {len(actual)}"
+            )
+        self._calls += 1
+        for output, wanted, given in zip(self._outputs, expected, actual):
+            if isinstance(wanted, torch.Tensor) and wanted.numel():
+                output.add(wanted.detach(), given)
+
+    def accuracy(self) -> Accuracy:
+        outputs = tuple(output.accuracy() for output in self._outputs if output.was_seen)
+        return Accuracy(outputs, self._calls)
+
+
+class _OutputComparison:
+    """Energies are arrays of two rows: the signal's sums of squares, and the noise's."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.was_seen = False
+        self._agreeing = self._judged = self._values = 0
+        self._holds_probabilities = True
+        self._sample_energies: list[Array] = []
+        self._slice_energies: dict[int, Array] = {}
+        """For each axis, the energies at each index along it."""
+
+    def add(self, expected: torch.Tensor, actual: torch.Tensor) -> None:
+        if expected.shape != actual.shape:
+            raise ValueError(
+                f"the model's {self._name} has the shape {tuple(expected.shape)}, "
+                f"but the program's has {tuple(actual.shape)}"
+            )
+        self.was_seen = True
+        if expected.is_complex():
+            self._add_energies(torch.view_as_real(expected), torch.view_as_real(actual))
+        elif expected.is_floating_point():
+            self._add_energies(expected, actual)
+            if 1 <= expected.dim() <= _MAX_RANK_OF_LOGITS and expected.shape[-1] > 1:
+                # Where the float model itself has a tie, any of its top classes is right.
+                chosen = expected.gather(-1, actual.argmax(-1, keepdim=True))
+                self._add_agreement(chosen == expected.amax(-1, keepdim=True))
+        else:
+            self._add_agreement(expected == actual)
+
+    def _add_agreement(self, equal: torch.Tensor) -> None:
+        self._agreeing += int(equal.sum())
+        self._judged += equal.numel()
+
+    def _add_energies(self, expected: torch.Tensor, actual: torch.Tensor) -> None:
+        expected, actual = torch.atleast_2d(expected.double(), actual.double())
+        ordinary = expected.abs() < MASK_MAGNITUDE
+        signal = expected.where(ordinary, 0)
+        noise = (expected - actual).where(ordinary, 0).nan_to_num(MASK_MAGNITUDE)
+        energies = torch.stack([signal, noise.clamp(-MASK_MAGNITUDE, MASK_MAGNITUDE)]).square()
+        self._holds_probabilities &= bool(signal.min() >= 0 and signal.max() <= 1)
+        self._values += signal.numel()
+        for axis in range(signal.dim()):
+            along = energies.sum([1 + other for other in range(signal.dim()) if other != axis])
+            self._slice_energies[axis] = along.numpy() + self._slice_energies.get(axis, 0)
+            if axis == 0:
+                self._sample_energies.append(along.numpy())
+
+    def accuracy(self) -> OutputAccuracy:
+        agreement = self._agreeing / self._judged if self._judged else None
+        sqnr = (
+            min(decibels(*energies.sum(1)) for energies in self._views()) if self._values else None
+        )
+        return OutputAccuracy(self._name, sqnr, agreement)
+
+    def _views(self) -> Iterator[Array]:
+        """The energies of the whole output, and of whatever its largest values could hide."""
+        samples = np.concatenate(self._sample_energies, 1)
+        yield samples
+        if self._holds_probabilities:
+            return  # A probability near zero is rightly rounded to zero.
+        yield _with_large_samples_scaled_down(samples)
+        for slices in self._slice_energies.values():
+            if self._values >= _MIN_VALUES_PER_SLICE * slices.shape[1]:
+                yield from _smaller_parts(slices)
+
+
+def _with_large_samples_scaled_down(samples: Array) -> Array:
+    signal = samples[0]
+    if not signal.any():
+        return samples
+    most = _MAX_SAMPLE_WEIGHT * np.quantile(signal[signal > 0], 0.75, method="lower")
+    return np.asarray(samples * (most / np.maximum(signal, most)))
+
+
+def _smaller_parts(slices: Array) -> Iterator[Array]:
+    """Each group of slices that is far smaller than all the rest, as scores are beside boxes."""
+    fewest = math.ceil(_MIN_PART_SHARE * slices.shape[1])
+    slices = slices[:, slices[0] > 0]
+    slices = slices[:, slices[0].argsort()]
+    for count in np.flatnonzero(slices[0, 1:] > _PART_GAP * slices[0, :-1]) + 1:
+        if count >= fewest:
+            yield slices[:, :count]

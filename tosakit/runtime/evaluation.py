@@ -1,0 +1,158 @@
+"""Runs a program beside its float model, and compares what they give."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import torch
+from torch.export import ExportedProgram
+
+from lowering.frontend.signature import Signature, TensorSpec
+from lowering.frontend.torch_private import pytree
+from tosakit.runtime.accuracy import Accuracy
+from tosakit.runtime.calls import arguments_of, flat_calls, with_progress
+from tosakit.runtime.comparison import Comparison
+from tosakit.runtime.contents import Contents
+from tosakit.runtime.ports import Port
+
+Runner: TypeAlias = Callable[[list[torch.Tensor]], Sequence[Any]]
+"""Takes the tensors of a call. Gives the outputs, and then the inputs that the call wrote."""
+
+
+def evaluate(
+    program: Contents, model: torch.nn.Module | ExportedProgram, batches: Iterable[Any]
+) -> Accuracy:
+    """The program's accuracy on the user's data. Both start from the program's first state."""
+    module = model.module() if isinstance(model, ExportedProgram) else model
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"expected an nn.Module or an ExportedProgram, got {type(model).__name__}")
+    signature = _float_signature(program, module)
+
+    def calls() -> Iterator[list[torch.Tensor]]:
+        for number, batch in enumerate(with_progress(batches, "Evaluating")):
+            try:
+                yield from flat_calls(signature, batch)
+            except ValueError as error:
+                raise ValueError(f"batch {number} {error}") from None
+
+    def run_model(tensors: list[torch.Tensor]) -> list[Any]:
+        args, kwargs = arguments_of(signature, tensors)
+        outputs = pytree.tree_leaves(module(*args, **kwargs))
+        return [*outputs, *(tensors[index] for index in signature.written_inputs)]
+
+    with _in_first_state(module, signature):
+        accuracy = compare(program, run_model, calls())
+    if not accuracy.calls:
+        raise ValueError("the data to evaluate on is empty, or was already read")
+    return accuracy
+
+
+@torch.no_grad()
+def compare(program: Contents, run_model: Runner, calls: Iterable[list[torch.Tensor]]) -> Accuracy:
+    """Make each call of the float model, and of the program with a state of its own."""
+    signature = program.signature
+    run_program = flat_runner(program.module.forward, signature)
+    input_ports, output_ports = _integer_inputs(program), _output_ports(program)
+    comparison = Comparison(_output_names(signature))
+    for tensors in calls:
+        # Random operators on the host draw the same numbers in both.
+        with torch.random.fork_rng(devices=[]):
+            expected = run_model([tensor.clone() for tensor in tensors])
+        inputs = [
+            _quantized(input_ports[spec.name], tensor) if spec.name in input_ports else tensor
+            for spec, tensor in zip(signature.tensors, tensors)
+        ]
+        actual = list(run_program(inputs))
+        for index, port in output_ports.items():
+            if port.scale is not None and not port.host_dtype.is_floating_point:
+                actual[index] = (actual[index].float() - (port.zero_point or 0)) * port.scale
+        comparison.add(expected, actual)
+    return comparison.accuracy()
+
+
+def flat_runner(flat_model: Callable[..., Sequence[Any]], signature: Signature) -> Runner:
+    """Calls a flat model, handing its state on from one call to the next."""
+    state, count = list(signature.state.values()), signature.out_spec.num_leaves
+
+    def run(tensors: list[torch.Tensor]) -> list[Any]:
+        results = flat_model(*tensors, *state)
+        state[:] = results[count : count + len(state)]
+        return [*results[:count], *results[count + len(state) :]]
+
+    return run
+
+
+def _output_names(signature: Signature) -> list[str]:
+    """As the user would write them, such as "output[0]" or "output['logits']"."""
+    structure = signature.out_spec
+    try:
+        leaves, _ = pytree.tree_flatten_with_path(structure.unflatten(range(structure.num_leaves)))
+        names = [f"output{pytree.keystr(path)}" for path, _ in leaves]
+    except (ValueError, TypeError):  # A class may be registered without names for its fields.
+        names = [f"output[{index}]" for index in range(structure.num_leaves)]
+    return [*names, *(signature.tensors[index].name for index in signature.written_inputs)]
+
+
+def _integer_inputs(program: Contents) -> dict[str, Port]:
+    """The ports whose integers the caller gives, under `integer_io`."""
+    ports = (port for delegate in program.delegates for port in delegate.inputs)
+    return {
+        port.name: port
+        for port in ports
+        if port.scale is not None and not port.host_dtype.is_floating_point
+    }
+
+
+def _output_ports(program: Contents) -> dict[int, Port]:
+    """The port of each of the model's outputs, if one delegate is the whole program."""
+    if len(program.delegates) != 1 or program.fallbacks:
+        return {}
+    results: Any = program.module.graph.output_node().args[0]
+    ports = (*program.delegates[0].outputs, *program.delegates[0].variables)
+    return {
+        index: ports[node.args[1]]
+        for index, node in enumerate(results[: program.signature.out_spec.num_leaves])
+        if getattr(node, "target", None) is operator.getitem
+    }
+
+
+def _quantized(port: Port, tensor: torch.Tensor) -> torch.Tensor:
+    return port.to_tensor(replace(port, host_dtype=tensor.dtype).to_array(tensor))
+
+
+def _float_signature(program: Contents, model: torch.nn.Module) -> Signature:
+    """The model's own signature, which has floats where `integer_io` gave the program integers."""
+    names = _integer_inputs(program)
+    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    inputs = tuple(
+        replace(spec, dtype=dtype) if isinstance(spec, TensorSpec) and spec.name in names else spec
+        for spec in program.signature.inputs
+    )
+    return replace(program.signature, inputs=inputs)
+
+
+@contextmanager
+def _in_first_state(model: torch.nn.Module, signature: Signature) -> Iterator[None]:
+    """Lend the model the program's first state, and then give it its own back.
+
+    The values are written in place, since a cache may hold the same tensors under other names.
+    """
+    saved = []
+    for name, first in signature.state.items():
+        path, _, attribute = name.rpartition(".")
+        try:
+            owner = operator.attrgetter(path)(model) if path else model
+            tensor = getattr(owner, attribute)
+        except AttributeError:
+            raise ValueError(f"the program has the state {name!r}, which the model lacks") from None
+        saved.append((owner, attribute, tensor, tensor.detach().clone(), first))
+    try:
+        for _, _, tensor, _, first in saved:
+            tensor.detach().copy_(first)
+        yield
+    finally:
+        for owner, attribute, tensor, own, _ in saved:
+            tensor.detach().copy_(own)
+            setattr(owner, attribute, tensor)
