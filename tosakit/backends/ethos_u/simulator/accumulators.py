@@ -1,0 +1,90 @@
+"""The accumulators of a convolution or a pooling: their width, start, bias and scale."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tosa_ref.ir.dtypes import Array
+from tosakit.backends.ethos_u.simulator import feature_maps, output, scaling
+from tosakit.backends.ethos_u.simulator.commands import Operation, choose
+from tosakit.backends.ethos_u.simulator.errors import MemoryFault
+from tosakit.backends.ethos_u.simulator.machine import Machine
+from tosakit.backends.ethos_u.simulator.memory import View
+from tosakit.backends.ethos_u.simulator.scaling import Scale
+
+_RECORD_BYTES = 10  # One channel's bias, multiplier and shift.
+# The bytes of a record's bias and multiplier, by the accumulator's width on a U85.
+_U85_RECORDS = {32: (4, 4), 48: (6, 2)}
+_U55_RECORD = (5, 4)
+
+
+def finish(
+    machine: Machine,
+    op: Operation,
+    results: Array,
+    combine: Callable[[Array, Array], Array] = np.add,
+) -> None:
+    """Combines the results with the accumulators' starting values, scales them and stores them."""
+    if (start := starting_values(machine, op)) is not None:
+        results = combine(start, results)
+    results = machine.accumulators = scaling.wrap(results, _bits(op))
+    # A U85 runs a large kernel in parts, and stores nothing until the last of them.
+    if op.npu.is_u85 and op.bits("ACC_FORMAT", 6):
+        return
+    if has_global_scale(op):
+        scale = scaling.from_register(op, "OFM_SCALE")
+    else:
+        bias, scale = _channel_scales(machine, op)
+        results = results + bias
+    output.store(machine, op, scale.apply(results))
+
+
+def has_global_scale(op: Operation) -> bool:
+    return bool(op.bits("OFM_PRECISION", 8))
+
+
+def starting_values(machine: Machine, op: Operation) -> Array | None:
+    """None if the accumulators start empty, as they always do on a U55 or U65."""
+    code = op.bits("ACC_FORMAT", 4, 2) if op.npu.is_u85 else 0
+    source = choose({0: "reset", 1: "keep", 2: "IFM2"}, code, "accumulator input")
+    if source == "reset":
+        return None
+    if source == "IFM2":
+        return feature_maps.read(machine, op, "IFM2", op.output_shape)
+    if machine.accumulators is None or machine.accumulators.shape != op.output_shape:
+        raise MemoryFault("continues from accumulators that the operation before did not fill")
+    return machine.accumulators
+
+
+def _bits(op: Operation) -> int:
+    widths = {0: 32, 1: 48 if op.npu.is_u85 else 40}
+    return choose(widths, op.bits("ACC_FORMAT", 0, 2), "accumulator format")
+
+
+def _channel_scales(machine: Machine, op: Operation) -> tuple[Array, Scale]:
+    depth = op.size("OFM_DEPTH")
+    records = np.empty((depth, _RECORD_BYTES), np.int64)
+    # The two cores of a U65 take alternate channels, and each has a list of its own.
+    lists = 1 if op.npu.is_u85 else op.npu.weight_streams
+    for index in range(min(lists, depth)):
+        part = records[index::lists]
+        if part.size > op.bits(f"SCALE{index}_LENGTH", 0, 20):
+            raise MemoryFault(f"has too few biases and scales for its {depth} channels")
+        view = View.flat(op[f"SCALE{index}_BASE"], part.size)
+        part[...] = machine.region(op["SCALE_REGION"]).read(view).reshape(part.shape)
+
+    if op.npu.is_u85:
+        bias_bytes, multiplier_bytes = _U85_RECORDS[_bits(op)]
+        rounding = scaling.from_register(op, "OFM_SCALE").rounding
+    else:
+        bias_bytes, multiplier_bytes = _U55_RECORD
+        rounding = scaling.u55_rounding(op, "OFM")
+    shift_at = bias_bytes + multiplier_bytes
+    bias = scaling.wrap(_little_endian(records[:, :bias_bytes]), 8 * bias_bytes)
+    multiplier = _little_endian(records[:, bias_bytes:shift_at])
+    return bias, Scale(multiplier, records[:, shift_at] & 63, rounding)
+
+
+def _little_endian(rows: Array) -> Array:
+    numbers: Array = rows @ (1 << 8 * np.arange(rows.shape[1]))
+    return numbers

@@ -1,0 +1,108 @@
+"""Decodes the driver's payload into operations.
+
+Most commands set a register, which keeps its value until it is set again. The others start an
+operation, which takes all of its arguments from the registers.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from tosakit.backends.ethos_u.simulator import opcodes
+from tosakit.backends.ethos_u.simulator.errors import NotModelled, SimulationError
+from tosakit.backends.ethos_u.simulator.npu import Npu
+
+_Choice = TypeVar("_Choice")
+
+# The driver's own commands, which come before the NPU's.
+_CONFIG, _COMMANDS, _NO_OP = 1, 2, 5
+# Each operation finishes before the next starts, so these commands have nothing to do.
+_IDLE = {"DMA_WAIT", "KERNEL_WAIT", "IRQ", "PMU_MASK"}
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """One operation, with the registers as they were when it started."""
+
+    npu: Npu
+    name: str
+    mode: int
+    """The command's parameter, such as the kind of pooling."""
+    position: int
+    """Its offset in bytes from the first command, as in Vela's listing."""
+    registers: Mapping[str, int]
+    """A long command's payload is in bits 0 to 31 of its register, and its parameter above."""
+
+    def __getitem__(self, register: str) -> int:
+        try:
+            return self.registers[register]
+        except KeyError:
+            raise SimulationError(f"no command has set the register {register}") from None
+
+    def bits(self, register: str, first: int, count: int = 1) -> int:
+        return self[register] >> first & (1 << count) - 1
+
+    def signed(self, register: str, count: int) -> int:
+        """The register's low bits, as a number in two's complement."""
+        return self.bits(register, 0, count) - (self.bits(register, count - 1) << count)
+
+    def size(self, name: str) -> int:
+        """Sizes are stored less one, in registers whose names end in `_M1`."""
+        return self[f"{name}_M1"] + 1
+
+    @property
+    def output_shape(self) -> tuple[int, int, int]:
+        return self.size("OFM_HEIGHT"), self.size("OFM_WIDTH"), self.size("OFM_DEPTH")
+
+
+def choose(options: Mapping[int, _Choice], code: int, what: str) -> _Choice:
+    """The meaning of a field's value."""
+    if code not in options:
+        raise NotModelled(f"{what} {code} is not modelled")
+    return options[code]
+
+
+def decode(payload: bytes) -> tuple[Npu, tuple[Operation, ...]]:
+    if payload[:4] != b"COP1" or len(payload) % 4:
+        raise SimulationError("not an Ethos-U command stream: expected COP1 and whole 32-bit words")
+    npu, words = _split_header(np.frombuffer(payload, "<u4").tolist())
+    return npu, tuple(_operations(npu, words))
+
+
+def _split_header(words: list[int]) -> tuple[Npu, list[int]]:
+    npu, at = None, 1
+    while at + 1 < len(words):
+        word = words[at]
+        if word & 255 == _CONFIG:
+            npu = Npu.from_config(words[at + 1])
+            at += 3
+        elif word & 255 == _NO_OP:
+            at += 1
+        elif word & 255 == _COMMANDS and npu:
+            length = word >> 16 | (word >> 8 & 255) << 16
+            return npu, words[at + 1 : at + 1 + length]
+        else:
+            break
+    raise SimulationError("the command stream's header does not name an NPU and its commands")
+
+
+def _operations(npu: Npu, words: list[int]) -> Iterator[Operation]:
+    names = opcodes.U85_REGISTERS if npu.is_u85 else opcodes.U55_REGISTERS
+    registers: dict[str, int] = {}
+    remaining = enumerate(words)
+    for index, word in remaining:
+        code, value = word & 0xFFFF, word >> 16
+        if code & opcodes.LONG:
+            _, payload = next(remaining, (0, 0))
+            value = value << 32 | payload
+        if code in names:
+            registers[names[code]] = value
+            continue
+        name = choose(opcodes.OPERATIONS, code, "the command with code")
+        if name == "STOP":
+            return
+        if name not in _IDLE:
+            yield Operation(npu, name, value, 4 * index, dict(registers))
+    raise SimulationError("the command stream is cut short: it ends without a STOP")

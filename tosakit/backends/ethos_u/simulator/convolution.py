@@ -1,0 +1,39 @@
+"""Convolutions, depthwise convolutions, and the U85's matrix products.
+
+The sums are taken in float64 for its speed. That is exact, since they stay below 2**53.
+"""
+
+import numpy as np
+
+from tosakit.backends.ethos_u.simulator import accumulators, feature_maps, weights, windows
+from tosakit.backends.ethos_u.simulator.commands import Operation
+from tosakit.backends.ethos_u.simulator.errors import NotModelled
+from tosakit.backends.ethos_u.simulator.machine import Machine
+from tosakit.backends.ethos_u.simulator.windows import Kernel
+
+
+def convolve(machine: Machine, op: Operation) -> None:
+    kernel, depth = Kernel.of(op), op.size("IFM_DEPTH")
+    height, width, channels = op.output_shape
+    values = windows.read_input(machine, op, kernel, depth).astype(np.float64)
+    patches = windows.slide(op, kernel, values).reshape(height * width, -1)
+    weights_are_ifm2 = op.npu.is_u85 and op.mode & 1
+    if weights_are_ifm2:
+        if kernel.taps != (1, 1):
+            raise NotModelled("weights from a feature map are modelled for 1x1 kernels only")
+        # Each row is a matrix product of its own.
+        matrices = feature_maps.read(machine, op, "IFM2", (height, channels, depth))
+        sums = patches.reshape(height, width, depth) @ matrices.astype(np.float64).swapaxes(1, 2)
+    else:
+        filters = weights.read(machine, op, kernel).astype(np.float64)
+        sums = patches @ filters.reshape(channels, -1).T
+    accumulators.finish(machine, op, sums.astype(np.int64).reshape(op.output_shape))
+
+
+def convolve_depthwise(machine: Machine, op: Operation) -> None:
+    kernel, channels = Kernel.of(op), op.size("OFM_DEPTH")
+    values = windows.read_input(machine, op, kernel, channels).astype(np.float64)
+    filters = weights.read(machine, op, kernel).reshape(channels, *kernel.taps)
+    by_tap = np.ascontiguousarray(filters.transpose(1, 2, 0), np.float64)
+    sums = np.einsum("hwyxc,yxc->hwc", windows.slide(op, kernel, values), by_tap)
+    accumulators.finish(machine, op, sums.astype(np.int64))

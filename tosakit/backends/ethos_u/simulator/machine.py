@@ -1,0 +1,26 @@
+"""The state that one operation leaves for the next."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tosa_ref.ir.dtypes import Array
+from tosakit.backends.ethos_u.simulator.errors import MemoryFault
+from tosakit.backends.ethos_u.simulator.memory import Region
+
+
+@dataclass
+class Machine:
+    regions: Mapping[int, Region]
+    internal: Region
+    """The NPU's own RAM, where DMA puts lookup tables."""
+    decoded_weights: dict[object, Array]
+    """Weights by their encoded bytes and layout. Every run of a stream shares this cache."""
+    chain_buffers: dict[int, Array] = field(default_factory=dict)
+    """Results that a U85 passes to the next operations without storing them in memory."""
+    accumulators: Array | None = None
+    """The last operation's accumulators, from which a U85 can continue."""
+
+    def region(self, number: int) -> Region:
+        if number not in self.regions:
+            raise MemoryFault(f"uses region {number}, which was not given")
+        return self.regions[number]

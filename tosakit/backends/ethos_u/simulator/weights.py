@@ -1,0 +1,42 @@
+"""Reads a convolution's weights: fetches its streams, decodes them, and restores their order."""
+
+import numpy as np
+
+from tosa_ref.ir.dtypes import Array
+from tosakit.backends.ethos_u.simulator.commands import Operation
+from tosakit.backends.ethos_u.simulator.errors import SimulationError
+from tosakit.backends.ethos_u.simulator.machine import Machine
+from tosakit.backends.ethos_u.simulator.memory import View
+from tosakit.backends.ethos_u.simulator.weight_order import Layout, stream_positions
+from tosakit.backends.ethos_u.simulator.windows import Kernel
+
+
+def read(machine: Machine, op: Operation, kernel: Kernel) -> Array:
+    """The weights by output channel, tap and input channel. They have no zero point."""
+    layout = Layout.of(op, kernel)
+    region = machine.region(op["WEIGHT_REGION"])
+    streams = tuple(
+        region.read(View.flat(op[f"WEIGHT{index}_BASE"], length)).tobytes()
+        if (length := op.bits(f"WEIGHT{index}_LENGTH", 0, 32))
+        else b""
+        for index in range(1 if layout.fast else op.npu.weight_streams)
+    )
+    # The bytes are part of the key, so weights that were overwritten in a buffer are noticed.
+    key = (layout, streams)
+    if key not in machine.decoded_weights:
+        machine.decoded_weights[key] = _decode(layout, streams)
+    return machine.decoded_weights[key]
+
+
+def _decode(layout: Layout, streams: tuple[bytes, ...]) -> Array:
+    # Imported here because Numba is slow to import, and most uses of a back end decode nothing.
+    from tosakit.backends.ethos_u.simulator import weight_codecs
+
+    decode = weight_codecs.decode_fast if layout.fast else weight_codecs.decode_standard
+    weights = np.zeros(layout.padded_shape, np.int16)
+    for stream, positions in zip(streams, stream_positions(layout), strict=True):
+        values = decode(stream, len(positions))
+        if len(values) != len(positions):
+            raise SimulationError(f"its weight stream does not hold {len(positions)} weights")
+        weights.ravel()[positions] = values
+    return weights[:-1, :-1, :-1]
