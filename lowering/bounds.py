@@ -47,13 +47,18 @@ def _rounded_outward(_: Node, x: Interval) -> Interval:
 
 def _bitwise(_: Node, *operands: Interval) -> Interval:
     low, high = hull(*operands)
-    top = 1 << int(max(-low, high)).bit_length()
+    top = 1 << int(max(-low - 1, high)).bit_length()
     return 0 if low >= 0 else -top, top - 1
 
 
 def _bitwise_and(node: Node, *operands: Interval) -> Interval:
     tops = [high for low, high in operands if low >= 0]
     return (0, min(tops)) if tops else _bitwise(node, *operands)
+
+
+def _logical_right_shift(_: Node, x: Interval, count: Interval) -> Interval:
+    unsigned = x[1] if x[0] >= 0 else 2**32 - 1
+    return 0, unsigned // 2 ** min(max(count[0], 0), 31)
 
 
 def _quotient(node: Node, a: Interval, b: Interval) -> Interval:
@@ -85,6 +90,7 @@ _FROM_OPERANDS: dict[str, Callable[..., Interval]] = {
     Op.LOGICAL_LEFT_SHIFT: lambda _, a, b: _product(
         a, (1, 2 ** min(max(b[1], 0), _WIDEST_INTEGER_BITS))
     ),
+    Op.LOGICAL_RIGHT_SHIFT: _logical_right_shift,
     Op.MAXIMUM: lambda _, a, b: (max(a[0], b[0]), max(a[1], b[1])),
     Op.MINIMUM: lambda _, a, b: (min(a[0], b[0]), min(a[1], b[1])),
     Op.NEGATE: lambda _, x: (-x[1], -x[0]),
@@ -111,6 +117,7 @@ _FROM_THE_NODE_ALONE: dict[str, Callable[[Node], Interval]] = {
     Op.INPUT: lambda node: node.attrs.get("bounds", _UNBOUNDED),
     Op.CONST: lambda node: (float(node.array.min()), float(node.array.max())),
     Op.ARGMAX: lambda node: (0, _axis_length(node) - 1),
+    Composite.ORDER: lambda node: (0, node.inputs[0].shape[1] - 1),
     Composite.QUANTIZE: lambda node: (node.attrs["low"], node.attrs["high"]),
     Op.SIGMOID: lambda _: (0, 1),
     **dict.fromkeys((Op.TANH, Op.ERF, Op.SIN, Op.COS), lambda _: (-1, 1)),
@@ -122,7 +129,8 @@ class Bounds:
     """Each node's interval, computed when asked for.
 
     With `trust_inputs`, an input's interval is its `bounds` attribute. That is an assumption which
-    may be widened later, so code that chooses a formula by an interval must not rely on it.
+    may be widened later, so code that chooses a formula by an interval must not rely on it. Only
+    `type_limits`, the range of an 8- or 16-bit integer that is held in int32, is certain.
     """
 
     def __init__(
@@ -139,7 +147,7 @@ class Bounds:
             elif node.dtype is DType.BOOL:
                 known[node] = (0, 1)
             elif node.op == Op.INPUT and not self._trust_inputs:
-                known[node] = _within_type(node, _UNBOUNDED)
+                known[node] = _within_type(node, node.attrs.get("type_limits", _UNBOUNDED))
             elif node.op not in _FROM_OPERANDS:
                 known[node] = _within_type(
                     node,

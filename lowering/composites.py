@@ -26,6 +26,8 @@ class Composite(OperatorName):
     """QUANTIZE and then dequantize: a float that is pinned to the model's own scale."""
     FUNCTION = auto()
     """A chain of pointwise operators on one tensor, which the quantizer makes into one TABLE."""
+    ORDER = auto()
+    """The positions of the first `count` elements of each row of a matrix, once it is sorted."""
 
     CUMSUM = auto()
     RESAMPLE = auto()
@@ -33,6 +35,8 @@ class Composite(OperatorName):
     CORRECTED = auto()
     """The first of two forms of a value. The second is simpler, and differs from it only at NaN,
     at infinities or in a float's last bits, which integers do not have."""
+    FLOAT_ONLY = auto()
+    """Its operand, unchanged. It keeps an operator from being quantized."""
 
 
 KEPT_UNTIL_LEGALIZATION: frozenset[str] = frozenset(
@@ -43,6 +47,7 @@ KEPT_UNTIL_LEGALIZATION: frozenset[str] = frozenset(
         Composite.QUANTIZE,
         Composite.PIN,
         Composite.FUNCTION,
+        Composite.ORDER,
     }
 )
 """These have integer forms of their own. The rest are expanded before a graph is optimized."""
@@ -92,6 +97,14 @@ def _resample(x: Node, *, axis: int, positions: Array, weights: Array) -> Tensor
     return TensorType(dtype, (*shape[:axis], len(positions), *shape[axis + 1 :]))
 
 
+def _order(x: Node, *, count: int, descending: bool) -> TensorType:
+    if len(_float_type(x).shape) != 2 or not 0 < count <= x.shape[1]:
+        raise TosaError(f"{x.type} is not a matrix with {count} or more columns")
+    return TensorType(DType.INT32, (x.shape[0], count))
+
+
+define(Composite.ORDER, _order)
+define(Composite.FLOAT_ONLY, lambda x: _float_type(x))
 define(Composite.MEAN, _mean)
 define(Composite.NORM, lambda x, *, axes, eps, center: _float_type(x, *axes))
 define(Composite.SOFTMAX, lambda x, *, axis, log: _float_type(x, axis))

@@ -309,6 +309,11 @@ def corrected(precise: Value, simple: Value) -> Value:
     return operator(Composite.CORRECTED, *aligned([precise, simple]))
 
 
+def float_only(x: Value) -> Value:
+    """The same value, in an operator that quantizing would ruin, so that it stays in float."""
+    return x.apply(Composite.FLOAT_ONLY)
+
+
 def scaled_for_division(a: Value, b: Value) -> tuple[Value, Value]:
     """Two fp32 values times one power of two, which moves a tiny or huge `b` towards one.
 

@@ -15,7 +15,7 @@ from lowering.frontend.capture import Captured
 from lowering.frontend.importer import Importer, is_static
 from lowering.frontend.narrowing import Narrowing
 from lowering.frontend.origins import origin
-from lowering.frontend.tensors import ir_type, is_integer
+from lowering.frontend.tensors import NARROW_INTEGERS, ir_type, is_integer
 from lowering.frontend.torch_private import pytree
 from lowering.passes.integers import excess, narrowed
 from lowering.registry import Unsupported
@@ -97,6 +97,8 @@ class Claims:
             dtype = ir_type(traced.dtype)
             known = is_integer(traced.dtype)
             attrs = {"bounds": self._narrowing.assumed_bounds(node)} if known else {}
+            if traced.dtype in NARROW_INTEGERS:
+                attrs["type_limits"] = attrs["bounds"]
             value = Node(Op.INPUT, (), attrs, dtype, tuple(traced.shape), name=node.name)
             self.values[node] = Value(value)
         return self.values[node]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lowering.registry import Unsupported
 from quantizer.calibration.ranges import Ranges
 from quantizer.calibration.statistics import Calibrator, Statistics
-from quantizer.forms import arithmetic, movement, normalization, products  # noqa: F401
+from quantizer.forms import arithmetic, movement, normalization, ordering, products  # noqa: F401
 from quantizer.forms.builder import FORMS, Builder, touches_float
 from quantizer.forms.fixed_point import Fixed
 from quantizer.grids import Grid, Scale

@@ -12,6 +12,7 @@ from lowering.build import own_scales, quantized_const, rebuilt, unbroadcast
 from lowering.composites import Composite
 from lowering.ops.linear import matmul
 from lowering.passes.expansions import expand, expand_early
+from lowering.registry import Unsupported
 from lowering.value import Value, constant
 from tosa_ref import Array, DType, Graph, Node, Op
 from tosa_ref.ir.dtypes import NARROW_FLOATS
@@ -69,8 +70,13 @@ def _float_form(composite: Composite, x: Value, **attrs: object) -> Value:
     return Value(expand(x.apply(composite, **attrs).node))
 
 
+def _refuse(x: Value) -> Value:
+    raise Unsupported("it needs more precision than quantized values have")
+
+
 _FORMS: dict[str, Callable[..., Value]] = {
     Composite.CORRECTED: lambda precise, simple: simple,
     Composite.CUMSUM: _cumsum,
+    Composite.FLOAT_ONLY: _refuse,
     Composite.RESAMPLE: _resample,
 }

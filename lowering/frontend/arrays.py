@@ -5,11 +5,20 @@ import torch
 
 from tosa_ref import Array, DType
 
+# The floats that NumPy lacks, each with an integer type of its size to pass its bits through.
+_BY_BITS = {
+    torch.bfloat16: (DType.BF16.numpy, torch.int16),
+    torch.float8_e4m3fn: (DType.FP8E4M3.numpy, torch.int8),
+    torch.float8_e5m2: (DType.FP8E5M2.numpy, torch.int8),
+}
+_TORCH_TYPES = {held: dtype for dtype, (held, _) in _BY_BITS.items()}
+
 
 def to_numpy(tensor: torch.Tensor) -> Array:
     """A view of a tensor's memory."""
-    if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).numpy(force=True).view(DType.BF16.numpy)
+    if tensor.dtype in _BY_BITS:
+        held, bits = _BY_BITS[tensor.dtype]
+        return tensor.view(bits).numpy(force=True).view(held)
     return tensor.numpy(force=True)
 
 
@@ -17,8 +26,8 @@ def from_numpy(array: Array) -> torch.Tensor:
     array = np.asarray(array)
     if any(stride < 0 for stride in array.strides):  # PyTorch has no reversed views.
         array = array.copy()
-    if array.dtype == DType.BF16.numpy:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype in _TORCH_TYPES:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_TORCH_TYPES[array.dtype])
     return torch.from_numpy(array)
 
 

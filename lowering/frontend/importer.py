@@ -17,11 +17,12 @@ import lowering.registry as registry
 from lowering.bounds import Bounds
 from lowering.build import bloats
 from lowering.frontend.decompose import TensorSlot, decomposed
-from lowering.frontend.tensors import constant_value, ir_type
+from lowering.frontend.tensors import NARROW_INTEGERS, constant_value, ir_type, require_extension
 from lowering.frontend.torch_private import OpOverload, has_kernel, mutates, pytree, schema_of
 from lowering.frontend.weight_scales import WeightScales
 from lowering.registry import Call, Unsupported
 from lowering.value import Value
+from lowering.wrapping import wrapped
 from tosa_ref import Target, TosaError
 
 aten = torch.ops.aten
@@ -30,7 +31,6 @@ UNINITIALIZED = frozenset(
     {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted}
     | {aten.new_empty, aten.new_empty_strided}
 )
-_NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)
 _NOT_FOLDED = object()  # None will not do, since an operator may return it.
 _METADATA_CHECK = aten._assert_tensor_metadata.default
 
@@ -112,15 +112,17 @@ class Importer:
         several = isinstance(expected, tuple | list)
         specs = list(expected) if several else [expected]
         wanted = _results_read(node, len(specs)) if several else frozenset({0})
+        for dtype in _types_touched(node):
+            require_extension(dtype, self.target)
         lowering = registry.find(node.target)
         if _is_random(node) and lowering is None:
             raise Unsupported("TOSA has no random numbers")
         result = NotImplemented
         if lowering:
             first = specs[0] if specs and isinstance(specs[0], torch.Tensor) else None
-            dtype = None if first is None else ir_type(first.dtype)
+            held = None if first is None else ir_type(first.dtype)
             shape = () if first is None else tuple(first.shape)
-            call = Call(node, self.target, dtype, shape, wanted, self._proven_bounds)
+            call = Call(node, self.target, held, shape, wanted, self._proven_bounds)
             result = self._apply(lowering, call, args, kwargs)
         if result is NotImplemented:
             result = self._decompose(node, args, kwargs)
@@ -135,8 +137,8 @@ class Importer:
         args, kwargs = fx.node.map_aggregate((args, kwargs), self.value)
         if lowering.promote:
             torch_type = _common_type(call.node)
-            if torch_type in _NARROW_INTEGERS:
-                self._require_no_wraparound(pytree.tree_leaves(args), torch_type, "an operand")
+            if torch_type in NARROW_INTEGERS:
+                self._require_no_wraparound(pytree.tree_leaves(args), torch_type)
             common = ir_type(torch_type)
             args, kwargs = fx.node.map_aggregate(
                 (args, kwargs), lambda v: v.cast(common) if isinstance(v, Value) else v
@@ -167,7 +169,7 @@ class Importer:
         return self.inline(decomposed(node.target, slots, spec), tensors)
 
     def _checked(self, result: Any, expected: Any) -> Any:
-        """The result in PyTorch's type, provided that it has PyTorch's shape and cannot wrap."""
+        """The result in PyTorch's type, provided that it has PyTorch's shape."""
         if not isinstance(expected, torch.Tensor):
             return result
         if expected.numel() == 0:
@@ -181,17 +183,18 @@ class Importer:
         if isinstance(result, torch.Tensor):
             return result.to(expected.dtype)
         result = result.cast(ir_type(expected.dtype))
-        if expected.dtype in _NARROW_INTEGERS:
-            self._require_no_wraparound([result], expected.dtype, "its result")
+        if expected.dtype in NARROW_INTEGERS:
+            info, bounds = torch.iinfo(expected.dtype), self._proven_bounds[result.node]
+            return wrapped(result, bounds, (info.min, info.max), self.target)
         return result
 
-    def _require_no_wraparound(self, values: Sequence[Any], dtype: torch.dtype, what: str) -> None:
+    def _require_no_wraparound(self, values: Sequence[Any], dtype: torch.dtype) -> None:
         info = torch.iinfo(dtype)
         for value in values:
             if isinstance(value, Value | int):
                 low, high = self.bounds[value.node] if isinstance(value, Value) else (value, value)
                 if low < info.min or high > info.max:
-                    raise Unsupported(f"{what} may wrap around in {info.dtype}")
+                    raise Unsupported(f"an operand may wrap around in {info.dtype}")
 
 
 _signature = cache(inspect.signature)
@@ -242,6 +245,11 @@ def _results_read(node: fx.Node, count: int) -> frozenset[int]:
     if any(user.target is not operator.getitem for user in node.users):
         return frozenset(range(count))
     return frozenset(int(str(user.args[1])) for user in node.users)
+
+
+def _types_touched(node: fx.Node) -> set[torch.dtype]:
+    traced = pytree.tree_leaves([v.meta.get("val") for v in (node, *node.all_input_nodes)])
+    return {value.dtype for value in traced if isinstance(value, torch.Tensor)}
 
 
 def _is_random(node: fx.Node) -> bool:

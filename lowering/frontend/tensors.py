@@ -6,16 +6,19 @@ from lowering.build import quantized_const, unbroadcast
 from lowering.frontend.arrays import to_numpy
 from lowering.registry import Unsupported
 from lowering.value import Value, constant
-from tosa_ref import DType
+from tosa_ref import DType, Target
 
+NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)
 _TYPES = {
     torch.float32: DType.FP32,
     torch.float16: DType.FP16,
     torch.bfloat16: DType.BF16,
+    torch.float8_e4m3fn: DType.FP8E4M3,
+    torch.float8_e5m2: DType.FP8E5M2,
     torch.bool: DType.BOOL,
     torch.int64: DType.INT64,
     # TOSA computes in int32 alone, so the narrower integers are held in it.
-    **dict.fromkeys((torch.int32, torch.int16, torch.int8, torch.uint8), DType.INT32),
+    **dict.fromkeys((torch.int32, *NARROW_INTEGERS), DType.INT32),
 }
 
 
@@ -24,6 +27,13 @@ def ir_type(dtype: torch.dtype) -> DType:
     if dtype not in _TYPES:
         raise Unsupported(f"TOSA has no {str(dtype).removeprefix('torch.')}")
     return _TYPES[dtype]
+
+
+def require_extension(dtype: torch.dtype, target: Target) -> None:
+    """Refuse an 8-bit float that the target lacks. Its rounding is too coarse to be left out."""
+    held = _TYPES.get(dtype)
+    if held in (DType.FP8E4M3, DType.FP8E5M2) and held.label not in target.extensions:
+        raise Unsupported(f"{held} needs +{held}, which {target} lacks")
 
 
 def is_integer(dtype: torch.dtype) -> bool:

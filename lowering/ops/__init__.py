@@ -21,5 +21,6 @@ from lowering.ops import (  # noqa: F401
     sampling,
     searching,
     shapes,
+    sorting,
     special,
 )

@@ -6,11 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from lowering.build import own_scales, quantized_const
 from lowering.registry import Unsupported, lowers
 from lowering.value import Value, concat, operator, zeros
 from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
+# Groups are merged up to this many input channels. Hardware multiplies about as many at once, so
+# the zeros between the blocks cost less than separate convolutions would.
+_MERGED_CHANNELS = 32
 
 
 def per_axis(values: Sequence[int] | int, count: int) -> list[int]:
@@ -35,6 +39,24 @@ def trimmed(
     return x, flat
 
 
+def _with_fewer_groups(weight: Value, groups: int) -> tuple[Value, int]:
+    """Narrow groups side by side in a block-diagonal weight, and how many groups that leaves."""
+    assert weight.array is not None
+    outputs, width = weight.shape[0] // groups, weight.shape[-1]
+    most = max(1, _MERGED_CHANNELS // width)
+    merged = max(count for count in range(1, most + 1) if groups % count == 0)
+    if merged == 1:
+        return weight, groups
+    # Each output channel reads one block of its merged group's input channels.
+    own_block = np.arange(weight.shape[0]) // outputs % merged
+    reads = own_block[:, None] == np.arange(merged * width) // width
+    reads = np.expand_dims(reads, tuple(range(1, weight.rank - 1)))
+    values = np.where(reads, np.tile(weight.array, merged), weight.dtype.numpy.type(0))
+    scales = own_scales(weight.node)
+    scales = None if scales is None else np.tile(scales, merged)
+    return Value(quantized_const(values, weight.dtype, scales)), groups // merged
+
+
 def _channels_last(
     x: Value,
     weight: Value,
@@ -52,7 +74,9 @@ def _channels_last(
     if groups == channels > 1 and x.rank == 4:
         weight = weight.permute(1, 2, 0, 3).reshape(*weight.shape[1:3], channels, outputs)
         return operator(Op.DEPTHWISE_CONV2D, x, weight, bias, **attrs)
-    width = channels // groups
+    if groups > 1 and weight.array is not None:
+        weight, groups = _with_fewer_groups(weight, groups)
+    width, outputs = channels // groups, weight.shape[0] // groups
     parts = [
         operator(
             Op.CONV2D if x.rank == 4 else Op.CONV3D,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from numpy.polynomial import Chebyshev, Polynomial
 
+from lowering.bounds import magnitude
 from lowering.build import scalar_value
 from lowering.ops.arithmetic import floor, is_odd, signbit
 from lowering.ops.exact import last_bit_matters, square_root
@@ -34,6 +35,11 @@ _MAX_MULTIPLIED_POWER = 16
 _SQUARE_SWAMPS_ONE = 1e9  # Beyond it, x * x + 1 rounds to x * x, and later overflows.
 _EXP2_LIMIT = 200  # Beyond it, a power of two is zero or infinite in float32.
 _LARGEST_NORMAL_EXPONENT = 126  # 2**126 and 2**-126 are both normal in float32.
+# A count of periods has at most 16 bits, so its product with a number of 8 bits is exact.
+_MOST_PERIODS, _BITS_OF_A_PART = 2**16, 8
+# TOSA promises LOG near one and TANH near zero only an absolute error. Functions that exist to be
+# accurate near zero therefore use a polynomial within this distance of it.
+_NEAR_ZERO = 0.5
 
 
 def in_fp32(*operators: Any) -> Callable[[Function], Function]:
@@ -78,7 +84,7 @@ def _register_tosa_operator(name: str) -> None:
         return x.apply(name.upper())
 
 
-for _name in ["exp", "log", "rsqrt", "reciprocal", "sigmoid", "tanh", "erf", "sin", "cos"]:
+for _name in ["exp", "log", "rsqrt", "reciprocal", "sigmoid", "tanh", "erf"]:
     _register_tosa_operator(_name)
 
 
@@ -88,6 +94,38 @@ def exp(x: Value) -> Value:
 
 def log(x: Value) -> Value:
     return x.apply(Op.LOG)
+
+
+def _without_periods(x: Value, period: float, parts: int) -> tuple[Value, Value]:
+    """An angle less the nearest multiple of a period, and how many periods that is.
+
+    TOSA lets SIN and COS err in proportion to the angle. This is Cody and Waite's reduction: the
+    period is subtracted in parts, of which all but the last are short enough to multiply exactly.
+    """
+    count = select(abs(x) < _MOST_PERIODS * period, floor(x * (1 / period) + 0.5), 0)
+    for _ in range(parts - 1):
+        unit = 2.0 ** (math.frexp(period)[1] - _BITS_OF_A_PART)
+        part = period // unit * unit
+        x, period = x - count * part, period - part
+    return x - count * period, count
+
+
+def _periodic(op: str, x: Value) -> Value:
+    simple = x.apply(op)
+    if magnitude(call().bounds[x.node]) <= math.tau:
+        return simple
+    angle, _ = _without_periods(x.wide(), math.tau, parts=3)
+    return corrected(angle.apply(op).cast(x.dtype), simple)
+
+
+@lowers(aten.sin.default, promote=True)
+def sin(x: Value) -> Value:
+    return _periodic(Op.SIN, x)
+
+
+@lowers(aten.cos.default, promote=True)
+def cos(x: Value) -> Value:
+    return _periodic(Op.COS, x)
 
 
 def root(x: Value) -> Value:
@@ -149,17 +187,27 @@ def exp2(x: Value) -> Value:
     )
 
 
+def _expm1_over_argument(x: torch.Tensor) -> torch.Tensor:
+    return x.expm1() / x
+
+
 @in_fp32(aten.expm1.default)
 def expm1(x: Value) -> Value:
-    return (x * 0.5).apply(Op.TANH) * (exp(x) + 1)
+    near = x * fitted(_expm1_over_argument, x, -_NEAR_ZERO, _NEAR_ZERO, 5)
+    return select(abs(x) < _NEAR_ZERO, near, exp(x) - 1)
+
+
+def _atanh_over_argument(square: torch.Tensor) -> torch.Tensor:
+    return square.sqrt().atanh() / square.sqrt()
 
 
 @in_fp32(aten.log1p.default)
 def log1p(x: Value) -> Value:
-    """The second term makes up for the rounding error of `x + 1`."""
-    u = x + 1
-    estimate = log(u)
-    return select(abs(x) < 0.5, estimate - (u - 1 - x) / u, estimate)
+    """Near zero it is 2 atanh(x / (x + 2))."""
+    ratio = x * (x + 2).reciprocal()
+    largest = _NEAR_ZERO / (2 - _NEAR_ZERO)
+    near = ratio * 2 * fitted(_atanh_over_argument, ratio * ratio, 0, largest**2, 4)
+    return select(abs(x) < _NEAR_ZERO, near, log(x + 1))
 
 
 def _logarithm(x: Value, base: float) -> Value:
@@ -215,9 +263,14 @@ def cosh(x: Value) -> Value:
     return half * 0.5 * half + (half * half).reciprocal() * 0.5
 
 
+def _sinh_over_argument(square: torch.Tensor) -> torch.Tensor:
+    return square.sqrt().sinh() / square.sqrt()
+
+
 @in_fp32(aten.sinh.default)
 def sinh(x: Value) -> Value:
-    return x.apply(Op.TANH) * cosh(x)
+    near = x * fitted(_sinh_over_argument, x * x, 0, _NEAR_ZERO**2, 2)
+    return select(abs(x) < _NEAR_ZERO, near, x.apply(Op.TANH) * cosh(x))
 
 
 @in_fp32(aten.asinh.default)
@@ -248,7 +301,10 @@ def atanh(x: Value) -> Value:
 
 @in_fp32(aten.tan.default)
 def tan(x: Value) -> Value:
-    return x.apply(Op.SIN) / x.apply(Op.COS)
+    angle, quarters = _without_periods(x, math.pi / 2, parts=4)
+    sine, cosine, odd = angle.apply(Op.SIN), angle.apply(Op.COS), is_odd(quarters)
+    precise = select(odd, -cosine, sine) / select(odd, sine, cosine)
+    return corrected(precise, x.apply(Op.SIN) / x.apply(Op.COS))
 
 
 def _atan_over_argument(square: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ import torch
 
 from lowering.build import is_broadcast
 from lowering.composites import Composite
+from lowering.ops.logic import as_result
 from lowering.registry import Unsupported, lowers
 from lowering.value import Value, constant, operator, select, zeros
 from tosa_ref import DType
@@ -66,6 +67,24 @@ def addmm(bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) ->
         return linear(a, b.permute(1, 0), bias)
     y = matmul(a, b) * alpha
     return y + bias.cast(y.dtype) * beta if beta else y
+
+
+@lowers(aten._scaled_mm.default)
+def scaled_mm(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    bias: Value | None = None,
+    result_scale: Value | None = None,
+    out_dtype: object = None,
+    use_fast_accum: bool = False,
+) -> Value:
+    """In fp32, because TOSA would sum the products of 8-bit floats in fp16."""
+    if result_scale is not None or a_scale.size * b_scale.size > 1:
+        raise Unsupported("it has scales other than one for each operand")
+    y = _product(a.wide(), b.wide()) * (a_scale * b_scale).reshape()
+    return as_result(y if bias is None else y + bias.wide())
 
 
 @lowers(aten.addbmm.default)

@@ -7,14 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from lowering.bounds import magnitude
+from lowering.frontend.tensors import NARROW_INTEGERS
 from lowering.ops.arithmetic import trunc
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Operand, Value, constant, elementwise, like, select
+from lowering.wrapping import wrapped
 from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
-_LARGEST_SHIFT = 30  # One more would reach int32's sign bit.
+_LARGEST_SHIFT = 31
+_LARGEST_FP8E4M3 = 448.0
 
 
 def _register_comparison(name: str, compare: Callable[[Value, Value], Value]) -> None:
@@ -83,28 +87,50 @@ for _name in ("and", "or", "xor"):
     _register_logical_and_bitwise(_name)
 
 
-def _shift_count(count: Operand) -> Value:
-    count = as_result(count)
+def _shift_count(count: Operand, largest: int) -> tuple[Value, Value | None]:
+    """The count, and where it is from 0 to `largest` unless that is provably everywhere."""
+    count = _shifted_operand(count)
     low, high = call().bounds[count.node]
-    if low < 0 or high > _LARGEST_SHIFT:
-        raise Unsupported(f"its shift is not provably from 0 to {_LARGEST_SHIFT}")
-    return count
+    return count, None if low >= 0 and high <= largest else (count >= 0) & (count <= largest)
 
 
 @lowers(aten.bitwise_left_shift, aten.__lshift__)
 def shift_left(x: Operand, count: Operand) -> Value:
-    return elementwise(Op.LOGICAL_LEFT_SHIFT, as_result(x), _shift_count(count))
+    """A count that is negative, or at least the width of the type, gives zero."""
+    bits = torch.iinfo(call().node.meta["val"].dtype).bits
+    count, valid = _shift_count(count, min(bits - 1, _LARGEST_SHIFT))
+    if valid is None:
+        return elementwise(Op.LOGICAL_LEFT_SHIFT, as_result(x), count)
+    if bits > 32:
+        raise Unsupported(f"its shift of int64 is not provably from 0 to {_LARGEST_SHIFT}")
+    shifted = elementwise(Op.LOGICAL_LEFT_SHIFT, as_result(x), count.clamp(0, bits - 1))
+    return select(valid, shifted, 0)
 
 
 @lowers(aten.bitwise_right_shift, aten.__rshift__)
 def shift_right(x: Operand, count: Operand) -> Value:
-    return elementwise(Op.ARITHMETIC_RIGHT_SHIFT, as_result(x), _shift_count(count))
+    """A count that is negative, or at least the width of the type, leaves only the sign."""
+    count, valid = _shift_count(count, _LARGEST_SHIFT)
+    count = count if valid is None else select(valid, count, _LARGEST_SHIFT)
+    return elementwise(Op.ARITHMETIC_RIGHT_SHIFT, _shifted_operand(x), count)
+
+
+def _shifted_operand(x: Operand) -> Value:
+    """In the result's type, which may be narrower than that of a scalar."""
+    x, dtype = as_result(x), call().node.meta["val"].dtype
+    if dtype not in NARROW_INTEGERS:
+        return x
+    info = torch.iinfo(dtype)
+    return wrapped(x, call().bounds[x.node], (info.min, info.max), call().target)
 
 
 def converted(x: Operand, dtype: DType) -> Value:
     """A tensor or number in another type, as PyTorch converts it."""
     if isinstance(x, Value):
-        return (trunc(x) if dtype.is_int else x).cast(dtype)
+        if dtype is DType.FP8E4M3 and x.dtype is not dtype:
+            # PyTorch saturates, where TOSA's cast gives NaN.
+            x = x.cast(DType.FP32).clamp(-_LARGEST_FP8E4M3, _LARGEST_FP8E4M3)
+        return (trunc(x.wide() if x.dtype.bits == 8 else x) if dtype.is_int else x).cast(dtype)
     if dtype.is_int and math.isfinite(x):
         x = int(x)
     return like(x, constant(0, dtype))
@@ -122,6 +148,10 @@ def to(x: Value, *_: Any, **__: Any) -> Value:
     traced = call().node.meta["val"]
     if traced.layout is not torch.strided or traced.device.type != "cpu":
         raise Unsupported("its result is not a dense tensor on the CPU")
+    unbounded = magnitude(call().bounds[x.node]) >= 2**31
+    if x.dtype.is_float and traced.dtype in NARROW_INTEGERS and unbounded:
+        # The low bits of so large a float are zero, and PyTorch gives zero for NaN too.
+        x = select(abs(x.wide()) < 2**31, x.wide(), 0)
     return as_result(x)
 
 

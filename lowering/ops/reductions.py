@@ -13,7 +13,7 @@ from lowering.ops.elementary import exp, log, logaddexp, power, root
 from lowering.ops.logic import as_result
 from lowering.registry import call, lowers
 from lowering.value import Value, concat, constant, corrected, full, select
-from tosa_ref import DType
+from tosa_ref import DType, supports
 from tosa_ref.ir.operators import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -83,16 +83,28 @@ def _as_numbers(x: Value) -> Value:
     return x.cast(DType.INT32) if x.dtype is DType.BOOL else x
 
 
+def first_maximum(x: Value, axis: int) -> Value:
+    """ARGMAX, which takes no int32, so integers are brought into int8 if the target has that."""
+    if x.dtype.is_int and supports(call().target, Op.ARGMAX, DType.INT8):
+        low, high = call().bounds[x.node]
+        if high - low < 256 and max(-low, high) < 1 << 30:
+            x = x - (low + 128)
+        else:
+            x = x.eq(x.reduce(Op.REDUCE_MAX, [axis]))
+        x = x.cast(DType.INT8)
+    return x.apply(Op.ARGMAX, axis=axis)
+
+
 @lowers(aten.argmax.default)
 def argmax(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     if dim is None or x.rank == 0:
         x, dim = x.reshape(-1), 0
-    return _in_result_shape(_as_numbers(x).apply(Op.ARGMAX, axis=x.axis(dim)))
+    return _in_result_shape(first_maximum(_as_numbers(x), x.axis(dim)))
 
 
 @lowers(aten.argmin.default)
 def argmin(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    return argmax(-_as_numbers(x), dim)
+    return argmax(-x if x.dtype.is_float else -1 - _as_numbers(x), dim)
 
 
 @lowers(aten.max.dim)

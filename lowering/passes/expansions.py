@@ -51,6 +51,11 @@ def precise_form(precise: Value, simple: Value) -> Value:
     return precise
 
 
+@expands(Composite.FLOAT_ONLY)
+def unchanged(x: Value) -> Value:
+    return x
+
+
 @expands(Composite.MEAN)
 def mean(x: Value, axes: tuple[int, ...]) -> Value:
     if x.rank == 4 and axes == (1, 2) and max(x.shape[1:3]) <= _MAX_KERNEL:

@@ -57,7 +57,8 @@ def _indirect_cast(node: Node, target: Target) -> Node | None:
         return select(x, 1, 0, to if to.is_float else DType.FP32).cast(to).node
     if to is DType.BOOL and target.has_float:
         return (~x.cast(DType.FP32).eq(0)).node
-    if x.dtype.is_float and DType.FP32 not in (x.dtype, to):
+    narrow_float = x.dtype.is_float or to in (DType.FP8E4M3, DType.FP8E5M2)
+    if narrow_float and DType.FP32 not in (x.dtype, to):
         return x.cast(DType.FP32).cast(to).node
     return None
 

@@ -42,6 +42,9 @@ KERNELS: dict[str, Callable[..., Any]] = {
     Composite.FUNCTION: lambda x, chain: chain(_tensor(x).numpy()),
     Composite.MEAN: lambda x, axes: _tensor(x).mean(axes, keepdim=True).numpy(),
     Composite.NORM: _norm,
+    Composite.ORDER: lambda x, count, descending: (
+        _tensor(x).argsort(stable=True, descending=descending)[:, :count].int().numpy()
+    ),
     Composite.SOFTMAX: lambda x, axis, log: (torch.log_softmax if log else torch.softmax)(
         _tensor(x), axis
     ).numpy(),

@@ -19,7 +19,7 @@ from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, Op
 # Joined tensors whose ranges differ by more than this factor would share an 8-bit grid badly.
 _MAX_RANGE_RATIO = 8
 # These have integer forms for 16-bit operands on every target.
-_ALWAYS_TAKE_16_BITS = (Composite.FUNCTION, Composite.SOFTMAX, Op.MUL, Op.ARGMAX)
+_ALWAYS_TAKE_16_BITS = (Composite.FUNCTION, Composite.SOFTMAX, Op.MUL, Op.ARGMAX, Composite.ORDER)
 
 
 class ForwardAnalysis:

@@ -8,7 +8,7 @@ from torch import randn, tensor
 import tosakit
 from lowering.bounds import Bounds
 from lowering.value import Value, operator
-from tests.support import FP, MI, check_float, module_of
+from tests.support import FP, INT, MI, check_float, module_of
 from tosa_ref import DType, Node
 
 TARGETS = [FP, MI, f"{FP}+INT"]
@@ -90,9 +90,7 @@ def test_an_id_beyond_int32_does_not_wrap_to_a_valid_one():
     [
         (lambda x: x * x, tensor([3, 4])),
         (lambda x: x.long(), tensor([1e12, -2.5])),
-        (lambda x: x + 200, tensor([100, 3], dtype=torch.uint8)),
         (lambda x: x > -1, tensor([255, 3], dtype=torch.uint8)),
-        (lambda x: x.abs(), tensor([-128, 3], dtype=torch.int8)),
         (lambda x: x.double() + 1, randn(2)),
     ],
 )
@@ -106,3 +104,42 @@ def test_bits():
     x = tensor([-9, 0, 5, 1023], dtype=torch.int32)
     check_float(lambda x: (x & 6, x | 1, x ^ x.flip(0), ~x, x << 3, x >> 2), x, target=MI)
     check_float(lambda x: ~x, tensor([0, 7, 255], dtype=torch.uint8))
+
+
+def spanning(dtype):
+    """Random integers of a type, with its least and greatest among them."""
+    info = torch.iinfo(dtype)
+    x = torch.randint(info.min, info.max + 1, (4, 9)).to(dtype)
+    x[0, :4] = tensor([info.min, info.max, info.max, info.min])
+    return x
+
+
+@pytest.mark.parametrize("target", [FP, MI, INT])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16])
+def test_narrow_integers_wrap_as_in_pytorch(dtype, target):
+    def function(a, b):
+        results = a + b, a - 100, a * b, -a, a.abs(), a.to(torch.int8), a.to(torch.uint8), a << 3
+        # Widening shows a value that only its port would have wrapped.
+        return [y.int() for y in results], a.argmax(1), a.argmin(0)
+
+    check_float(function, spanning(dtype), spanning(dtype).flip(1), target=target)
+
+
+@pytest.mark.parametrize("target", [MI, INT])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16, torch.int32])
+def test_bits_of_every_width_and_any_shift(dtype, target):
+    def function(a, b, count):
+        results = a & b, a | b, a ^ b, a << count, a >> count, a.to(torch.int8)
+        return [y.int() for y in results], a.argmax(1), a.argmin(1)
+
+    count = torch.arange(-2, 34).reshape(4, 9).to(dtype)
+    check_float(function, spanning(dtype), spanning(dtype).flip(1), count, target=target)
+
+
+def test_a_cast_wraps_beyond_the_range_of_its_example():
+    program = check_float(lambda x: x.to(torch.int8) > 0, tensor([0, 1], dtype=torch.int32))
+    assert program(tensor([200, -200], dtype=torch.int32)).tolist() == [False, True]
+
+
+def test_floats_cast_to_bytes():
+    check_float(lambda x: x.byte().int(), tensor([-3.5, 0.9, 255.9, 256, 1000.2]))

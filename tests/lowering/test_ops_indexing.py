@@ -152,10 +152,6 @@ def test_large_constants_are_not_written_out():
     assert len(program.delegates[0].tosa) < 20_000
 
 
-def test_sorting_stays_on_the_host():
-    check_float(lambda x: (x + 1).argsort(), randn(7), host=["aten.argsort.default"])
-
-
 def test_writes_into_a_fresh_tensor():
     def filled(x):
         y = torch.zeros_like(x)

@@ -10,7 +10,7 @@ from torch import nn, randn
 from torch.export.experimental import _export_forward_backward
 
 import tosakit
-from tests.support import FP, MI, Net, check_float, check_with_arm, counts
+from tests.support import FP, MI, Net, check_float, check_integer, check_with_arm, counts
 
 LAYERS = {
     "conv1d same": (lambda: nn.Conv1d(4, 6, 4, padding="same", dilation=3, groups=2), (2, 4, 11)),
@@ -179,3 +179,12 @@ def test_attention_in_a_decomposed_program():
     x = randn(2, 5, 8)
     program = tosakit.compile(torch.export.export(model, (x,)).run_decompositions(), whole=True)
     torch.testing.assert_close(program(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "convolutions"), [(128, 32, 4), (12, 3, 1), (64, 2, 2)]
+)
+def test_narrow_groups_share_a_convolution(channels, groups, convolutions):
+    layer, x = nn.Conv2d(channels, 2 * channels, 3, groups=groups), randn(1, channels, 5, 5)
+    assert counts(check_float(layer, x))["CONV2D"] == convolutions
+    check_integer(layer, x, decibels=30)

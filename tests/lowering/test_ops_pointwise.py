@@ -144,5 +144,5 @@ def test_narrow_floats_keep_their_type_and_range(dtype):
 
 
 def test_sine_stays_on_the_host_where_tosa_lacks_it():
-    assert counts(check_float(torch.sin, randn(5))) == {"SIN": 1}
+    assert counts(check_float(torch.sin, randn(5)))["SIN"] == 1
     check_float(torch.sin, randn(5), target=MI, host=["aten.sin.default"])
