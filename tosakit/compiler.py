@@ -66,6 +66,8 @@ def compile(
     module = model if isinstance(model, torch.nn.Module) else None
     if module is not None and args is None:
         raise TypeError("example_inputs are needed to compile a module")
+    if module is not None:
+        target.backend.review(module)
     kept = keep_on_host if isinstance(keep_on_host, list | tuple | set) else [keep_on_host]
     options = Options(list(kept), whole, precision or {}, integer_io, nhwc_io, min_sqnr)
 

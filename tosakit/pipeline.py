@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 import tosa_ref
 from lowering import Unsupported
 from lowering.frontend.exporting import TRACING
-from tosakit.backends import Target
+from tosakit.backends import Refusal, Target
 from tosakit.compiling import (
     claiming,
     debugging,
@@ -47,15 +47,31 @@ def run(job: Compilation, through: str = "measure") -> Compilation:
     names = list(PASSES)
     # Passes trace too, to functionalize and decompose, so other threads wait their turn.
     with TRACING:
-        for name in names[job.passes_run : names.index(through) + 1]:
-            with debugging.naming_failures(name):
-                PASSES[name](job)
-                for variant_name, variant in () if name in _JOINT_PASSES else job.variants.items():
-                    with debugging.naming_variant(variant_name):
-                        PASSES[name](variant)
-                job.passes_run += 1
-                debugging.dump_and_check(job, name, job.passes_run > names.index("legalize"))
+        while job.passes_run <= names.index(through):
+            try:
+                _run_pass(job, names[job.passes_run])
+            except Refusal:
+                # The build has vetoed an operator, so what runs where is decided again.
+                job.passes_run = names.index("claim")
+                _recall_calibration(job)
     return job
+
+
+def _run_pass(job: Compilation, name: str) -> None:
+    with debugging.naming_failures(name):
+        PASSES[name](job)
+        for variant_name, variant in () if name in _JOINT_PASSES else job.variants.items():
+            with debugging.naming_variant(variant_name):
+                PASSES[name](variant)
+        job.passes_run += 1
+        debugging.dump_and_check(job, name, job.passes_run > list(PASSES).index("legalize"))
+
+
+def _recall_calibration(job: Compilation) -> None:
+    """Data that is not a list or a tuple is read only once, so its kept calls stand in for it."""
+    kept = [member.kept_calls for member in job.family if member.kept_calls]
+    if kept and not isinstance(job.calibration, list | tuple):
+        job.calibration = [batch for calls in kept for batch in calls.batches()]
 
 
 def unbuilt_program(job: Compilation) -> Program:

@@ -183,6 +183,11 @@ class Graph:
                 users[operand].append(node)
         return users
 
+    @property
+    def read_inputs(self) -> tuple[Node, ...]:
+        """The inputs that an operator reads, or that are outputs too."""
+        return tuple(node for node in self.inputs if self.users[node] or node in self.outputs)
+
     def mapped(self, transform: Callable[[Node, tuple[Node, ...]], Node]) -> Graph:
         """A graph in which each node is `transform(node, its transformed inputs)`."""
         new: dict[Node, Node] = {}

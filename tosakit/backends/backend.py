@@ -5,13 +5,15 @@ Methods import the compiler only when they are called, so that loading a program
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-from tosa_ref import Graph, Node, Target, TargetError
+from tosa_ref import Array, Graph, Node, Origin, Target, TargetError
 
 if TYPE_CHECKING:
+    import torch
+
     from lowering import RuleSet
     from quantizer import Policy
     from tosakit.runtime.delegate import Delegate
@@ -19,6 +21,15 @@ if TYPE_CHECKING:
 
 class BuildError(RuntimeError):
     """A device's own compiler is missing, or refused a file."""
+
+
+class Refusal(BuildError):
+    """A build found that the device cannot run some operators. They go to the host instead."""
+
+    def __init__(self, reason: str, culprits: Sequence[Origin] = ()) -> None:
+        super().__init__(reason)
+        self.culprits = culprits
+        """The PyTorch nodes to blame, the likeliest first."""
 
 
 class Build(Protocol):
@@ -39,6 +50,8 @@ class Backend:
     """What users give as the target."""
     tosa: ClassVar[str] = ""
     """The version, profiles and extensions that it takes, such as "TOSA-1.0+INT+int16"."""
+    keeps_unread_inputs: ClassVar[bool] = True
+    """Whether a file may have an input that nothing in it reads."""
 
     @classmethod
     def named(cls, name: str, **options: Any) -> Backend | None:
@@ -84,9 +97,22 @@ class Backend:
     def require_tools(self) -> None:
         """Raise `BuildError` if `build` would lack something, before any time is spent."""
 
+    def review(self, model: torch.nn.Module) -> None:
+        """Warn of anything in a module that is unlikely to be meant for the device."""
+
     def build(self, delegate: Delegate) -> Build | None:
-        """Compile a delegate further, for the device."""
+        """Compile a delegate further, for the device. It may raise `Refusal`."""
         return None
+
+    def build_and_check(
+        self, delegate: Delegate, samples: Sequence[Mapping[str, Array]], state: Mapping[str, str]
+    ) -> tuple[Delegate, Build | None]:
+        """As `build`, for a back end that tests its builds and may swap a file for an equal one.
+
+        `samples` are the file's inputs on some calibration data. `state` names the output that
+        holds the next value of each input that is state.
+        """
+        return delegate, self.build(delegate)
 
     def unpack(self, entry: Mapping[str, Any], files: Mapping[str, bytes]) -> Build | None:
         """The build that `Build.pack` saved."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,10 +31,33 @@ class Target(tosa_ref.Target):
 
     @classmethod
     def ethos_u(
-        cls, name: str, system_config: str | None = None, memory_mode: str | None = None
+        cls,
+        name: str,
+        system_config: str | None = None,
+        memory_mode: str | None = None,
+        *,
+        config: str | os.PathLike[str] | None = None,
+        sram_bytes: int | None = None,
+        smallest: bool = False,
     ) -> Target:
-        """An Ethos-U, with the names of a system and a memory mode from Vela's configuration."""
-        return cls.parse(EthosU.configured(name, system_config, memory_mode))
+        """An Ethos-U, such as "ethos-u55-128".
+
+        Args:
+            system_config: The name of a system in the configuration.
+            memory_mode: The name of a memory mode in the configuration.
+            config: A board's own .ini file for Vela. It adds to Arm's systems and modes.
+            sram_bytes: The most SRAM that a delegate may use.
+            smallest: Use the least SRAM, whatever that costs in cycles.
+        """
+        npu = EthosU.configured(
+            name,
+            system_config,
+            memory_mode,
+            config=config,
+            sram_bytes=sram_bytes,
+            smallest=smallest,
+        )
+        return cls.parse(npu)
 
     def device_objection(self, node: Node) -> str | None:
         return self.backend.objection(node)

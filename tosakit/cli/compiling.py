@@ -41,6 +41,9 @@ if TYPE_CHECKING:
 @click.option("--integer-io", is_flag=True, help="Take and give the ports' integers.")
 @click.option("--system-config", help="Vela's system, for an Ethos-U.")
 @click.option("--memory-mode", help="Vela's memory mode, for an Ethos-U.")
+@click.option("--config", metavar="FILE", help="A board's own .ini file for Vela.")
+@click.option("--sram-bytes", type=int, metavar="N", help="The most SRAM that an Ethos-U may use.")
+@click.option("--smallest", is_flag=True, help="Use the least SRAM, at any cost in cycles.")
 @click.option("--no-errors", is_flag=True, help="Do not measure each quantized layer's error.")
 @options.html
 @options.imports
@@ -57,6 +60,9 @@ def compile(
     integer_io: bool,
     system_config: str | None,
     memory_mode: str | None,
+    config: str | None,
+    sram_bytes: int | None,
+    smallest: bool,
     no_errors: bool,
     html: Path | None,
 ) -> None:
@@ -71,8 +77,16 @@ def compile(
       tosakit compile model.pt2 -t TOSA-1.0+INT -c data.npz -o out --html report.html
       tosakit compile model.pt2 -t ethos-u55-128 -c data.npz -o out --precision fc=16
     """
-    settings = {"system_config": system_config, "memory_mode": memory_mode}
-    chosen = Target.parse(target, **{name: value for name, value in settings.items() if value})
+    settings = {
+        "system_config": system_config,
+        "memory_mode": memory_mode,
+        "config": config,
+        "sram_bytes": sram_bytes,
+        "smallest": smallest or None,
+    }
+    chosen = Target.parse(
+        target, **{k: value for k, value in settings.items() if value is not None}
+    )
     precisions = dict(map(_precision, precision))
     least_sqnr = _min_sqnr(min_sqnr)
     with working(f"Loading {model}"):

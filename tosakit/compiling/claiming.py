@@ -59,6 +59,7 @@ def claim(job: Compilation) -> None:
         for selector in job.options.keep_on_host
         for node in selected(captured.graph, selector, job.model)
     }
+    vetoes |= {node: why for node in captured.graph.nodes if (why := job.vetoes.get(node.name))}
     vetoes |= dict.fromkeys(step_counters(captured), "batch norm's step counter")
     for node, choice in (job.precision or {}).items():
         if choice.bits == "float" and not target.has_float:

@@ -72,6 +72,8 @@ class Compilation:
     """The same model at other shapes. They go through each pass along with this one."""
 
     passes_run: int = 0
+    vetoes: dict[str, str] = field(default_factory=dict)
+    """The nodes that an earlier build refused, by name, with the reasons."""
     captured: Captured = field(init=False)
     precision: dict[fx.Node, Precision] | None = None
     """The user's choice for each node that has one, or None if the model stays in float."""

@@ -1,12 +1,15 @@
 """The passes from a region's IR to its file, and to the device's own form of that."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import lowering
 import tosa_ref
 from lowering.build import rebuilt
-from tosa_ref import Graph, Op, Variable, make, objection
-from tosakit.compiling.compilation import Compilation
+from tosa_ref import Array, Graph, Op, Variable, make, objection
+from tosakit.backends import BuildError, Refusal
+from tosakit.compiling.compilation import Compilation, Part
 from tosakit.runtime.delegate import Delegate
 
 
@@ -41,19 +44,44 @@ def declare_variables(job: Compilation) -> None:
 
 def write(job: Compilation) -> None:
     for part in job.parts:
-        tosa_ref.verify(part.graph, job.target)
-        updates = part.variables.values()
+        graph = part.graph
+        if not job.target.backend.keeps_unread_inputs:
+            graph = replace(graph, inputs=graph.read_inputs)
+        tosa_ref.verify(graph, job.target)
+        inputs, updates = {node.name for node in graph.inputs}, part.variables.values()
         part.delegate = Delegate(
-            tosa_ref.write(part.graph, job.target.version),
-            tuple(port for index, port in enumerate(part.inputs) if index not in part.variables),
+            tosa_ref.write(graph, job.target.version),
+            tuple(port for port in part.inputs if port.name in inputs),
             tuple(port for index, port in enumerate(part.outputs) if index not in updates),
             tuple(part.inputs[index] for index in part.variables),
         )
 
 
 def build(job: Compilation) -> None:
+    """Raises `Refusal`, after adding its culprit to the vetoes, if the back end does."""
     for part in job.parts:
-        part.build = job.target.backend.build(part.delegate)
+        read = {port.name for port in part.delegate.inputs}
+        pairs = ((part.inputs[i].name, part.outputs[j].name) for i, j in part.region.state.items())
+        state = {source: update for source, update in pairs if source in read}
+        samples = [_as_file_inputs(part, sample) for sample in part.samples[:1]]
+        try:
+            part.delegate, part.build = job.target.backend.build_and_check(
+                part.delegate, samples, state
+            )
+        except Refusal as refusal:
+            names = (origin.node for origin in refusal.culprits if origin.node not in job.vetoes)
+            if (culprit := next(names, None)) is None:
+                raise BuildError(str(refusal)) from None
+            job.vetoes[culprit] = str(refusal)
+            raise
+
+
+def _as_file_inputs(part: Part, sample: list[Array]) -> dict[str, Array]:
+    return {
+        port.name: np.array(grid.quantize(array) if grid else array)
+        for port, grid, array in zip(part.inputs, part.quantized.inputs, sample)
+        if port in part.delegate.inputs
+    }
 
 
 def _with_variables(graph: Graph, variables: dict[int, Variable], pairs: dict[int, int]) -> Graph:

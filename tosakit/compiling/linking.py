@@ -9,9 +9,9 @@ from torch import fx
 
 from lowering.frontend.capture import Captured
 from lowering.frontend.signature import Signature, TensorSpec
-from partitioner import Region, host_module
+from partitioner import host_module
 from tosakit.compiling.claiming import fallbacks
-from tosakit.compiling.compilation import Compilation
+from tosakit.compiling.compilation import Compilation, Part
 from tosakit.compiling.debugging import naming_variant
 from tosakit.compiling.measuring import KeptForMeasuring
 from tosakit.runtime.contents import Contents
@@ -25,14 +25,16 @@ def link(job: Compilation) -> None:
     if job.options.integer_io:
         if not job.quantizes or job.partition.fallbacks or len(delegates) != 1:
             raise ValueError("integer_io needs a quantized model that is wholly delegated, as one")
-        signature, delegates[0] = _with_integer_io(job.captured, job.parts[0].region, delegates[0])
+        signature, delegates[0] = _with_integer_io(job.captured, job.parts[0])
 
     def call(
         graph: fx.Graph, attributes: dict[str, Any], index: int, operands: list[fx.Node]
     ) -> list[fx.Node]:
         # Variables come last among the operator's operands and results.
         variables, count = job.parts[index].variables, len(job.parts[index].outputs)
-        operands = [operands[i] for i in _moved_last(variables, len(operands))]
+        by_name = {port.name: x for port, x in zip(job.parts[index].inputs, operands)}
+        ports = (*delegates[index].inputs, *delegates[index].variables)
+        operands = [by_name[port.name] for port in ports]
         node = add_delegate_call(graph, attributes, index, delegates[index], operands)
         order = _moved_last(variables.values(), count)
         return [graph.call_function(operator.getitem, (node, order.index(i))) for i in range(count)]
@@ -54,11 +56,9 @@ def _moved_last(positions: Iterable[int], count: int) -> list[int]:
     return [*(index for index in range(count) if index not in moved), *moved]
 
 
-def _with_integer_io(
-    captured: Captured, region: Region, delegate: Delegate
-) -> tuple[Signature, Delegate]:
+def _with_integer_io(captured: Captured, part: Part) -> tuple[Signature, Delegate]:
     """Callers give and get the integers of the model's ports. State stays as it is."""
-    specs = captured.signature.tensors
+    specs, region, delegate = captured.signature.tensors, part.region, part.delegate
     results = captured.results[: captured.signature.out_spec.num_leaves]
     names = {spec.name for spec in specs}
     names.update(region.graph.output_names[: sum(node in region.outputs for node in results)])
@@ -69,7 +69,7 @@ def _with_integer_io(
         return replace(port, host_dtype=dtype_named(port.dtype.name))
 
     inputs, outputs = tuple(map(bare, delegate.inputs)), tuple(map(bare, delegate.outputs))
-    dtypes = {port.name: port.host_dtype for port in inputs}
+    dtypes = {port.name: bare(port).host_dtype for port in part.inputs}
     leaves = tuple(
         replace(spec, dtype=dtypes.get(spec.name, spec.dtype))
         if isinstance(spec, TensorSpec)

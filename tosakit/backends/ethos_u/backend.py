@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from tosa_ref import Graph, Node, Target, TargetError
+from tosa_ref import Array, Graph, Node, Target, TargetError
 from tosakit.backends.backend import Backend
-from tosakit.backends.ethos_u import limits, vela
+from tosakit.backends.ethos_u import board, limits
+from tosakit.backends.ethos_u.build import NpuBuild
+from tosakit.backends.ethos_u.vela import NpuWarning
 
 if TYPE_CHECKING:
+    import torch
+
     from quantizer import Policy
     from tosakit.runtime.delegate import Delegate
 
@@ -31,27 +39,51 @@ NAMES = [f"ethos-{name}-{macs}" for name, family in _FAMILIES.items() for macs i
 @dataclass(frozen=True)
 class EthosU(Backend):
     tosa: ClassVar[str] = "TOSA-1.0+INT+int16+int4+doubleround"
+    keeps_unread_inputs: ClassVar[bool] = False
 
     accelerator: str
     system_config: str
     memory_mode: str
+    config_text: str | None = field(default=None, repr=False)
+    """A board's own .ini file. Its text is kept, so that a saved program needs no path."""
+    sram_bytes: int | None = None
+    smallest: bool = False
 
     @classmethod
     def configured(
-        cls, name: str, system_config: str | None = None, memory_mode: str | None = None
+        cls,
+        name: str,
+        system_config: str | None = None,
+        memory_mode: str | None = None,
+        *,
+        config: str | os.PathLike[str] | None = None,
+        config_text: str | None = None,
+        sram_bytes: int | None = None,
+        smallest: bool = False,
     ) -> EthosU:
         name = name.strip().lower()
         if name not in NAMES:
             raise TargetError(f"unknown target {name!r}: the NPUs are {', '.join(NAMES)}")
-        default_system = _FAMILIES[name.split("-")[1]].default_system
-        return cls(name, system_config or default_system, memory_mode or "Shared_Sram")
+        if sram_bytes is not None and not (isinstance(sram_bytes, Integral) and sram_bytes > 0):
+            raise TargetError(f"sram_bytes must be a whole number above zero, not {sram_bytes!r}")
+        if config is not None and config != board.ARM_CONFIG:
+            config_text = board.read_config(config)
+        usual_system = _FAMILIES[name.split("-")[1]].default_system
+        return cls(
+            name,
+            system_config or board.default_name(config_text, board.SYSTEM, usual_system),
+            memory_mode or board.default_name(config_text, board.MEMORY_MODE, "Shared_Sram"),
+            config_text,
+            sram_bytes and int(sram_bytes),
+            bool(smallest),
+        )
 
     @classmethod
     def named(cls, name: str, **options: Any) -> EthosU | None:
         return cls.configured(name, **options) if name.lower().startswith("ethos") else None
 
     def options(self) -> dict[str, Any]:
-        return {"system_config": self.system_config, "memory_mode": self.memory_mode}
+        return {key: value for key, value in asdict(self).items() if value and key != "accelerator"}
 
     def __str__(self) -> str:
         return self.accelerator
@@ -76,8 +108,9 @@ class EthosU(Backend):
 
     def tune(self, graph: Graph, target: Target) -> Graph:
         from tosakit.backends.ethos_u.tuning import tune
+        from tosakit.backends.ethos_u.workarounds import avoid_faults
 
-        return tune(graph, target, self.is_u85)
+        return avoid_faults(tune(graph, target, self.is_u85), self.family)
 
     def fits(self, graph: Graph) -> bool:
         from lowering import optimize
@@ -89,11 +122,34 @@ class EthosU(Backend):
 
         return quantization_policy(self, target)
 
+    @cached_property
+    def board(self) -> board.Board:
+        return board.Board.described(self.config_text, self.system_config, self.memory_mode)
+
     def require_tools(self) -> None:
-        vela.require_vela()
+        _ = self.board
 
-    def build(self, delegate: Delegate) -> vela.NpuBuild:
-        return vela.build(delegate.tosa, self.accelerator, self.system_config, self.memory_mode)
+    def review(self, model: torch.nn.Module) -> None:
+        import torch
 
-    def unpack(self, entry: Mapping[str, Any], files: Mapping[str, bytes]) -> vela.NpuBuild:
-        return vela.NpuBuild.unpack(entry, files)
+        nn = torch.nn
+        dropouts = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+        affected = (
+            f", so its {type(module).__name__} {path!r} acts as it does in training"
+            for path, module in model.named_modules()
+            if module.training
+            if isinstance(module, dropouts) or getattr(module, "track_running_stats", False)
+        )
+        if (example := next(affected, "")) or model.training:
+            message = f"the model is in training mode{example}: call model.eval() before compiling"
+            warnings.warn(f"{message} for {self}", NpuWarning, stacklevel=3)
+
+    def build_and_check(
+        self, delegate: Delegate, samples: Sequence[Mapping[str, Array]], state: Mapping[str, str]
+    ) -> tuple[Delegate, NpuBuild]:
+        from tosakit.backends.ethos_u.repairing import build_and_check
+
+        return build_and_check(self, delegate, samples, state)
+
+    def unpack(self, entry: Mapping[str, Any], files: Mapping[str, bytes]) -> NpuBuild:
+        return NpuBuild.unpack(entry, files)

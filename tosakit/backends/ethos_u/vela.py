@@ -1,77 +1,152 @@
-"""Compiles a delegate for an Ethos-U with Arm's Vela."""
+"""Runs Arm's Vela compiler, in another process, and reads what it wrote."""
 
+import atexit
 import csv
 import importlib.util
+import json
+import os
+import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import NamedTuple
 
 from tosakit.backends.backend import BuildError
 
+_MAX_MESSAGE_CHARACTERS = 1000
+
 
 class VelaError(BuildError):
-    """Vela is missing, or refused a file."""
+    """Vela is missing, or cannot build a file as it was asked to."""
+
+
+class VelaFailure(VelaError):
+    """Vela refused a file, or crashed on it."""
+
+
+class NpuWarning(UserWarning):
+    """Something that a user should know before an NPU's commands are shipped."""
+
+
+class Step(NamedTuple):
+    """One operation of the NPU, with Vela's estimates."""
+
+    operator: int | None
+    """The position in the TOSA file of the operator that it comes from."""
+    kind: str
+    cycles: int
+    macs: int
+    sram_bytes: int
 
 
 @dataclass(frozen=True)
-class NpuBuild:
-    """What Vela made of one delegate, with its estimates for one inference."""
-
+class VelaOutput:
+    npz: bytes = field(repr=False)
     cycles: int
-    sram_bytes: int
-    flash_bytes: int
-    dram_bytes: int
-    command_stream: bytes = field(repr=False)
-    """Vela's raw output: an .npz of commands, weights and port layouts."""
-
-    def __str__(self) -> str:
-        memories = {"SRAM": self.sram_bytes, "flash": self.flash_bytes, "DRAM": self.dram_bytes}
-        sizes = (f"{size / 1024:,.1f} KiB {name}" for name, size in memories.items())
-        return "Vela: " + ", ".join([f"{self.cycles:,} cycles", *sizes])
-
-    def pack(self, stem: str) -> tuple[dict[str, Any], dict[str, bytes]]:
-        figures, file = asdict(self), f"{stem}.vela.npz"
-        stream = figures.pop("command_stream")
-        return {"vela": {"file": file, "figures": figures}}, {file: stream}
-
-    @classmethod
-    def unpack(cls, entry: Mapping[str, Any], files: Mapping[str, bytes]) -> Self:
-        return cls(**entry["vela"]["figures"], command_stream=files[entry["vela"]["file"]])
+    steps: tuple[Step, ...] = field(repr=False)
+    warnings: tuple[str, ...]
 
 
-def require_vela() -> None:
-    if importlib.util.find_spec("ethosu") is None:
+def vela_folder() -> Path:
+    """Where Vela is installed."""
+    spec = importlib.util.find_spec("ethosu")
+    if spec is None or not spec.submodule_search_locations:
         raise VelaError("Ethos-U targets need Vela: install the 'ethos-u' extra, tosakit[ethos-u]")
+    return Path(spec.submodule_search_locations[0])
 
 
-def build(tosa: bytes, accelerator: str, system_config: str, memory_mode: str) -> NpuBuild:
-    require_vela()
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "model.tosa").write_bytes(tosa)
-        options = {
-            "accelerator-config": accelerator,
-            "config": "Arm/vela.ini",
-            "system-config": system_config,
-            "memory-mode": memory_mode,
-            "output-format": "raw",
-            "output-dir": ".",
-        }
-        # In a process of its own, because it prints, and aborts on some errors.
-        command = [sys.executable, "-m", "ethosu.vela", "model.tosa"]
-        command += [f"--{name}={value}" for name, value in options.items()]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-        streams, summaries = (list(Path(folder).glob(name)) for name in ("*.npz", "*summary*.csv"))
-        if done.returncode or not streams or not summaries:
-            log = (done.stdout + done.stderr).strip()[-2000:]
-            raise VelaError(f"Vela failed for {accelerator} (exit {done.returncode}):\n{log}")
-        figures = next(csv.DictReader(summaries[0].read_text().splitlines()))
-        sizes = (
-            float(figures[f"{name}_memory_used"]) for name in ("sram", "off_chip_flash", "dram")
+def compile_raw(tosa: bytes, config: str, arguments: Sequence[str]) -> VelaOutput:
+    """Vela's raw output for a file, with its estimates."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        log = run(folder, tosa, config, [*arguments, "--output-format=raw", "--enable-debug-db"])
+        (summary,) = csv.DictReader(next(folder.glob("*summary*.csv")).read_text().splitlines())
+        return VelaOutput(
+            (folder / "model_vela.npz").read_bytes(),
+            round(float(summary["cycles_total"])),
+            _steps((folder / "model_debug.xml").read_text(encoding="utf-8")),
+            tuple(dict.fromkeys(re.findall(r"^Warning\b\W*(.+)", log, re.MULTILINE))),
         )
-        sram, flash, dram = (round(size * 1024) for size in sizes)
-        cycles = round(float(figures["cycles_total"]))
-        return NpuBuild(cycles, sram, flash, dram, streams[0].read_bytes())
+
+
+def run(folder: Path, tosa: bytes, config: str, arguments: Sequence[str]) -> str:
+    """Run Vela with the text of an .ini file. It writes `model_*` files; its log is returned."""
+    (folder / "model.tosa").write_bytes(tosa)
+    (folder / "board.ini").write_text(config, encoding="utf-8")
+    code = _server.run(folder, ["model.tosa", "--config=board.ini", "--output-dir=.", *arguments])
+    log = (folder / "log.txt").read_text(encoding="utf-8", errors="replace")
+    if code:
+        said = " ".join(log.split())[-_MAX_MESSAGE_CHARACTERS:]
+        how = f"crashed (signal {-code})" if code < 0 else "failed"
+        raise VelaFailure(f"Vela {how}: {said}".removesuffix(": "))
+    return log
+
+
+def _steps(database: str) -> tuple[Step, ...]:
+    """Reads Vela's debug database, which holds tables of comma-separated values."""
+    tables = dict(re.findall(r'<table name="(\w+)">\s*<!\[CDATA\[\n(.*?)]]>', database, re.DOTALL))
+    sources, rows = (csv.DictReader(tables.get(n, "").splitlines()) for n in ("source", "perf"))
+    positions = {row["id"]: int(row["ext_key"]) for row in sources if row["ext_key"].isdigit()}
+    return tuple(
+        Step(
+            positions.get(row["source_id"]),
+            row["operator"],
+            *(int(row[column]) for column in ("op_cycles", "mac_count", "staging_usage")),
+        )
+        for row in rows
+    )
+
+
+class _Server:
+    """The process that runs `vela_server.py`. It starts on first use, and ends with this one."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[str] | None = None
+        self._owner = os.getpid()
+        atexit.register(self._stop)
+
+    def run(self, folder: Path, arguments: list[str]) -> int:
+        with self._lock:
+            # After a fork, the parent's server is still the parent's.
+            if not self._process or self._owner != os.getpid() or self._process.poll() is not None:
+                self._process, self._owner = self._start(), os.getpid()
+            requests, answers = self._process.stdin, self._process.stdout
+            assert requests and answers
+            try:
+                print(json.dumps([str(folder), arguments]), file=requests, flush=True)
+                said = ""
+                for line in answers:
+                    if re.fullmatch(r"-?\d+\n", line):
+                        return int(line)
+                    said = line.strip()
+                raise VelaError(f"Vela's process ended unexpectedly. {said}".strip())
+            except BaseException:
+                # Otherwise the next request would get the answer to an interrupted one.
+                self._stop()
+                raise
+
+    @staticmethod
+    def _start() -> "subprocess.Popen[str]":
+        # -P keeps this folder's modules from hiding others of the same names.
+        return subprocess.Popen(
+            [sys.executable, "-P", str(Path(__file__).with_name("vela_server.py"))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+        )
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process and self._owner == os.getpid():
+            process.terminate()
+            process.communicate()
+
+
+_server = _Server()

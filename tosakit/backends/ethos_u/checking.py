@@ -1,0 +1,113 @@
+"""Compares Vela's commands, run on the simulator, with the TOSA that they were made from."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+import tosa_ref
+from tosa_ref import Array, Graph, Model, UnpredictableError
+from tosakit.backends.ethos_u.stream import Stream
+
+PortDescription: TypeAlias = Mapping[str, Any]
+"""A port as a manifest has it."""
+Arrays: TypeAlias = Mapping[str, Array]
+
+_LIMITS = tosa_ref.Limits(tensor_bytes=1 << 62, live_bytes=1 << 62, work=1 << 62)
+# TOSA leaves overflow, bad indices and division by zero undefined. So an input that is not
+# quantized is drawn from the first of these ranges on which the file's result is defined.
+_INTEGER_RANGES = ((-(2**31), 2**31), (-(2**15), 2**15), (-99, 99), (0, 15), (1, 3), (0, 1), (0, 0))
+# One run says little about a graph with few outputs, and costs little if the graph is small.
+_RANDOM_TRIALS, _RANDOM_TRIALS_IF_SMALL, _SMALL_GRAPH_ELEMENTS = 1, 3, 1 << 17
+
+
+class CannotCheck(Exception):
+    """The commands may be right or wrong. The message says why that cannot be told."""
+
+
+class Trial(NamedTuple):
+    """Inputs by name, and the outputs that the TOSA gives for them."""
+
+    inputs: Arrays
+    outputs: Arrays
+
+
+def load(tosa: bytes) -> Model:
+    return tosa_ref.load(tosa, limits=_LIMITS, level="none")
+
+
+def trials(
+    model: Model, ports: Sequence[PortDescription], samples: Sequence[Arrays]
+) -> list[Trial]:
+    """The first sample, and random inputs that span as much of each port's range as TOSA allows."""
+    found = list(filter(None, (_trial(model, sample) for sample in samples[:1])))
+    small = sum(node.size for node in model.graph.nodes) <= _SMALL_GRAPH_ELEMENTS
+    generator = np.random.default_rng(0)
+    for index in range(_RANDOM_TRIALS_IF_SMALL if small else _RANDOM_TRIALS):
+        draws = _draws(ports, samples[0] if samples else None, generator, narrowing=index)
+        if trial := next(filter(None, (_trial(model, inputs) for inputs in draws)), None):
+            found.append(trial)
+    if not found:
+        raise CannotCheck("TOSA leaves the result undefined on every input that was tried")
+    return found
+
+
+def fault(stream: Stream, graph: Graph, tried: Sequence[Trial]) -> str | None:
+    """How the commands differ from their graph, or None if they agree on every trial."""
+    from tosakit.backends.ethos_u.simulator import NotModelled, SimulationError
+
+    inputs = graph.read_inputs
+    for nodes, slots in ((inputs, stream.inputs), (graph.outputs, stream.outputs)):
+        if [n.size * n.dtype.numpy.itemsize for n in nodes] != [s.size_bytes for s in slots]:
+            return "Vela's commands have other ports than the TOSA"
+    for trial in tried:
+        try:
+            results = simulated(stream, [trial.inputs[node.name] for node in inputs])
+        except NotModelled as error:
+            raise CannotCheck(f"the simulator lacks a feature that they use ({error})") from None
+        except SimulationError as error:
+            return f"Vela's commands fail on the simulator ({error})"
+        for name, result in zip(graph.output_names, results):
+            expected = trial.outputs[name].ravel()
+            if (result.ravel().astype(expected.dtype) != expected).any():
+                return "Vela's commands give other results than the TOSA"
+    return None
+
+
+def simulated(stream: Stream, inputs: Sequence[Array]) -> list[Array]:
+    # Imported here, so that loading or inspecting a program does not wait for it.
+    from tosakit.backends.ethos_u.simulator import simulate
+
+    return simulate(stream, inputs)
+
+
+def _trial(model: Model, inputs: Arrays) -> Trial | None:
+    try:
+        return Trial(inputs, model.run(inputs))
+    except UnpredictableError:
+        return None
+
+
+def _draws(
+    ports: Sequence[PortDescription],
+    sample: Arrays | None,
+    generator: np.random.Generator,
+    narrowing: int,
+) -> Iterator[Arrays]:
+    """Random inputs, from the widest to the tamest. Quantized ports always span their range."""
+    quantized = {p["name"]: _random(p, generator) for p in ports if p["scale"] is not None}
+    plain = [port for port in ports if port["scale"] is None]
+    for bounds in _INTEGER_RANGES[narrowing:] if plain else [None]:
+        yield quantized | {port["name"]: _random(port, generator, bounds) for port in plain}
+        if sample and bounds == (-99, 99):
+            yield {**sample, **quantized}
+
+
+def _random(
+    port: PortDescription, generator: np.random.Generator, bounds: tuple[int, int] | None = None
+) -> Array:
+    dtype = np.dtype(port["dtype"])
+    widest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    allowed = np.clip(port["limits"] or widest, *widest)
+    low, high = np.clip(bounds or widest, *allowed)
+    return np.asarray(generator.integers(low, high, port["shape"], endpoint=True), dtype)

@@ -1,0 +1,175 @@
+"""Builds a delegate, checks its commands, and mends a graph that Vela gets wrong.
+
+A search finds the first operator at which the commands go wrong, and barriers then keep Vela from
+fusing it with its neighbours. If that fails, Vela's scheduling features are switched off. If that
+fails too, the operator is refused, and the compiler leaves it on the host.
+"""
+
+import warnings
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate
+
+import tosa_ref
+from lowering.build import rebuilt
+from tosa_ref import DType, Graph, Node, Op, originating, placeholder
+from tosa_ref.ir.operators import CONSTANTS
+from tosakit.backends.backend import Refusal
+from tosakit.backends.ethos_u import checking
+from tosakit.backends.ethos_u.backend import EthosU
+from tosakit.backends.ethos_u.barriers import copied, idle
+from tosakit.backends.ethos_u.build import NpuBuild
+from tosakit.backends.ethos_u.checking import Arrays, CannotCheck, Trial
+from tosakit.backends.ethos_u.schedules import Schedule, best_schedule, schedule
+from tosakit.backends.ethos_u.vela import NpuWarning, VelaError, VelaFailure
+from tosakit.runtime.delegate import Delegate
+
+_VERSION = "1.0"
+_MAX_REPAIRS = 32
+_CAUTIOUS = tuple(f"--disable-{name}" for name in ("chaining", "cascading", "ifm-reuse", "fwd"))
+
+
+def build_and_check(
+    npu: EthosU, delegate: Delegate, samples: Sequence[Arrays], state: Mapping[str, str]
+) -> tuple[Delegate, NpuBuild]:
+    """The delegate, perhaps in a safer form, and its commands. Raises `Refusal` if all fail."""
+    ports, builder = delegate.ports_json(), _Builder(npu, delegate.tosa)
+    try:
+        builder.make_right(checking.trials(checking.load(delegate.tosa), ports["inputs"], samples))
+        doubts = []
+    except CannotCheck as reason:
+        doubts = [f"the NPU's commands are not verified, because {reason}"]
+    build = NpuBuild.of(builder.chosen or builder.best(), builder.tosa, ports, state)
+    build = replace(build, verified=not doubts, warnings=(*doubts, *build.warnings))
+    for message in build.warnings:
+        warnings.warn(f"{npu}: {message}", NpuWarning, stacklevel=2)
+    return replace(delegate, tosa=builder.tosa), build
+
+
+class _Builder:
+    def __init__(self, npu: EthosU, tosa: bytes) -> None:
+        self._npu, self._board = npu, npu.board
+        self._arguments: Sequence[str] = [f"--accelerator-config={npu.accelerator}"]
+        self._trials: Sequence[Trial] = ()
+        self.tosa = tosa
+        self.chosen: Schedule | None = None
+        """The latest commands for `tosa`, if Vela gave any."""
+
+    def best(self, *options: str) -> Schedule:
+        arguments, npu = [*self._arguments, *options], self._npu
+        return best_schedule(self.tosa, self._board, arguments, npu.sram_bytes, npu.smallest)
+
+    def make_right(self, trials: Sequence[Trial]) -> None:
+        self._trials = trials
+        repairs = 0
+        while fault := self._build():
+            graph = replace(tosa_ref.read(self.tosa, level="none").graph, effects=())
+            culprits = self._culprits(graph)
+            safer = self._mended(graph, culprits) if repairs < _MAX_REPAIRS else None
+            if safer:
+                self.tosa, repairs = tosa_ref.write(safer, _VERSION), repairs + 1
+                continue
+            with suppress(VelaError):
+                if not self._build(*_CAUTIOUS):
+                    return
+            origins = [origin for node in reversed(culprits) for origin in node.origins]
+            raise Refusal(f"{fault}, from its {culprits[0].op} on" if culprits else fault, origins)
+
+    def _build(self, *options: str) -> str | None:
+        """Build the whole file, and return what is wrong with the result."""
+        self.chosen = None
+        try:
+            self.chosen = self.best(*options)
+        except VelaFailure as failure:
+            # If Vela cannot build anything for this board, then no operator is to blame.
+            x = placeholder("x", DType.INT8, (1,))
+            trivial = tosa_ref.write(Graph((x,), (idle(x),)), _VERSION)
+            schedule(trivial, self._board, self._arguments)
+            return str(failure)
+        graph = tosa_ref.read(self.tosa, level="none").graph
+        return checking.fault(self.chosen.stream, graph, self._trials)
+
+    def _is_wrong(self, part: Graph) -> bool:
+        """Whether Vela gets part of the graph wrong, with the options that it had for the whole."""
+        tosa = tosa_ref.write(part, _VERSION)
+        model, trials = checking.load(tosa), []
+        for trial in self._trials:
+            inputs = {name: trial.inputs[name] for name in model.inputs}
+            trials.append(Trial(inputs, model.run(inputs)))
+        try:
+            built = schedule(
+                tosa, self._board, self.chosen.arguments if self.chosen else self._arguments
+            )
+            return checking.fault(built.stream, model.graph, trials) is not None
+        except (VelaFailure, CannotCheck):
+            return True
+
+    def _culprits(self, graph: Graph) -> list[Node]:
+        """The operators with which a prefix of the graph that was right becomes wrong."""
+        operators = _operators(graph)
+        # An int48 cannot be an output, so no prefix ends between it and its RESCALE.
+        opened = [
+            (node.dtype is DType.INT48) * len(graph.users[node])
+            - sum(x.dtype is DType.INT48 and x.op not in CONSTANTS for x in node.inputs)
+            for node in operators
+        ]
+        ends = [end for end, count in enumerate(accumulate(opened), 1) if not count]
+        if not ends:
+            return []
+        # The whole graph is known to be wrong.
+        first = bisect_left(
+            ends[:-1], True, key=lambda end: self._is_wrong(_prefix(graph, operators[:end]))
+        )
+        return operators[ends[first - 1] if first else 0 : ends[first]]
+
+    def _mended(self, graph: Graph, culprits: list[Node]) -> Graph | None:
+        """The graph with the cheapest barriers that make it right as far as the culprits."""
+        if not culprits:
+            return None
+        operators = _operators(graph)
+        prefix = _prefix(graph, operators[: operators.index(culprits[-1]) + 1])
+        for form in _safer_forms(culprits):
+            if not self._is_wrong(prefix.mapped(form)):
+                return graph.mapped(form)
+        return None
+
+
+def _operators(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.inputs]
+
+
+def _prefix(graph: Graph, operators: list[Node]) -> Graph:
+    """These operators alone. Whatever the rest of the graph needs from them is an output."""
+    inside = set(operators)
+    outputs = tuple(
+        node
+        for node in operators
+        if node in graph.outputs or not inside.issuperset(graph.users[node])
+    )
+    return Graph(Graph(graph.inputs, outputs).read_inputs, outputs)
+
+
+def _safer_forms(culprits: list[Node]) -> Iterator[Callable[[Node, tuple[Node, ...]], Node]]:
+    """Transforms that put barriers before the culprits, and then on both sides of them."""
+
+    def form(
+        before: Callable[[Node], Node], after: Callable[[Node], Node]
+    ) -> Callable[[Node, tuple[Node, ...]], Node]:
+        def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
+            if node not in culprits:
+                return rebuilt(node, inputs)
+            with originating(node.origins):
+                inputs = tuple(
+                    new if old in culprits or old.op == Op.CONST else before(new)
+                    for old, new in zip(node.inputs, inputs)
+                )
+                result = rebuilt(node, inputs)
+                return after(result) if node is culprits[-1] else result
+
+        return visit
+
+    for barrier in (idle, copied):
+        yield form(barrier, lambda node: node)
+        yield form(barrier, barrier)

@@ -1,0 +1,160 @@
+"""Chooses among Vela's schedules, which trade SRAM against cycles."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tosakit.backends.ethos_u import vela
+from tosakit.backends.ethos_u.board import Board
+from tosakit.backends.ethos_u.stream import Stream
+from tosakit.backends.ethos_u.vela import VelaError, VelaFailure
+
+# A schedule counts as fast if it takes at most this many times the fewest cycles.
+_CYCLE_TOLERANCE = 1.0125
+# Another run of Vela is worthwhile only if it could save this many bytes, and this share.
+_LEAST_SAVING_BYTES, _LEAST_SAVING_SHARE = 16 << 10, 0.1
+_MAX_BISECTIONS = 3
+_SMALLEST = "--optimise=Size"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One run of Vela."""
+
+    board: Board
+    arguments: tuple[str, ...]
+    output: vela.VelaOutput
+
+    @property
+    def cycles(self) -> int:
+        return self.output.cycles
+
+    @cached_property
+    def stream(self) -> Stream:
+        return Stream.from_npz(self.output.npz)
+
+    def bytes_in(self, *memories: str) -> int:
+        stream = self.stream
+        sizes = {
+            "const": len(stream.weights) + len(stream.commands),
+            "arena": stream.arena_bytes,
+            "cache": stream.fast_arena_bytes,
+        }
+        return sum(size for use, size in sizes.items() if self.board.memory_for(use) in memories)
+
+    @property
+    def sram_bytes(self) -> int:
+        return self.bytes_in("Sram")
+
+    @property
+    def working_bytes(self) -> int:
+        """The part of the SRAM that Vela's --arena-cache-size limits."""
+        return self.stream.arena_bytes if self.arena_in_sram else self.stream.fast_arena_bytes
+
+    @property
+    def arena_in_sram(self) -> bool:
+        return self.board.memory_for("arena") == "Sram"
+
+
+def schedule(tosa: bytes, board: Board, arguments: Sequence[str]) -> Schedule:
+    arguments = (*arguments, "--system-config=Board", "--memory-mode=Board")
+    return Schedule(board, arguments, vela.compile_raw(tosa, board.ini(), arguments))
+
+
+def best_schedule(
+    tosa: bytes, board: Board, arguments: Sequence[str], budget: int | None, smallest: bool
+) -> Schedule:
+    """Of the schedules within the budget, the smallest that is about as fast as the fastest."""
+    search = _Search(tosa, board, arguments, budget)
+    if smallest:
+        search.try_smallest()
+    else:
+        search.try_fastest()
+        search.try_smaller()
+    if not search.within_budget:
+        least = min(found.sram_bytes for found in search.found)
+        raise VelaError(
+            f"the model does not fit in {budget:,} bytes of SRAM: the least that would do is "
+            f"{least:,} bytes (sram_bytes={least})"
+        )
+    return search.best
+
+
+class _Search:
+    def __init__(
+        self, tosa: bytes, board: Board, arguments: Sequence[str], budget: int | None
+    ) -> None:
+        self._tosa, self._board, self._arguments = tosa, board, arguments
+        self._budget = math.inf if budget is None else budget
+        self.found: list[Schedule] = []
+        self._tried_smallest = False
+
+    @property
+    def within_budget(self) -> list[Schedule]:
+        return [found for found in self.found if found.sram_bytes <= self._budget]
+
+    @property
+    def best(self) -> Schedule:
+        most_cycles = min(found.cycles for found in self.within_budget) * _CYCLE_TOLERANCE
+        fast = (found for found in self.within_budget if found.cycles <= most_cycles)
+        return min(fast, key=lambda found: (found.sram_bytes, found.cycles))
+
+    def try_fastest(self) -> None:
+        first = self._run()
+        excess = first.sram_bytes - self._budget
+        if excess <= 0:
+            return
+        limit = first.working_bytes - excess
+        # The limit is only Vela's aim, so one that it overshoots is lowered by as much.
+        for _ in range(_MAX_BISECTIONS):
+            limited = self._try_limit(int(limit)) if limit > 0 else None
+            if not limited or self.within_budget:
+                break
+            limit -= limited.sram_bytes - self._budget
+        if not self.within_budget:
+            self.try_smallest()
+
+    def try_smallest(self) -> None:
+        if not self._tried_smallest:
+            self._tried_smallest = True
+            # With the arena in DRAM, the SRAM is a cache, which Vela fills up to the limit.
+            cached = self._board.memory_for("arena") != "Sram"
+            self._run(_SMALLEST, *["--arena-cache-size=0"] * cached)
+
+    def try_smaller(self) -> None:
+        """Bisect between the best so far and a size that is too small to be fast."""
+        if not self.within_budget:
+            return
+        best = self.best
+        ports = (*best.stream.inputs, *best.stream.outputs) if best.arena_in_sram else ()
+        too_small = max((port.size_bytes for port in ports), default=0)
+        if not _worth_trying(too_small, best.working_bytes):
+            return
+        if best.arena_in_sram:
+            self.try_smallest()
+            too_small = min(found.working_bytes for found in self.found)
+        enough = self.best.working_bytes
+        for _ in range(_MAX_BISECTIONS):
+            if not _worth_trying(too_small, enough):
+                break
+            limit = math.isqrt(max(too_small, _LEAST_SAVING_BYTES) * enough)
+            self._try_limit(limit)
+            if self.best.working_bytes < enough:
+                enough = self.best.working_bytes
+            if enough > limit:
+                too_small = limit
+
+    def _run(self, *options: str) -> Schedule:
+        self.found.append(schedule(self._tosa, self._board, [*self._arguments, *options]))
+        return self.found[-1]
+
+    def _try_limit(self, limit: int) -> Schedule | None:
+        try:
+            return self._run(f"--arena-cache-size={limit}")
+        except VelaFailure:
+            return None  # The same file built without the limit, so this one is too tight.
+
+
+def _worth_trying(smaller: int, size: int) -> bool:
+    return size - smaller > max(_LEAST_SAVING_BYTES, _LEAST_SAVING_SHARE * size)

@@ -1,0 +1,193 @@
+"""The forms that Vela 5.2 compiles wrongly, without a warning, and an equal form for each.
+
+This is the whole list. Each function's docstring states the fault, and names the place in Vela's
+source (under ethosu/regor) where that is known. The tests remove each entry of `WORKAROUNDS` in
+turn, and show that the check on the simulator then catches the fault.
+
+Vela removes every RESHAPE before it does anything else, so patterns look through them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from lowering.build import behind, cast, rebuilt
+from lowering.value import Value, elementwise, maximum, minimum
+from tosa_ref import DType, Graph, Node, Op, originating
+from tosa_ref.ir.operators import BROADCASTING, CONVOLUTIONS
+from tosakit.backends.ethos_u.barriers import idle
+from tosakit.backends.ethos_u.limits import MAX_STRIDE
+
+Readers: TypeAlias = Mapping[Node, Sequence[Node]]
+Rewrite: TypeAlias = Callable[[Node, Readers], Node | None]
+
+# The U65 has the U55's operators, and Vela treats the two alike.
+_U55, _U85 = frozenset({"u55", "u65"}), frozenset({"u85"})
+_WRITE_SLICES = (Op.CONCAT, Op.PAD)
+_ACTIVATIONS = (Op.TABLE, Op.CLAMP)
+
+
+class Workaround(NamedTuple):
+    families: frozenset[str]
+    ops: frozenset[str]
+    rewrite: Rewrite
+
+
+WORKAROUNDS: dict[str, Workaround] = {}
+
+
+def avoid_faults(graph: Graph, family: str) -> Graph:
+    for workaround in WORKAROUNDS.values():
+        if family in workaround.families:
+            graph = _applied(workaround, graph)
+    return graph
+
+
+def _applied(workaround: Workaround, graph: Graph) -> Graph:
+    readers: dict[Node, Sequence[Node]] = {}
+
+    def visit(old: Node, inputs: tuple[Node, ...]) -> Node:
+        node = rebuilt(old, inputs)
+        readers[node] = graph.users[old]
+        if node.op in workaround.ops:
+            with originating(old.origins):
+                node = workaround.rewrite(node, readers) or node
+            readers[node] = graph.users[old]
+        return node
+
+    return graph.mapped(visit)
+
+
+def _fault(families: frozenset[str], *ops: str) -> Callable[[Rewrite], Rewrite]:
+    def register(rewrite: Rewrite) -> Rewrite:
+        WORKAROUNDS[rewrite.__name__] = Workaround(families, frozenset(ops), rewrite)
+        return rewrite
+
+    return register
+
+
+def _source(x: Node) -> Node:
+    return behind(x, (Op.RESHAPE,))
+
+
+def _with_barriers(node: Node, needs_one: Callable[[Node], bool]) -> Node:
+    """The node with a barrier before each operand whose source needs one."""
+    return rebuilt(node, tuple(idle(x) if needs_one(_source(x)) else x for x in node.inputs))
+
+
+def _is_wide_rescale(node: Node) -> bool:
+    return node.op == Op.RESCALE and DType.INT32 in (node.dtype, node.inputs[0].dtype)
+
+
+@_fault(_U55, Op.ARITHMETIC_RIGHT_SHIFT)
+def shift_that_rounds(node: Node, _: Readers) -> Node | None:
+    """A right shift always rounds, even with round=false (see Vela's SUPPORTED_OPS.md).
+
+    Half a step is subtracted first. Values too low for that give the same result as the lowest
+    that is not.
+    """
+    if node.attrs["round"]:
+        return None
+    x, shift = (Value(operand).cast(DType.INT32) for operand in node.inputs)
+    half = elementwise(Op.LOGICAL_LEFT_SHIFT, minimum(shift, 1), maximum(shift - 1, 0))
+    lowered = maximum(x, half + DType.INT32.limits[0]) - half
+    return elementwise(Op.ARITHMETIC_RIGHT_SHIFT, lowered, shift, round=True).cast(node.dtype).node
+
+
+@_fault(_U55, *BROADCASTING)
+def both_operands_broadcast(node: Node, _: Readers) -> Node | None:
+    """Vela expands the first operand, but by the shape that it had before a RESHAPE.
+
+    See ReplaceBroadcastWithAdd in compiler/graphir_optimiser.cpp. The operand that repeats along
+    outer axes is tiled instead, which takes the fewest copies.
+    """
+    if any(x.shape == node.shape for x in node.inputs):
+        return None
+    tiled = max(node.inputs, key=lambda x: x.shape[::-1])
+    expanded = Value(tiled).expand(*node.shape).node
+    return rebuilt(node, tuple(expanded if x is tiled else x for x in node.inputs))
+
+
+@_fault(_U55, Op.REDUCE_MIN)
+def minimum_beside_a_reshape(node: Node, readers: Readers) -> Node | None:
+    """REDUCE_MIN is built from subtractions, which take the shapes on the far side of a RESHAPE.
+
+    See RewriteReduceMin in compiler/graphir_optimiser.cpp.
+    """
+    return idle(node) if any(reader.op == Op.RESHAPE for reader in readers[node]) else None
+
+
+@_fault(_U55, Op.RESCALE)
+def wide_rescale_of_a_slice(node: Node, _: Readers) -> Node | None:
+    """A RESCALE from or to int32 becomes a MUL, which forgets the offset of a SLICE before it.
+
+    See RewriteRescale in compiler/graphir_optimiser.cpp.
+    """
+    return _with_barriers(node, lambda x: x.op == Op.SLICE) if _is_wide_rescale(node) else None
+
+
+@_fault(_U55, *_WRITE_SLICES)
+def wide_rescale_into_a_slice(node: Node, readers: Readers) -> Node | None:
+    """That MUL also forgets where in a CONCAT or PAD it writes, and may leave the arena."""
+
+    def becomes_a_product(x: Node) -> bool:
+        if not _is_wide_rescale(x):
+            return False
+        producer = x.inputs[0]
+        return producer.op not in CONVOLUTIONS or len(readers[producer]) > 1
+
+    return _with_barriers(node, becomes_a_product)
+
+
+@_fault(_U55, *_WRITE_SLICES)
+def transposed_table_into_a_slice(node: Node, _: Readers) -> Node | None:
+    """A TRANSPOSE takes in the activation after it, but not the strides of a CONCAT or PAD."""
+    return _with_barriers(
+        node, lambda x: x.op in _ACTIVATIONS and _source(x.inputs[0]).op == Op.TRANSPOSE
+    )
+
+
+@_fault(_U55 | _U85, *CONVOLUTIONS)
+def zero_padding_before_a_convolution(node: Node, _: Readers) -> Node | None:
+    """A PAD with the integer 0 becomes the convolution's own padding, which is the zero point.
+
+    See ReplacePadByExplicitPadding in compiler/graphir_optimiser.cpp. A U55 also lacks such padding
+    at a long stride, so Vela then fails.
+    """
+    x, *constants = node.inputs
+    pad = _source(x)
+    if pad.op != Op.PAD or pad.attrs["pad_const"]:
+        return None
+    harmless = not node.attrs["input_zp"] and max(node.attrs["stride"]) <= MAX_STRIDE
+    return None if harmless else rebuilt(node, (idle(x), *constants))
+
+
+@_fault(_U85, Op.RESCALE)
+def widening_after_a_narrow_result(node: Node, _: Readers) -> Node | None:
+    """Fused into the operator before it, a widening RESCALE clamps to the narrow type afterwards.
+
+    See QuantAfterOFMFusing in compiler/graphir_optimiser.cpp.
+    """
+    x = node.inputs[0]
+    fuses = _source(x).op in (Op.MAX_POOL2D, Op.AVG_POOL2D, Op.REDUCE_MAX, Op.REDUCE_MIN)
+    if not fuses or node.attrs["input_zp"] or node.dtype.bits <= x.dtype.bits:
+        return None
+    return rebuilt(node, (cast(x, DType.INT32),))
+
+
+@_fault(_U85, Op.TABLE)
+def tables_around_a_transpose(node: Node, _: Readers) -> Node | None:
+    """TABLE, TRANSPOSE or REVERSE, and TABLE become one operation, which has only one table.
+
+    See EthosU85OpGroup::Fuse in architecture/ethosu85/ethos_u85.cpp. Vela does not fuse two tables
+    that are neighbours, so the second goes before the movement.
+    """
+    moves = [node.inputs[0]]
+    while moves[-1].op in (Op.RESHAPE, Op.TRANSPOSE, Op.REVERSE):
+        moves.append(moves[-1].inputs[0])
+    first = moves.pop()
+    if first.op not in _ACTIVATIONS or all(move.op == Op.RESHAPE for move in moves):
+        return None
+    result = rebuilt(node, (first,))
+    for move in reversed(moves):
+        result = rebuilt(move, (result,))
+    return result
