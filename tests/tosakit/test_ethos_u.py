@@ -7,7 +7,7 @@ from torch import nn, randn
 
 import tosakit
 from tests.support import U55, U85, Net, check_integer, counts, module_of
-from tosakit.backends.ethos_u import NAMES, tuning
+from tosakit.backends.ethos_u import NAMES, limits, tuning
 
 EQUAL_FORMS = {
     "padded_long_stride": lambda: (nn.Conv2d(3, 4, 5, 4, 2), randn(1, 3, 17, 17)),
@@ -38,15 +38,17 @@ def test_what_u55_lacks_falls_back_with_the_reason():
     check_integer(model, torch.arange(10), target=U85)
 
 
-def test_a_model_too_long_for_one_command_stream_takes_several():
+def test_a_model_too_long_for_one_command_stream_takes_several(monkeypatch):
     def shuffled(x):
-        for _ in range(20):
+        for _ in range(6):
             x = x.permute(2, 4, 1, 3, 0).reshape(x.shape).tanh() * 2
         return x
 
-    program = check_integer(shuffled, randn(7, 8, 3, 64, 64), target=U55)
-    assert len(program.delegates) > 1
-    assert sum(len(build.command_stream) for build in program.npu) > 16 << 20
+    # The hardware's 16 MiB would take minutes to simulate.
+    monkeypatch.setattr(limits, "_MAX_STREAM_BYTES", 32 << 10)
+    program = check_integer(shuffled, randn(7, 8, 3, 4, 4), target=U55)
+    sizes = [len(build.stream.commands) for build in program.npu]
+    assert max(sizes) <= 32 << 10 < sum(sizes)
 
 
 def test_every_size_compiles_and_a_larger_one_is_faster():

@@ -56,7 +56,7 @@ class NpuBuild:
     command_stream: bytes = field(repr=False)
     """Vela's raw output: an .npz of commands, weights and port layouts."""
     tosa: bytes = field(repr=False)
-    ports: Mapping[str, Sequence[PortDescription]] = field(repr=False)
+    ports: Mapping[str, Sequence[PortDescription]] = field(repr=False, compare=False)
     """The delegate's "inputs" and "outputs", as the manifest has them."""
     state: Mapping[str, str] = field(default_factory=dict)
     """For each input that is state, the output that holds its next value."""

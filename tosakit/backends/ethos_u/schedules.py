@@ -15,6 +15,8 @@ _CYCLE_TOLERANCE = 1.0125
 # Another run of Vela is worthwhile only if it could save this many bytes, and this share.
 _LEAST_SAVING_BYTES, _LEAST_SAVING_SHARE = 16 << 10, 0.1
 _MAX_BISECTIONS = 3
+# Vela takes too long over a graph that unrolls into more commands than this to try it many times.
+_MAX_COMMAND_BYTES_TO_SEARCH = 1 << 20
 _SMALLEST = "--optimise=Size"
 
 
@@ -129,7 +131,8 @@ class _Search:
         best = self.best
         ports = (*best.stream.inputs, *best.stream.outputs) if best.arena_in_sram else ()
         too_small = max((port.size_bytes for port in ports), default=0)
-        if not _worth_trying(too_small, best.working_bytes):
+        slow = len(best.stream.commands) > _MAX_COMMAND_BYTES_TO_SEARCH
+        if slow or not _worth_trying(too_small, best.working_bytes):
             return
         if best.arena_in_sram:
             self.try_smallest()
