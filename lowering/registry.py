@@ -42,6 +42,7 @@ class Call:
 
 
 LOWERINGS: dict[Any, Lowering] = {}
+COMPLEX_LOWERINGS: dict[Any, Lowering] = {}
 current_call: ContextVar[Call] = ContextVar("current_call")
 
 
@@ -57,14 +58,25 @@ def lowers(*operators: Any, promote: bool = False) -> Callable[[Function], Funct
     `Unsupported`. Results are cast to PyTorch's result types. With `promote`, tensor operands
     arrive in their common type, as PyTorch's elementwise operators see them.
     """
+    return _registering(LOWERINGS, operators, promote)
 
+
+def lowers_complex(*operators: Any) -> Callable[[Function], Function]:
+    """As `lowers`, for the calls that take or give complex tensors. Each is a `Complex`."""
+    return _registering(COMPLEX_LOWERINGS, operators, promote=False)
+
+
+def _registering(
+    table: dict[Any, Lowering], operators: tuple[Any, ...], promote: bool
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         for operator in operators:
-            LOWERINGS[operator] = Lowering(function, promote)
+            table[operator] = Lowering(function, promote)
         return function
 
     return register
 
 
-def find(operator: Any) -> Lowering | None:
-    return LOWERINGS.get(operator) or LOWERINGS.get(getattr(operator, "overloadpacket", None))
+def find(operator: Any, is_complex: bool = False) -> Lowering | None:
+    table = COMPLEX_LOWERINGS if is_complex else LOWERINGS
+    return table.get(operator) or table.get(getattr(operator, "overloadpacket", None))

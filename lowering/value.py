@@ -269,7 +269,7 @@ def like(operand: Operand, other: Value) -> Value:
     if isinstance(operand, Value):
         return operand
     if isinstance(operand, complex):
-        raise Unsupported("TOSA has no complex numbers")
+        raise Unsupported("it has no lowering for a complex number")
     if other.dtype.is_int:
         low, high = other.dtype.limits
         if not low <= operand <= high or operand != int(operand):

@@ -15,7 +15,7 @@ from lowering.frontend.capture import Captured
 from lowering.frontend.importer import Importer, is_static
 from lowering.frontend.narrowing import Narrowing
 from lowering.frontend.origins import origin
-from lowering.frontend.tensors import NARROW_INTEGERS, ir_type, is_integer
+from lowering.frontend.tensors import NARROW_INTEGERS, ir_shape, ir_type, is_integer
 from lowering.frontend.torch_private import pytree
 from lowering.passes.integers import excess, narrowed
 from lowering.registry import Unsupported
@@ -99,7 +99,7 @@ class Claims:
             attrs = {"bounds": self._narrowing.assumed_bounds(node)} if known else {}
             if traced.dtype in NARROW_INTEGERS:
                 attrs["type_limits"] = attrs["bounds"]
-            value = Node(Op.INPUT, (), attrs, dtype, tuple(traced.shape), name=node.name)
+            value = Node(Op.INPUT, (), attrs, dtype, ir_shape(traced), name=node.name)
             self.values[node] = Value(value)
         return self.values[node]
 

@@ -22,6 +22,11 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     return tensor.numpy(force=True)
 
 
+def as_pairs(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor as floats, with a last axis for its two parts. Others stay as they are."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def from_numpy(array: Array) -> torch.Tensor:
     array = np.asarray(array)
     if any(stride < 0 for stride in array.strides):  # PyTorch has no reversed views.

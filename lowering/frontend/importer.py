@@ -16,8 +16,15 @@ from torch import fx
 import lowering.registry as registry
 from lowering.bounds import Bounds
 from lowering.build import bloats
+from lowering.complex_value import Complex
 from lowering.frontend.decompose import TensorSlot, decomposed
-from lowering.frontend.tensors import NARROW_INTEGERS, constant_value, ir_type, require_extension
+from lowering.frontend.tensors import (
+    NARROW_INTEGERS,
+    constant_value,
+    ir_shape,
+    ir_type,
+    require_extension,
+)
 from lowering.frontend.torch_private import OpOverload, has_kernel, mutates, pytree, schema_of
 from lowering.frontend.weight_scales import WeightScales
 from lowering.registry import Call, Unsupported
@@ -112,9 +119,11 @@ class Importer:
         several = isinstance(expected, tuple | list)
         specs = list(expected) if several else [expected]
         wanted = _results_read(node, len(specs)) if several else frozenset({0})
-        for dtype in _types_touched(node):
+        touched = _types_touched(node)
+        for dtype in touched:
             require_extension(dtype, self.target)
-        lowering = registry.find(node.target)
+        is_complex = any(dtype.is_complex for dtype in touched)
+        lowering = registry.find(node.target, is_complex)
         if _is_random(node) and lowering is None:
             raise Unsupported("TOSA has no random numbers")
         result = NotImplemented
@@ -123,15 +132,32 @@ class Importer:
             held = None if first is None else ir_type(first.dtype)
             shape = () if first is None else tuple(first.shape)
             call = Call(node, self.target, held, shape, wanted, self._proven_bounds)
-            result = self._apply(lowering, call, args, kwargs)
+            operands = self._complex_operands(node, args, kwargs) if is_complex else (args, kwargs)
+            result = self._apply(lowering, call, *operands)
         if result is NotImplemented:
-            result = self._decompose(node, args, kwargs)
+            try:
+                result = self._decompose(node, args, kwargs)
+            except Unsupported as refusal:
+                if is_complex and str(refusal) == f"{node.target} has no lowering":
+                    raise Unsupported(f"{refusal} for complex numbers") from None
+                raise
         if not several:
             return self._checked(result, expected)
         return tuple(
             self._checked(part, spec) if index in wanted else None
             for index, (part, spec) in enumerate(zip([*result, *[None] * len(specs)], specs))
         )
+
+    def _complex_operands(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        """The arguments, with a `Complex` in place of each complex tensor."""
+        traced = fx.map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val"))
+
+        def split(like: Any, operand: Any) -> Any:
+            if isinstance(like, torch.Tensor) and like.is_complex():
+                return Complex.from_pairs(self.value(operand))
+            return operand
+
+        return pytree.tree_map(split, traced, (args, kwargs))
 
     def _apply(self, lowering: registry.Lowering, call: Call, args: Any, kwargs: Any) -> Any:
         args, kwargs = fx.node.map_aggregate((args, kwargs), self.value)
@@ -176,10 +202,11 @@ class Importer:
             return torch.empty(expected.shape, dtype=expected.dtype)
         if result is None:
             raise Unsupported("one of its results has no lowering")
-        if tuple(result.shape) != tuple(expected.shape):
-            raise Unsupported(
-                f"its lowering gives shape {tuple(result.shape)}, PyTorch {tuple(expected.shape)}"
-            )
+        if isinstance(result, Complex):
+            result = result.pairs()
+        shape = ir_shape(expected) if isinstance(result, Value) else tuple(expected.shape)
+        if tuple(result.shape) != shape:
+            raise Unsupported(f"its lowering gives shape {tuple(result.shape)}, PyTorch {shape}")
         if isinstance(result, torch.Tensor):
             return result.to(expected.dtype)
         result = result.cast(ir_type(expected.dtype))
@@ -204,7 +231,7 @@ def _is_for_other_calls(lowering: registry.Lowering, op: Any) -> bool:
     """Whether a lowering that cannot take one call suits an overload that it is registered for."""
     if not isinstance(op, OpOverload) or _takes(lowering, schema_of(op).arguments):
         return True
-    if op in registry.LOWERINGS:
+    if op in registry.LOWERINGS or op in registry.COMPLEX_LOWERINGS:
         return False
     others = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
     return any(

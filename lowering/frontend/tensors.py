@@ -3,7 +3,7 @@
 import torch
 
 from lowering.build import quantized_const, unbroadcast
-from lowering.frontend.arrays import to_numpy
+from lowering.frontend.arrays import as_pairs, to_numpy
 from lowering.registry import Unsupported
 from lowering.value import Value, constant
 from tosa_ref import DType, Target
@@ -15,6 +15,7 @@ _TYPES = {
     torch.bfloat16: DType.BF16,
     torch.float8_e4m3fn: DType.FP8E4M3,
     torch.float8_e5m2: DType.FP8E5M2,
+    torch.complex64: DType.FP32,  # With a last axis for the real and imaginary parts.
     torch.bool: DType.BOOL,
     torch.int64: DType.INT64,
     # TOSA computes in int32 alone, so the narrower integers are held in it.
@@ -27,6 +28,10 @@ def ir_type(dtype: torch.dtype) -> DType:
     if dtype not in _TYPES:
         raise Unsupported(f"TOSA has no {str(dtype).removeprefix('torch.')}")
     return _TYPES[dtype]
+
+
+def ir_shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    return (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
 
 
 def require_extension(dtype: torch.dtype, target: Target) -> None:
@@ -44,7 +49,7 @@ def constant_value(tensor: torch.Tensor, scales: torch.Tensor | None = None) -> 
     """A constant. A large one that was broadcast stays small, behind a TILE."""
     if tensor.layout is not torch.strided:
         raise Unsupported("TOSA has no sparse tensors")
-    dtype, array = ir_type(tensor.dtype), to_numpy(tensor)
+    dtype, array = ir_type(tensor.dtype), to_numpy(as_pairs(tensor))
     if array.size == 0:
         return constant(array, dtype)
     if scales is not None:

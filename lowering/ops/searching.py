@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from lowering.ops.arithmetic import floor
+from lowering.ops.exact import quotient
 from lowering.ops.reductions import running_total, vector_norm
 from lowering.ops.taking import accumulate, require_few_pairs, take
 from lowering.registry import Unsupported, call, lowers
-from lowering.value import Operand, Value, constant, full, like, select
+from lowering.value import Operand, Value, constant, float_only, full, like, select
 from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
@@ -54,6 +56,32 @@ def searchsorted(
 @lowers(aten.bucketize)
 def bucketize(x: Operand, boundaries: Value, **options: Any) -> Value:
     return searchsorted(boundaries, x, **options)
+
+
+@lowers(aten.histc.default)
+def histc(x: Value, bins: int = 100, min: float = 0, max: float = 0) -> Value:
+    require_few_pairs(x.size * bins)
+    if x.dtype is not DType.FP32:
+        raise Unsupported("it has a lowering only for float32")
+    x = float_only(x).reshape(-1, 1)
+    low, high = like(min, x), like(max, x)
+    if min == max:
+        low, high = x.reduce(Op.REDUCE_MIN, [0]), x.reduce(Op.REDUCE_MAX, [0])
+        low, high = (select(low.eq(high), end + step, end) for end, step in ((low, -1), (high, 1)))
+    position = floor(quotient((x - low) * bins, high - low)).clamp(high=bins - 1)
+    hits = position.eq(constant(np.arange(bins), x.dtype)) & (x >= low) & (x <= high)
+    return hits.cast(x.dtype).sum(0).without([0])
+
+
+@lowers(aten.nonzero_static.default)
+def nonzero_static(x: Value, *, size: int, fill_value: int = -1) -> Value:
+    """The nth nonzero element comes after all those whose running count is at most n."""
+    require_few_pairs(x.size * size)
+    counts = running_total(x.cast(DType.BOOL).cast(DType.INT32).reshape(-1), 0)
+    earlier = counts <= constant(np.arange(size)[:, None], DType.INT32)
+    coordinates = np.indices(x.shape).reshape(x.rank, -1).T
+    table = constant(np.vstack([coordinates, [fill_value] * x.rank]), DType.INT64)
+    return take(table, 0, earlier.cast(DType.INT32).sum(1).without([1]))
 
 
 @lowers(aten.masked_scatter.default)

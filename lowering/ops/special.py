@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, special
 
 from lowering.ops.arithmetic import floor
-from lowering.ops.elementary import exp, fitted, in_fp32, log, root
+from lowering.ops.elementary import exp, fitted, in_fp32, log, power, root
+from lowering.registry import Unsupported, lowers
 from lowering.value import Value, select
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -14,6 +15,7 @@ _ALL_FLOATS_ARE_INTEGERS = 2**23  # From here on, float32 has no fraction bits.
 # erfinv is fitted in w = -log(1 - x * x), by one polynomial for the centre and one for the tail.
 _ERFINV_TAIL = 5
 _LARGEST_W = 104  # Minus the logarithm of the smallest float32.
+_SUMMED_TERMS, _HIGHEST_DERIVATIVE = 8, 8  # Of polygamma.
 
 
 def _erfcx_over_t(t: Tensor) -> Tensor:
@@ -110,6 +112,30 @@ def digamma(x: Value) -> Value:
     turn = _offset_from_nearest_integer(x)
     cotangent = _sin_pi_over_pi(0.5 - abs(turn)) / _sin_pi_over_pi(turn)
     return select(x < 0, select(turn.eq(0), math.nan, y - cotangent * math.pi), y)
+
+
+def _hurwitz_zeta(order: int, x: Value) -> Value:
+    """The sum of (x + k) ** -order, for a positive x. Euler-Maclaurin gives its tail."""
+    r = (x + _SUMMED_TERMS).reciprocal()
+    y = r * (order * (order + 1) * (order + 2) / -720)
+    y = (1 / (order - 1) + r * (0.5 + r * (order / 12 + r * y))) * power(r, order - 1)
+    for step in reversed(range(_SUMMED_TERMS)):
+        y = y + power(x + step, -order)
+    return y
+
+
+@lowers(aten.polygamma.default, promote=True)
+def polygamma(n: int, x: Value) -> Value:
+    """Below zero, the terms on each side of the nearest poles are summed apart."""
+    x, order = x.wide(), n + 1
+    if n == 0:
+        return digamma(x)
+    if n > _HIGHEST_DERIVATIVE:
+        raise Unsupported(f"its order is {n}, and the limit is {_HIGHEST_DERIVATIVE}")
+    y = _hurwitz_zeta(order, select(x < 0, x - floor(x), x))
+    negative_terms = _hurwitz_zeta(order, floor(x) + 1 - x) - _hurwitz_zeta(order, 1 - x)
+    sign = -1 if order % 2 else 1
+    return select(x < 0, y + negative_terms * sign, y) * (sign * math.factorial(n))
 
 
 def _i0e_over_root(t: Tensor) -> Tensor:

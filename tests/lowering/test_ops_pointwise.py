@@ -146,3 +146,11 @@ def test_narrow_floats_keep_their_type_and_range(dtype):
 def test_sine_stays_on_the_host_where_tosa_lacks_it():
     assert counts(check_float(torch.sin, randn(5)))["SIN"] == 1
     check_float(torch.sin, randn(5), target=MI, host=["aten.sin.default"])
+
+
+@pytest.mark.parametrize("order", [0, 1, 2, 5, 8])
+def test_polygamma(order):
+    x = torch.cat(
+        [torch.logspace(-2, 3, 200), torch.arange(-9, 0) + 0.2, torch.arange(-9, 0) + 0.9]
+    )
+    check_float(lambda x: x.polygamma(order), x, atol=0)

@@ -82,3 +82,11 @@ def test_mode():
 def test_a_row_beyond_the_limit_stays_on_the_host():
     program = tosakit.compile(module_of(torch.argsort), (randn(65537),))
     assert "the limit is 65,536" in program.fallbacks[0].reason
+
+
+def test_histogram_and_nonzero_positions():
+    def function(x):
+        histograms = x.histc(7), x.histc(10, -1, 1), (x * 0).histc(3)
+        return histograms, x.nonzero_static(size=4), (x > 1).nonzero_static(size=30, fill_value=7)
+
+    check_float(function, (randn(6, 9) * 5).round() / 5)

@@ -104,7 +104,8 @@ def _quantizes(captured: Captured, target: Target, has_data: bool) -> bool:
     if target.has_float:
         return False
     traced = [node.meta.get("val") for node in captured.graph.nodes]
-    if any(isinstance(value, torch.Tensor) and value.is_floating_point() for value in traced):
+    tensors = [value for value in traced if isinstance(value, torch.Tensor)]
+    if any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
         raise CalibrationError(
             f"{target} needs calibration data: pass calibration=, an iterable of input tuples "
             "like those the model will see (a DataLoader will do)"

@@ -66,6 +66,11 @@ def _with_integer_io(captured: Captured, part: Part) -> tuple[Signature, Delegat
     def bare(port: Port) -> Port:
         if port.name not in names or port.scale is None:
             return port
+        if port.host_dtype.is_complex:
+            raise ValueError(
+                f"integer_io has no integers for {port.name!r}, which is complex: "
+                "have the model take or give torch.view_as_real of it"
+            )
         return replace(port, host_dtype=dtype_named(port.dtype.name))
 
     inputs, outputs = tuple(map(bare, delegate.inputs)), tuple(map(bare, delegate.outputs))

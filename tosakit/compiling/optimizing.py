@@ -52,19 +52,19 @@ def _images(part: Part) -> tuple[tuple[int, ...], tuple[int, ...]]:
     inputs = tuple(
         index
         for index, (host, node) in enumerate(zip(region.inputs, graph.inputs))
-        if _is_image(node) and host.op == "placeholder" and index not in region.state
+        if _is_image(node, host) and host.op == "placeholder" and index not in region.state
     )
     outputs = tuple(
         index
         for index, (host, node) in enumerate(zip(region.outputs, graph.outputs))
-        if _is_image(node) and index not in region.state.values()
+        if _is_image(node, host) and index not in region.state.values()
         if any(user.op == "output" for user in host.users)
     )
     return inputs, outputs
 
 
-def _is_image(node: Node) -> bool:
-    return node.rank == 4 and node.dtype.is_float
+def _is_image(node: Node, host: fx.Node) -> bool:
+    return node.rank == 4 and node.dtype.is_float and not host.meta["val"].is_complex()
 
 
 def _with_bounds(graph: Graph, limits: dict[Node, tuple[float, float]]) -> Graph:

@@ -66,7 +66,7 @@ def compare(program: Contents, run_model: Runner, calls: Iterable[list[torch.Ten
         ]
         actual = list(run_program(inputs))
         for index, port in output_ports.items():
-            if port.scale is not None and not port.host_dtype.is_floating_point:
+            if port.scale is not None and not port.host_dtype.to_real().is_floating_point:
                 actual[index] = (actual[index].float() - (port.zero_point or 0)) * port.scale
         comparison.add(expected, actual)
     return comparison.accuracy()
@@ -101,7 +101,7 @@ def _integer_inputs(program: Contents) -> dict[str, Port]:
     return {
         port.name: port
         for port in ports
-        if port.scale is not None and not port.host_dtype.is_floating_point
+        if port.scale is not None and not port.host_dtype.to_real().is_floating_point
     }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowering.frontend.arrays import from_numpy, to_numpy
+from lowering.frontend.arrays import as_pairs, from_numpy, to_numpy
 from tosa_ref import Array
 
 
@@ -26,14 +26,17 @@ class Port:
 
     @property
     def host_shape(self) -> tuple[int, ...]:
+        if self.host_dtype.is_complex:
+            return self.shape[:-1]  # The file has a last axis for the real and imaginary parts.
         return tuple(self.shape[axis] for axis in (0, 3, 1, 2)) if self.nhwc else self.shape
 
     @property
     def _converts(self) -> bool:
-        return self.scale is not None and self.host_dtype.is_floating_point
+        return self.scale is not None and self.host_dtype.to_real().is_floating_point
 
     def to_array(self, tensor: torch.Tensor) -> Array:
         tensor = tensor.detach().permute(0, 2, 3, 1) if self.nhwc else tensor.detach()
+        tensor = as_pairs(tensor)
         if self._converts:
             assert self.scale is not None and self.zero_point is not None
             levels = to_numpy(tensor.float() * (1 / self.scale))
@@ -58,6 +61,8 @@ class Port:
             array = (array.astype(np.float32) - np.float32(self.zero_point)) * np.float32(
                 self.scale
             )
+        if self.host_dtype.is_complex:
+            return torch.complex(*from_numpy(array).float().unbind(-1)).contiguous()
         tensor = from_numpy(array).to(self.host_dtype)
         return (tensor.permute(0, 3, 1, 2) if self.nhwc else tensor).contiguous()
 
