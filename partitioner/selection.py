@@ -1,5 +1,6 @@
 """Finds the nodes that a user means by a module, a module class, a path or an operator."""
 
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import torch
@@ -10,8 +11,16 @@ from lowering.frontend.origins import module_stack
 Selector: TypeAlias = Any
 
 
-def selected(graph: fx.Graph, selector: Selector, model: torch.nn.Module | None) -> list[fx.Node]:
-    """Raises `ValueError` if nothing matches, so that a misspelt name is not silently ignored."""
+def selected(
+    graph: fx.Graph,
+    selector: Selector,
+    model: torch.nn.Module | None,
+    others: Iterable[fx.Graph] = (),
+) -> list[fx.Node]:
+    """Raises `ValueError` if nothing matches, so that a misspelt name is not silently ignored.
+
+    `others` are the model's traces at other shapes, which may run other modules.
+    """
     modules = list(model.named_modules(remove_duplicate=False)) if model is not None else []
     if isinstance(selector, torch.nn.Module):
         paths = {path for path, module in modules if module is selector}
@@ -31,7 +40,7 @@ def selected(graph: fx.Graph, selector: Selector, model: torch.nn.Module | None)
         )
 
     nodes = [node for node in graph.nodes if node.op == "call_function" and matches(node)]
-    if not nodes:
+    if not nodes and not any(matches(node) for other in others for node in other.nodes):
         shown = type(selector).__name__ if isinstance(selector, torch.nn.Module) else repr(selector)
         raise ValueError(
             f"{shown} matches no module or operator of the model: give a submodule, its class, "

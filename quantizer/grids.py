@@ -1,6 +1,6 @@
 """Grids: the real numbers that the integers of a narrow type stand for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -85,3 +85,13 @@ class Grid:
 
     def dequantize(self, levels: Array) -> Array:
         return np.asarray((levels.astype(np.float64) - self.zero_point) * self.scale)
+
+
+@dataclass
+class SharedGrids:
+    """The grids that a graph must have in common with the same model at other shapes."""
+
+    state: dict[Node, Grid] = field(default_factory=dict)
+    """For the inputs and outputs that hold state."""
+    layer_inputs: dict[Node, Grid] = field(default_factory=dict)
+    """For each convolution, that of its input. The integer weights depend on it."""

@@ -9,7 +9,7 @@ from quantizer.calibration.statistics import Calibrator, Statistics
 from quantizer.forms import arithmetic, movement, normalization, ordering, products  # noqa: F401
 from quantizer.forms.builder import FORMS, Builder, touches_float
 from quantizer.forms.fixed_point import Fixed
-from quantizer.grids import Grid, Scale
+from quantizer.grids import Grid, Scale, SharedGrids
 from quantizer.planning.plan import Plan
 from quantizer.policy import Policy
 from quantizer.precision import Precision, precision_of
@@ -36,6 +36,8 @@ class Quantized:
     """Those of `tensors` that are more than a step on the way to another."""
     weights: dict[Node, tuple[IntegerWeights, Scale]]
     """Each convolution's integer weights, and the scale of the input that they are for."""
+    input_grids: dict[Node, Grid]
+    """The grid on which each convolution reads its input."""
 
 
 class Quantizer:
@@ -55,6 +57,8 @@ class Quantizer:
         self.policy, self._precision = policy, precision
         self.graph = quantizable(graph, policy, lambda node: precision_of(node, precision))
         """The float graph whose nodes the statistics and plans speak of."""
+        self.shared = SharedGrids()
+        """What every plan must keep to, if the model has other shapes."""
         self._state = {
             self.graph.inputs[source]: self.graph.outputs[update]
             for source, update in state.items()
@@ -89,7 +93,7 @@ class Quantizer:
             or (node.op == Op.CAST and node.dtype.is_int)
         }
         ranges = Ranges(graph, statistics, _REHEARSAL_RANGE if rehearsal else None)
-        return Plan(graph, self.policy, ranges, precision, floats, self._state)
+        return Plan(graph, self.policy, ranges, precision, floats, self._state, self.shared)
 
 
 def build(plan: Plan, rehearsal: bool = False) -> Quantized:
@@ -101,7 +105,14 @@ def build(plan: Plan, rehearsal: bool = False) -> Quantized:
     layers = {node: value for node, value in tensors.items() if not plan.is_interior(node)}
     graph = Graph(_nodes(inputs), _nodes(outputs), source.output_names)
     return Quantized(
-        graph, _grids(inputs), _grids(outputs), source, tensors, layers, builder.weights
+        graph,
+        _grids(inputs),
+        _grids(outputs),
+        source,
+        tensors,
+        layers,
+        builder.weights,
+        builder.input_grids,
     )
 
 
@@ -112,7 +123,7 @@ def _output(builder: Builder, node: Node) -> Fixed | Node:
     with originating(node.origins):
         if grid is None:
             return builder.on_own_grid(node, 16)
-        if node in builder.plan.state.values():
+        if node in builder.plan.state.values() or node in builder.plan.shared.state:
             return builder.on_exact_grid(node, grid)
         return builder.no_wider_than(node, grid)
 

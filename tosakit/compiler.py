@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from lowering.frontend.dynamic import is_dynamic
 from lowering.frontend.exporting import export
 from partitioner.selection import Selector
 from quantizer import Precision
@@ -36,7 +37,7 @@ def compile(
     """Compile a model, in the mode that it is in, and leave it as it was.
 
     Args:
-        model: A module, or a program exported with static shapes.
+        model: A module, or an exported program. Its dynamic dimensions take the example's sizes.
         example_inputs: Positional arguments, which fix every shape and dtype.
         target: Such as "TOSA-1.0+FP", "TOSA-1.0+INT+int16", "TOSA-0.80+BI" or "ethos-u55-128".
         example_kwargs: Keyword arguments.
@@ -78,6 +79,11 @@ def compile(
         return Compilation(exported, target, calibration, options, module, args, kwargs)
 
     calls = variant_calls(variants or {}, args, example_kwargs)
+    if calls and isinstance(model, ExportedProgram) and not is_dynamic(model):
+        raise ValueError(
+            "the program was exported with static shapes, so it can have no variants: "
+            "export it with dynamic_shapes, or compile the module itself"
+        )
     job = compilation(args, example_kwargs)
     for name, call in calls.items():
         with naming_variant(name):
@@ -85,4 +91,6 @@ def compile(
     program = pipeline.run(job).program
     if job.quantizes:
         judge(program, min_sqnr)
+        for name, variant in program.variants.items():
+            judge(variant, min_sqnr, f"variant {name!r}: ")
     return program

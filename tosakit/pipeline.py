@@ -19,6 +19,7 @@ from tosakit.compiling import (
     quantizing,
 )
 from tosakit.compiling.compilation import Compilation, Options
+from tosakit.compiling.kept_calls import kept_batches
 from tosakit.runtime.program import Program
 
 PASSES: dict[str, Callable[[Compilation], None]] = {
@@ -39,7 +40,7 @@ PASSES: dict[str, Callable[[Compilation], None]] = {
     "measure": measuring.measure,  # It knows how close it is to the float model.
 }
 # These passes see to a model's variants themselves. The others are run again for each variant.
-_JOINT_PASSES = ("capture", "calibrate", "link")
+_JOINT_PASSES = ("capture", "calibrate", "plan", "quantize", "link")
 
 
 def run(job: Compilation, through: str = "measure") -> Compilation:
@@ -71,7 +72,7 @@ def _recall_calibration(job: Compilation) -> None:
     """Data that is not a list or a tuple is read only once, so its kept calls stand in for it."""
     kept = [member.kept_calls for member in job.family if member.kept_calls]
     if kept and not isinstance(job.calibration, list | tuple):
-        job.calibration = [batch for calls in kept for batch in calls.batches()]
+        job.calibration = kept_batches(kept)
 
 
 def unbuilt_program(job: Compilation) -> Program:

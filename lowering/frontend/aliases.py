@@ -71,15 +71,28 @@ def with_explicit_aliases(
                 (nodes[bases[storage_id(traced)]], *layout),
             )
     for group in shared:
-        _read_under_one_name([(nodes[name], key, stored[key]) for name, key in group.items()])
+        buffers = [(nodes[name], key, stored[key]) for name, key in group.items()]
+        _read_under_one_name(buffers, program.graph_signature.buffers)
     module.recompile()
-    copies = {key: copy.deepcopy(stored[key]) for group in shared for key in group.values()}
+    copies = {key: _copied(stored[key]) for group in shared for key in group.values()}
+    for name in (name for group in shared for name in group):
+        nodes[name].meta["val"] = nodes[name].meta["val"].detach()
     return with_graph(program, module, copies)
 
 
-def _read_under_one_name(buffers: list[tuple[fx.Node, str, torch.Tensor]]) -> None:
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    # A buffer that was written while tracing may have been left with a gradient function.
+    return copy.deepcopy(tensor if tensor.is_leaf else tensor.detach())
+
+
+def _read_under_one_name(
+    buffers: list[tuple[fx.Node, str, torch.Tensor]], registered: Collection[str]
+) -> None:
     """Each buffer becomes a value of its own, so a write could not show under a second name."""
     for (node, name, tensor), (other_node, other_name, other) in combinations(buffers, 2):
+        # Export makes a constant of a buffer that the model reaches through a plain object.
+        if name in registered and other_name not in registered and tensor is other:
+            other_node.replace_all_uses_with(node)
         if not (node.users and other_node.users and share_memory(tensor, other)):
             continue
         if not tensor.is_set_to(other) or tensor.dtype != other.dtype:

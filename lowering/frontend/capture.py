@@ -1,5 +1,6 @@
 """From a module or an ExportedProgram to one flat, functional graph, with its signature."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from lowering.frontend.dynamic import at_shapes_of, is_dynamic
 from lowering.frontend.functionalize import functional
 from lowering.frontend.signature import Signature, TensorSpec
 from lowering.frontend.torch_private import pytree
@@ -37,6 +39,10 @@ class Captured:
     def results(self) -> list[Any]:
         return list(self.graph.output_node().args[0])  # type: ignore[arg-type]
 
+    def module(self) -> fx.GraphModule:
+        """The flat model, for PyTorch itself to run."""
+        return fx.GraphModule(self.attributes, copy.deepcopy(self.graph))
+
 
 def capture(
     program: ExportedProgram,
@@ -44,10 +50,11 @@ def capture(
     kwargs: Mapping[str, Any] | None = None,
 ) -> Captured:
     """Flatten a program, which is left as it was."""
-    _require_static_shapes(program)
     if args is None and program.example_inputs:
         args, kwargs = program.example_inputs
     _require_distinct_inputs(program)
+    if is_dynamic(program):
+        program = at_shapes_of(program, args, kwargs or {})
     program, renames = functional(program)
 
     results = program.graph.output_node().args[0]
@@ -161,17 +168,6 @@ def _with_fixed_arguments(
         for node, slot in slots
         if slot.kind is InputKind.USER_INPUT
     ]
-
-
-def _require_static_shapes(program: ExportedProgram) -> None:
-    for node in program.graph.find_nodes(op="placeholder"):
-        value = node.meta.get("val")
-        for axis, length in enumerate(getattr(value, "shape", [value])):
-            if isinstance(length, torch.SymInt) and not length.node.expr.is_number:
-                raise ValueError(
-                    f"dimension {axis} of input {node.name!r} is dynamic, and TOSA needs static "
-                    "shapes: export without dynamic_shapes, once for each size"
-                )
 
 
 def _require_distinct_inputs(program: ExportedProgram) -> None:

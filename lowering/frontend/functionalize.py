@@ -49,9 +49,15 @@ def functionalized(program: ExportedProgram) -> ExportedProgram:
 def _written(graph: fx.Graph) -> list[fx.Node]:
     """The nodes whose memory some operator writes."""
     written = [node for node in graph.nodes if mutates(node.target)]
+    written += [v for node in written if _writes_untraced(node) for v in node.all_input_nodes[:1]]
     for node in filter(_updates_statistics, graph.nodes):
         written += node.args[3:5]
     return written
+
+
+def _writes_untraced(node: fx.Node) -> bool:
+    """Whether an in-place operator ran on a real tensor, which its traced result does not share."""
+    return all(storage_of(node) != storage_of(operand) for operand in node.all_input_nodes)
 
 
 def _updates_statistics(node: fx.Node) -> bool:
@@ -79,6 +85,8 @@ def _renames(graph: fx.Graph) -> dict[fx.Node, Any] | None:
             sharing[storage_of(node)] = sharing[storage_of(node.all_input_nodes[0])]
             renames[node] = aten.dropout.default
         elif mutates(node.target):
+            if _writes_untraced(node):
+                return None
             source, *aliases = sharing[storage_of(node)] or [node]
             seen_later = (
                 position[user] > position[node] for v in (source, *aliases) for user in v.users

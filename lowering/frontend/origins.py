@@ -10,6 +10,10 @@ from lowering.frontend.torch_private import OpOverload
 from tosa_ref import Origin
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+# A strict export spells some paths as Python expressions, and lists modules that are held in
+# globals or locals. A dynamic one gives its nodes for sizes a made-up module.
+_STRICT_ROOT = re.compile(r"^L\['self'\]\.?")
+_NOT_A_SUBMODULE = re.compile(r"[GL]\[|_empty_nn_module_stack")
 _TORCH = str(Path(torch.__file__).parent)
 
 
@@ -22,7 +26,8 @@ def operator_name(node: fx.Node) -> str:
 def module_stack(node: fx.Node) -> list[tuple[str, str]]:
     """The path and class name of each module that the node is inside, outermost first."""
     stack = node.meta.get("nn_module_stack") or {}
-    return [(path, str(kind)) for path, kind in stack.values()]
+    modules = [(_STRICT_ROOT.sub("", path), str(kind)) for path, kind in stack.values()]
+    return [(path, kind) for path, kind in modules if not _NOT_A_SUBMODULE.match(path)]
 
 
 def origin(node: fx.Node) -> Origin:

@@ -55,7 +55,6 @@ class PatchStatistics:
             _WINDOWS_PER_BATCH // reduction,
             _HELD_OUT_BATCHES // reduction,
         )
-        self._conv = conv
         self._offsets = np.indices(kernel).reshape(len(kernel), -1)
         blocks, size = channels // self.width, self.taps * self.width
         self._total = np.zeros((blocks, size))
@@ -64,8 +63,9 @@ class PatchStatistics:
         self._centre: Array | None = None
         self._held_out: list[Array] = []
 
-    def add(self, x: Array, random: np.random.Generator) -> None:
-        windows = self._windows(x, random)
+    def add(self, conv: Node, x: Array, random: np.random.Generator) -> None:
+        """Take in some windows of an input. `conv` may be the same layer at another shape."""
+        windows = self._windows(conv, x, random)
         if not np.isfinite(windows).all():
             return
         if (
@@ -84,9 +84,9 @@ class PatchStatistics:
         if self._products is not None:
             self._products.baddbmm_(centred.mT, centred)
 
-    def _windows(self, x: Array, random: np.random.Generator) -> Array:
+    def _windows(self, conv: Node, x: Array, random: np.random.Generator) -> Array:
         """Some windows, as [block, window, tap and channel]."""
-        attrs, output_shape = self._conv.attrs, self._conv.shape[:-1]
+        attrs, output_shape = conv.attrs, conv.shape[:-1]
         count = math.prod(output_shape)
         chosen = random.choice(count, min(count, self._per_batch), replace=False)
         batch, *places = np.unravel_index(chosen, output_shape)

@@ -1,7 +1,7 @@
 """Calibration: runs the float IR on each batch, and keeps a bounded summary of every tensor."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,12 +66,12 @@ class Summary:
         """Whether every value seen in the sample was an integer."""
         self.channel_low: Array | None = None
         self.channel_high: Array | None = None
-        self._by_channel, self._unmasked = by_channel, unmasked
+        self.by_channel, self._unmasked = by_channel, unmasked
         self._rows: list[Array] = []
         self._extremes: list[Array] = []
 
     def add(self, value: Array, random: np.random.Generator) -> None:
-        rows = value.reshape(-1, value.shape[-1]) if self._by_channel else value.reshape(-1, 1)
+        rows = value.reshape(-1, value.shape[-1]) if self.by_channel else value.reshape(-1, 1)
         extremes = _extremes(rows)
         low, high = float(extremes[0].min()), float(extremes[1].max())
         least, greatest = self._unmasked
@@ -82,7 +82,7 @@ class Summary:
             extremes = _extremes(rows)
             low, high = float(extremes[0].min()), float(extremes[1].max())
         self.low, self.high = min(self.low, low), max(self.high, high)
-        if self._by_channel:
+        if self.by_channel:
             first = self.channel_low is None or self.channel_high is None
             self.channel_low = extremes[0] if first else np.minimum(self.channel_low, extremes[0])  # type: ignore[arg-type]
             self.channel_high = extremes[1] if first else np.maximum(self.channel_high, extremes[1])  # type: ignore[arg-type]
@@ -101,6 +101,16 @@ class Summary:
             self._extremes.append(extremes)
         elif (slot := int(random.integers(self.batches))) < _KEPT_BATCHES:
             self._rows[slot], self._extremes[slot] = sample, extremes
+
+    def records_like(self, other: "Summary") -> bool:
+        return (self.by_channel, self._unmasked) == (other.by_channel, other._unmasked)
+
+    def cover(self, other: "Summary") -> None:
+        """Extend the range to that of another tensor, whose values this one may also hold."""
+        least, greatest = self._unmasked
+        if least < other.low and other.high < greatest:
+            self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+        self.all_integers &= other.all_integers
 
     @property
     def sample(self) -> Array:
@@ -142,7 +152,7 @@ class Calibrator:
         self._executor = Executor(graph, KERNELS)
         self._graph = graph
         self._random = np.random.default_rng(0)
-        self._readers: dict[Node, list[PatchStatistics]] = {}
+        self._readers: dict[Node, list[tuple[Hashable, Node]]] = {}
         unmasked, outputs = unmasked_intervals(graph), set(graph.outputs)
         for node in graph.nodes:
             users = graph.users[node]
@@ -158,7 +168,7 @@ class Calibrator:
                 self.statistics.summaries[node] = Summary(by_channel, unmasked[node])
             if (key := window_key(node, graph)) and key not in self.statistics.patches:
                 self.statistics.patches[key] = PatchStatistics(node)
-                self._readers.setdefault(node.inputs[0], []).append(self.statistics.patches[key])
+                self._readers.setdefault(node.inputs[0], []).append((key, node))
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """Compute the graph's outputs in float, and take note of everything on the way."""
@@ -171,5 +181,5 @@ class Calibrator:
     def _observe(self, node: Node, value: Array) -> None:
         if (summary := self.statistics.summaries.get(node)) is not None:
             summary.add(np.asarray(value), self._random)
-            for patches in self._readers.get(node, ()):
-                patches.add(value, self._random)
+            for key, conv in self._readers.get(node, ()):
+                self.statistics.patches[key].add(conv, value, self._random)

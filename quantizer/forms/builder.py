@@ -64,6 +64,8 @@ class Builder:
         """Each node's new form: `Fixed` if it was quantized, and otherwise a node."""
         self.weights: dict[Node, tuple[IntegerWeights, Scale]] = {}
         """Each convolution's integer weights, and the scale of the input that they are for."""
+        self.input_grids: dict[Node, Grid] = {}
+        """The grid on which each convolution reads its input."""
         self.cache: dict[Hashable, Any] = {}
         for node in plan.graph.nodes:
             with originating(node.origins):
@@ -121,6 +123,8 @@ class Builder:
     def operand(self, node: Node, position: int = 0) -> Fixed:
         """An operand on the grid that the plan chose for it, or else at full precision."""
         x = node.inputs[position]
+        if position == 0 and (shared := self.plan.shared_input_grid(node)):
+            return self.on_exact_grid(x, shared)
         grid = self.plan.operand_grids[node, x]
         return self.full_precision(x) if grid is None else self.no_wider_than(x, grid)
 

@@ -37,6 +37,7 @@ def _convolve(node: Node, x: Fixed, weight: Node, bias: Node, weight_zp: int = 0
 @form(*CONVOLUTIONS)
 def convolution(builder: Builder, node: Node) -> Fixed:
     x, (_, weight, bias) = _operand(builder, node, 0), node.inputs
+    builder.input_grids[node] = x.grid
     accumulator, limit = _ACCUMULATORS[x.dtype]
     constant_bias = weight.op == Op.CONST and bias.op == Op.CONST
     if weight.op == Op.CONST:

@@ -15,16 +15,21 @@ from lowering.composites import Composite
 from lowering.passes.views import behind_views
 from quantizer.calibration.ranges import Ranges
 from quantizer.forms.tables import without_flat_ends
-from quantizer.grids import Grid
+from quantizer.grids import Grid, SharedGrids
 from quantizer.pins import keeps_grid
 from quantizer.planning.analysis import ForwardAnalysis, clamp_ceiling
 from quantizer.planning.balancing import Balance
 from quantizer.policy import Policy
 from quantizer.precision import Precision
-from tosa_ref import DType, Graph, Node, supports
+from tosa_ref import DType, Graph, Node, Target, supports
 from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, MOVEMENT, VIEWS, Op
 
 _ARITHMETIC = (Op.ADD, Op.SUB, Op.MUL, Composite.NORM, Composite.MEAN, Op.REDUCE_SUM, Op.SELECT)
+
+
+def state_bits(target: Target) -> int:
+    """Errors in state add up over calls, so it has 16 bits unless it must be a variable."""
+    return 8 if "variable" in target.extensions else 16
 
 
 class Plan(ForwardAnalysis):
@@ -38,9 +43,10 @@ class Plan(ForwardAnalysis):
         precision: Mapping[Node, Precision],
         float_nodes: set[Node],
         state: dict[Node, Node],
+        shared: SharedGrids,
     ) -> None:
         super().__init__(graph, policy, ranges, precision)
-        self.state = state
+        self.state, self.shared = state, shared
         self.float_nodes = float_nodes
         """The operators that stay in float."""
         self.grids: dict[Node, Grid | None] = {}
@@ -51,13 +57,16 @@ class Plan(ForwardAnalysis):
         """The grid of each float output."""
         self._conv_grids: dict[tuple[Node, Precision], Grid] = {}
 
-        # Errors in state add up over calls, so it has 16 bits unless it must be a variable.
-        state_bits = 8 if "variable" in self.target.extensions else 16
+        bits = state_bits(self.target)
         for source, update in state.items():
-            before, after = (ranges.expected_range(node, state_bits) for node in (source, update))
+            before, after = (ranges.expected_range(node, bits) for node in (source, update))
             if before and after:
-                grid = Grid.spanning(*hull(before, after), state_bits)
+                grid = Grid.spanning(*hull(before, after), bits)
                 self.grids[source] = self.output_grids[update] = grid
+        self.grids |= {node: grid for node, grid in shared.state.items() if node.op == Op.INPUT}
+        self.output_grids |= {
+            node: grid for node, grid in shared.state.items() if node in graph.outputs
+        }
         requests: dict[Node, list[Grid | None]] = defaultdict(list)
         for node in graph.outputs:
             if node.dtype.is_float and node not in float_nodes:
@@ -86,6 +95,12 @@ class Plan(ForwardAnalysis):
         )
         same_rows = is_softmax and x.shape[-1] == matmul.inputs[0].shape[-1]
         return x if same_rows and self.float_nodes.isdisjoint((x, matmul)) else None
+
+    def shared_input_grid(self, conv: Node) -> Grid | None:
+        """The grid that a convolution reads in the model's other shapes, if it can here too."""
+        grid = self.shared.layer_inputs.get(conv)
+        reachable = self.policy.channel_scales_anywhere or conv.inputs[0] in self.by_channel
+        return grid if grid and (reachable or not grid.per_channel) else None
 
     def table_output_grid(self, node: Node) -> Grid | None:
         """The grid of a FUNCTION's table. An int8 table gives its readers' grid directly."""
@@ -169,6 +184,9 @@ class Plan(ForwardAnalysis):
             return Grid.of_pin(node)
         if keeps_grid(node) or node.op in JOINING:
             return result_grid
+        if first and (grid := self.shared_input_grid(node)):
+            # Scales by channel cannot pass back through a transpose, so they are applied after it.
+            return None if grid.per_channel and x not in self.by_channel else grid
         if node.op in CONVOLUTIONS and first:
             return self._conv_input_grid(node)
         if node.op in CONVOLUTIONS:

@@ -64,13 +64,6 @@ def test_wrong_inputs():
         program()
 
 
-def test_a_dynamic_dimension():
-    shapes = ({0: torch.export.Dim("batch")},)
-    exported = torch.export.export(cnn(), (IMAGE.repeat(2, 1, 1, 1),), dynamic_shapes=shapes)
-    with pytest.raises(ValueError, match="dimension 0 of input 'input' is dynamic"):
-        tosakit.compile(exported)
-
-
 def test_the_model_is_not_changed_and_the_program_does_not_follow_it():
     model = nn.Sequential(cnn(), nn.ReLU(inplace=True))
     exported = torch.export.export(model, (IMAGE,))

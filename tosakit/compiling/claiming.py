@@ -9,6 +9,7 @@ from torch import fx
 import lowering.frontend.capture as frontend
 from lowering import legalize
 from lowering.frontend.capture import Captured, with_state
+from lowering.frontend.identity import align_names
 from lowering.frontend.origins import origin
 from lowering.passes.expansions import expand_early
 from partitioner import Claims, Partition
@@ -44,6 +45,8 @@ def capture(job: Compilation) -> None:
     }
     for member in job.family if job.variants else ():
         member.captured = with_state(member.captured, state)
+        member.traces = [other.captured.graph for other in job.family]
+    align_names(job.traces)
 
 
 def claim(job: Compilation) -> None:
@@ -57,7 +60,7 @@ def claim(job: Compilation) -> None:
     vetoes = {
         node: "kept on the host by request"
         for selector in job.options.keep_on_host
-        for node in selected(captured.graph, selector, job.model)
+        for node in selected(captured.graph, selector, job.model, job.traces)
     }
     vetoes |= {node: why for node in captured.graph.nodes if (why := job.vetoes.get(node.name))}
     vetoes |= dict.fromkeys(step_counters(captured), "batch norm's step counter")
@@ -118,5 +121,7 @@ def _chosen_precision(job: Compilation) -> dict[fx.Node, Precision]:
     for selector, given in job.options.precision.items():
         choice = given if isinstance(given, Precision) else Precision(bits=given)  # type: ignore[arg-type]
         choice.require(job.target)
-        chosen.update(dict.fromkeys(selected(job.captured.graph, selector, job.model), choice))
+        chosen.update(
+            dict.fromkeys(selected(job.captured.graph, selector, job.model, job.traces), choice)
+        )
     return chosen

@@ -75,6 +75,8 @@ class Compilation:
     vetoes: dict[str, str] = field(default_factory=dict)
     """The nodes that an earlier build refused, by name, with the reasons."""
     captured: Captured = field(init=False)
+    traces: list[fx.Graph] = field(default_factory=list)
+    """If the model has variants, its captured graph at every shape."""
     precision: dict[fx.Node, Precision] | None = None
     """The user's choice for each node that has one, or None if the model stays in float."""
     claims: Claims = field(init=False)

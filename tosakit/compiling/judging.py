@@ -26,7 +26,7 @@ def check_min_sqnr(min_sqnr: object) -> None:
         raise ValueError(f'min_sqnr takes decibels, "auto" or None, not {min_sqnr!r}')
 
 
-def judge(program: Program, min_sqnr: MinSqnr) -> None:
+def judge(program: Program, min_sqnr: MinSqnr, prefix: str = "") -> None:
     """Hold a quantized program to `min_sqnr`. It is called by `compile`, whose caller is warned."""
     accuracy = program.accuracy
     if min_sqnr is None or (accuracy is None and min_sqnr == "auto"):
@@ -42,11 +42,11 @@ def judge(program: Program, min_sqnr: MinSqnr) -> None:
         doubt = _low_sqnr(accuracy, POOR_SQNR_DB) or _low_agreement(accuracy, _POOR_AGREEMENT)
     if failure:
         raise AccuracyError(
-            f"{failure}. The worst layers are {program.error_report().worst()}. {_ADVICE}. "
+            f"{prefix}{failure}. The worst layers are {program.error_report().worst()}. {_ADVICE}. "
             "To get the program as it is, pass min_sqnr=None"
         )
     if doubt:
-        message = f"{doubt}. See program.error_report() for the worst layers"
+        message = f"{prefix}{doubt}. See program.error_report() for the worst layers"
         warnings.warn(message, AccuracyWarning, stacklevel=3)
 
 

@@ -1,13 +1,11 @@
 """Measures a quantized program against its float model: as a whole now, by layer when asked."""
 
-import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import fx
 
 from tosa_ref import Array, Graph, Op
 from tosa_ref.ir.operators import CONSTANTS, CONVOLUTIONS
@@ -34,9 +32,7 @@ def measure(job: Compilation) -> None:
 
 def float_model(job: Compilation) -> Runner:
     """The model as it was exported, run by PyTorch from its first state."""
-    captured = job.captured
-    module = fx.GraphModule(captured.attributes, copy.deepcopy(captured.graph))
-    return flat_runner(module.forward, captured.signature)
+    return flat_runner(job.captured.module().forward, job.captured.signature)
 
 
 def _work(graph: Graph) -> float:

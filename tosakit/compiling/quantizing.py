@@ -1,6 +1,7 @@
 """The passes from float IR to integer IR. They do nothing to a model that stays in float."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +11,12 @@ from torch import fx
 import quantizer
 from partitioner import host_module
 from quantizer import Grid, Quantizer
+from quantizer.calibration.statistics import Calibrator
+from quantizer.sharing import Layers
 from tosa_ref import Node
-from tosakit.compiling.batches import run_batches
-from tosakit.compiling.compilation import Compilation
+from tosakit.compiling.batches import Shape, run_batches
+from tosakit.compiling.compilation import Compilation, Part
+from tosakit.compiling.pooling import sharing_statistics
 from tosakit.runtime.ports import Port
 
 # How much of the calibration data each region keeps, to measure its error on.
@@ -23,16 +27,30 @@ def calibrate(job: Compilation) -> None:
     """Stream the data through the whole model, so that each region sees its real inputs."""
     if not job.quantizes:
         return
-    if job.variants:
-        raise ValueError("variants cannot be quantized yet")
-    policy, chosen = job.target.backend.policy(job.target), job.precision_by_name
-    calibrators = []
-    for part in job.parts:
-        part.quantizer = Quantizer(part.graph, policy, chosen, part.region.state)
-        part.graph = part.quantizer.graph
-        calibrators.append(part.quantizer.calibrator())
-        has_data = job.calibration is not None
-        part.statistics = calibrators[-1].statistics if has_data else quantizer.Statistics()
+    calibrators = [[_calibrator(member, part) for part in member.parts] for member in job.family]
+    if job.calibration is None:
+        return
+    labels = ["the example", *(f"variant {name!r}" for name in job.variants)]
+    shapes = [
+        Shape(label, member.captured, _observing_model(member, own))
+        for label, member, own in zip(labels, job.family, calibrators)
+    ]
+    with sharing_statistics(job):
+        for member, kept in zip(job.family, run_batches(shapes, job.calibration)):
+            member.kept_calls = kept
+
+
+def _calibrator(job: Compilation, part: Part) -> Calibrator:
+    policy = job.target.backend.policy(job.target)
+    part.quantizer = Quantizer(part.graph, policy, job.precision_by_name, part.region.state)
+    part.graph = part.quantizer.graph
+    calibrator = part.quantizer.calibrator()
+    part.statistics = quantizer.Statistics() if job.calibration is None else calibrator.statistics
+    return calibrator
+
+
+def _observing_model(job: Compilation, calibrators: list[Calibrator]) -> Callable[..., Any]:
+    """The flat model, with each region computed in float by its calibrator."""
 
     def observe_region(index: int, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         part = job.parts[index]
@@ -48,9 +66,7 @@ def calibrate(job: Compilation) -> None:
         count = len(job.parts[index].outputs)
         return [graph.call_function(operator.getitem, (node, i)) for i in range(count)]
 
-    if job.calibration is not None:
-        flat_model = host_module(job.partition, call).forward
-        job.kept_calls = run_batches(flat_model, job.captured.signature, job.calibration)
+    return host_module(job.partition, call).forward
 
 
 def plan(job: Compilation) -> None:
@@ -59,8 +75,17 @@ def plan(job: Compilation) -> None:
 
 
 def quantize(job: Compilation) -> None:
-    for part in job.parts if job.quantizes else ():
+    """Build the example's graphs, and then each variant's to match those built before it."""
+    if not job.quantizes:
+        return
+    layers = Layers()
+    for part in (part for member in job.family for part in member.parts):
+        if not any(part is own for own in job.parts):
+            part.quantizer.shared.layer_inputs = layers.input_grids(part.quantizer.graph)
+            part.plan = part.quantizer.plan(part.statistics)
         part.quantized = quantized = quantizer.build(part.plan)
+        if job.variants:
+            layers.add(quantized)
         part.graph = graph = quantized.graph
         part.inputs = tuple(map(_on_grid, part.inputs, graph.inputs, quantized.inputs))
         part.outputs = tuple(map(_on_grid, part.outputs, graph.outputs, quantized.outputs))

@@ -1,6 +1,6 @@
 """Turns data, in the forms that users have it, into calls of the flat model."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,24 +31,60 @@ def arguments_of(
     return args, kwargs
 
 
-def flat_calls(signature: Signature, batch: Any) -> Iterator[list[torch.Tensor]]:
-    """The flat inputs of a batch. One of another size than the example is cut or filled to fit."""
-    args, keywords = signature.in_spec.child(0), signature.in_spec.child(1).context
-    if isinstance(batch, Mapping) and keywords and not args.num_children:
-        call: tuple[Any, Any] = (), batch
+def dispatched_calls(
+    signatures: Sequence[Signature], batch: Any
+) -> list[tuple[int, list[torch.Tensor]]]:
+    """The flat inputs of a batch, with the position of the signature that takes them.
+
+    A batch of a size that none takes is cut or filled to fit the first that it can.
+    """
+    # What a signature does not take counts as a label, so the one that takes the most goes first.
+    order = sorted(range(len(signatures)), key=lambda index: -len(signatures[index].tensors))
+    errors = {}
+    for resize in (False, True):
+        for index in order:
+            signature = signatures[index]
+            call = _as_call(signature, batch)
+            try:
+                pieces = _in_batches_of(signature, call) if resize else [call]
+                return [(index, signature.flatten(*piece)) for piece in pieces]
+            except (TypeError, ValueError) as error:
+                errors[index] = error
+    others = "".join(f"\nNor does it fit the variant {variant}" for variant in signatures[1:])
+    raise ValueError(f"does not fit the example inputs: {errors[0]}{others}")
+
+
+def _as_call(signature: Signature, batch: Any) -> tuple[Any, Any]:
+    """A batch as arguments and keywords, without its labels."""
+    example_args, example_kwargs = signature.in_spec.unflatten(signature.inputs)
+    count = len(example_args)
+    values = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+    names = [getattr(spec, "name", None) for spec in example_args]
+    args: Sequence[Any]
+    if isinstance(batch, Mapping) and all(name in batch for name in names):
+        args, kwargs = [batch[name] for name in names], batch
+    elif len(values) == 2 and _holds_keywords(values[1], example_kwargs):
+        args, kwargs = values[0] if isinstance(values[0], tuple | list) else values[:1], values[1]
     else:
-        values = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
-        if (
-            keywords
-            and len(values) == 2
-            and isinstance(values[1], Mapping)
-            and set(values[1]) == set(keywords)
-        ):
-            call = values[0] if isinstance(values[0], tuple | list) else values[:1], values[1]
-        else:
-            # A DataLoader's labels come after the inputs.
-            count = args.num_children
-            call = values[:count], dict(zip(keywords, values[count:]))
+        # A DataLoader's labels come after the inputs.
+        wanted = [name for name, example in example_kwargs.items() if not _is_constant(example)]
+        keywords = example_kwargs if len(values) == count + len(example_kwargs) else wanted
+        args, kwargs = values[:count], dict(zip(keywords, values[count:]))
+    constants = {name: example for name, example in example_kwargs.items() if _is_constant(example)}
+    return args, constants | {name: kwargs[name] for name in example_kwargs if name in kwargs}
+
+
+def _holds_keywords(value: Any, example_kwargs: Mapping[str, Any]) -> bool:
+    wanted = (name for name, example in example_kwargs.items() if not _is_constant(example))
+    return bool(example_kwargs) and isinstance(value, Mapping) and all(n in value for n in wanted)
+
+
+def _is_constant(example: Any) -> bool:
+    return not any(isinstance(leaf, TensorSpec) for leaf in pytree.tree_leaves(example))
+
+
+def _in_batches_of(signature: Signature, call: tuple[Any, Any]) -> list[tuple[Any, Any]]:
+    """A call, cut or filled to the signature's batch size if that is all that differs."""
     specs = signature.tensors
     tensors = [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, torch.Tensor)]
     sizes = {
@@ -63,8 +99,4 @@ def flat_calls(signature: Signature, batch: Any) -> Iterator[list[torch.Tensor]]
                 pytree.tree_map(lambda v, rows=rows: v[rows] if id(v) in cut else v, call)
                 for rows in (torch.arange(at, at + want) % have for at in range(0, have, want))
             ]
-    for piece in pieces:
-        try:
-            yield signature.flatten(*piece)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"does not fit the example inputs: {error}") from None
+    return pieces

@@ -4,15 +4,17 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch.export import ExportedProgram
 
+from lowering.frontend.held_tensors import held_tensors_as_buffers
 from lowering.frontend.signature import Signature, TensorSpec
 from lowering.frontend.torch_private import pytree
 from tosakit.runtime.accuracy import Accuracy
-from tosakit.runtime.calls import arguments_of, flat_calls, with_progress
+from tosakit.runtime.calls import arguments_of, dispatched_calls, with_progress
 from tosakit.runtime.comparison import Comparison
 from tosakit.runtime.contents import Contents
 from tosakit.runtime.ports import Port
@@ -28,56 +30,85 @@ def evaluate(
     module = model.module() if isinstance(model, ExportedProgram) else model
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"expected an nn.Module or an ExportedProgram, got {type(model).__name__}")
-    signature = _float_signature(program, module)
-
-    def calls() -> Iterator[list[torch.Tensor]]:
+    shapes = [program, *program.variants.values()]
+    signatures = [_float_signature(shape, module) for shape in shapes]
+    state = list(program.signature.state.values())
+    judges = [
+        _Judge(shape, partial(_run_module, module, signature), state)
+        for shape, signature in zip(shapes, signatures)
+    ]
+    with held_tensors_as_buffers(module), _in_first_state(module, program.signature):
         for number, batch in enumerate(with_progress(batches, "Evaluating")):
             try:
-                yield from flat_calls(signature, batch)
+                calls = dispatched_calls(signatures, batch)
             except ValueError as error:
                 raise ValueError(f"batch {number} {error}") from None
-
-    def run_model(tensors: list[torch.Tensor]) -> list[Any]:
-        args, kwargs = arguments_of(signature, tensors)
-        outputs = pytree.tree_leaves(module(*args, **kwargs))
-        return [*outputs, *(tensors[index] for index in signature.written_inputs)]
-
-    with _in_first_state(module, signature):
-        accuracy = compare(program, run_model, calls())
-    if not accuracy.calls:
+            for index, tensors in calls:
+                judges[index].add(tensors)
+    accuracies = [judge.comparison.accuracy() for judge in judges]
+    if not (count := sum(accuracy.calls for accuracy in accuracies)):
         raise ValueError("the data to evaluate on is empty, or was already read")
-    return accuracy
+    suffixes = ["", *(f" of variant {name!r}" for name in program.variants)]
+    outputs = (
+        replace(output, name=output.name + suffix)
+        for accuracy, suffix in zip(accuracies, suffixes)
+        for output in accuracy.outputs
+    )
+    return Accuracy(tuple(outputs), count)
 
 
-@torch.no_grad()
+def _run_module(
+    module: torch.nn.Module, signature: Signature, tensors: list[torch.Tensor]
+) -> list[Any]:
+    args, kwargs = arguments_of(signature, tensors)
+    outputs = pytree.tree_leaves(module(*args, **kwargs))
+    return [*outputs, *(tensors[index] for index in signature.written_inputs)]
+
+
 def compare(program: Contents, run_model: Runner, calls: Iterable[list[torch.Tensor]]) -> Accuracy:
     """Make each call of the float model, and of the program with a state of its own."""
-    signature = program.signature
-    run_program = flat_runner(program.module.forward, signature)
-    input_ports, output_ports = _integer_inputs(program), _output_ports(program)
-    comparison = Comparison(_output_names(signature))
+    judge = _Judge(program, run_model, list(program.signature.state.values()))
     for tensors in calls:
+        judge.add(tensors)
+    return judge.comparison.accuracy()
+
+
+class _Judge:
+    """Compares the calls of one shape. `state` is the program's, and is updated in place."""
+
+    def __init__(self, program: Contents, run_model: Runner, state: list[torch.Tensor]) -> None:
+        self._specs, self._run_model = program.signature.tensors, run_model
+        self._run_program = flat_runner(program.module.forward, program.signature, state)
+        self._input_ports, self._output_ports = _integer_inputs(program), _output_ports(program)
+        self.comparison = Comparison(_output_names(program.signature))
+
+    @torch.no_grad()
+    def add(self, tensors: list[torch.Tensor]) -> None:
         # Random operators on the host draw the same numbers in both.
         with torch.random.fork_rng(devices=[]):
-            expected = run_model([tensor.clone() for tensor in tensors])
-        inputs = [
-            _quantized(input_ports[spec.name], tensor) if spec.name in input_ports else tensor
-            for spec, tensor in zip(signature.tensors, tensors)
-        ]
-        actual = list(run_program(inputs))
-        for index, port in output_ports.items():
+            expected = self._run_model([tensor.clone() for tensor in tensors])
+        inputs = list(tensors)
+        for index, spec in enumerate(self._specs):
+            if spec.name in self._input_ports:
+                inputs[index] = _quantized(self._input_ports[spec.name], inputs[index])
+        actual = list(self._run_program(inputs))
+        for index, port in self._output_ports.items():
             if port.scale is not None and not port.host_dtype.to_real().is_floating_point:
                 actual[index] = (actual[index].float() - (port.zero_point or 0)) * port.scale
-        comparison.add(expected, actual)
-    return comparison.accuracy()
+        self.comparison.add(expected, actual)
 
 
-def flat_runner(flat_model: Callable[..., Sequence[Any]], signature: Signature) -> Runner:
-    """Calls a flat model, handing its state on from one call to the next."""
-    state, count = list(signature.state.values()), signature.out_spec.num_leaves
+def flat_runner(
+    flat_model: Callable[..., Sequence[Any]],
+    signature: Signature,
+    state: list[torch.Tensor] | None = None,
+) -> Runner:
+    """Calls a flat model, handing its state on, unless a call brings a state after its inputs."""
+    state = list(signature.state.values()) if state is None else state
+    inputs, count = len(signature.tensors), signature.out_spec.num_leaves
 
     def run(tensors: list[torch.Tensor]) -> list[Any]:
-        results = flat_model(*tensors, *state)
+        results = flat_model(*tensors[:inputs], *(tensors[inputs:] or state))
         state[:] = results[count : count + len(state)]
         return [*results[:count], *results[count + len(state) :]]
 

@@ -146,8 +146,10 @@ class Program:
         variant_errors = {name: variant.errors for name, variant in self.variants.items()}
         state = self._state.checked(self.state)
         packed = storage.pack(self.contents, state, self.errors, variant_errors)
-        if self.accuracy:
-            packed.manifest["accuracy"] = self.accuracy.to_json()
+        entries = [packed.manifest, *packed.manifest.get("variants", {}).values()]
+        for program, entry in zip((self, *self.variants.values()), entries):
+            if program.accuracy:
+                entry["accuracy"] = program.accuracy.to_json()
         return packed
 
     def html(self) -> str:
@@ -201,9 +203,11 @@ def load(folder: str | os.PathLike[str]) -> Program:
     with bundle.reading(Path(folder)):
         contents, state = storage.unpack(saved)
         program = Program(contents)
-        program.state, program.errors = state, storage.unpack_errors(saved)
-        for name, variant in saved.variants.items():
-            program.variants[name].errors = storage.unpack_errors(variant)
-        if accuracy := saved.manifest.get("accuracy"):
-            program.accuracy = Accuracy.from_json(accuracy)
+        program.state = state
+        for shape, part in zip(
+            (program, *program.variants.values()), (saved, *saved.variants.values())
+        ):
+            shape.errors = storage.unpack_errors(part)
+            if accuracy := part.manifest.get("accuracy"):
+                shape.accuracy = Accuracy.from_json(accuracy)
     return program

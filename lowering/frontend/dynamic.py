@@ -1,0 +1,86 @@
+"""Fixes the dynamic dimensions of an exported program, since TOSA's shapes are static."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from lowering.frontend.exporting import export
+from lowering.frontend.functionalize import without_pytree_warnings
+from lowering.frontend.torch_private import pytree
+
+
+def user_inputs(program: ExportedProgram) -> list[fx.Node]:
+    """The placeholder of each leaf of the model's arguments."""
+    slots = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+    return [node for node, slot in slots if slot.kind is InputKind.USER_INPUT]
+
+
+def is_dynamic(program: ExportedProgram) -> bool:
+    return any(_is_symbolic(size) for node in user_inputs(program) for size in _sizes(node))
+
+
+def _sizes(node: fx.Node) -> Sequence[Any]:
+    """A tensor's dimensions. An integer argument may be dynamic too."""
+    value = node.meta.get("val")
+    return getattr(value, "shape", [value])
+
+
+def _is_symbolic(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
+def at_shapes_of(
+    program: ExportedProgram, args: Sequence[Any] | None, kwargs: Mapping[str, Any]
+) -> ExportedProgram:
+    """A static program for an example, which must meet the constraints of the export."""
+    if args is None:
+        raise ValueError("the program has dynamic dimensions, and no example that could fix them")
+    keywords = program.call_spec.in_spec.child(1).context
+    if set(kwargs) == set(keywords):
+        kwargs = {name: kwargs[name] for name in keywords}
+    _require_fit(program, pytree.tree_leaves((tuple(args), dict(kwargs))))
+    with without_pytree_warnings():
+        module = program.module()
+    try:
+        return export(module, args, kwargs)
+    except AssertionError as error:
+        # The module starts by asserting each relation between sizes that the export relied on.
+        guard = str(error).partition("\n")[0].removeprefix("Guard failed: ")
+        raise ValueError(f"the example breaks a constraint of the export: {guard}") from error
+
+
+def _require_fit(program: ExportedProgram, leaves: list[Any]) -> None:
+    """Check each tensor on its own, to give a plainer message than PyTorch's guards do."""
+    inputs = user_inputs(program)
+    if len(leaves) != len(inputs):
+        names = [node.name for node in inputs]
+        raise ValueError(f"the program takes the inputs {names}, but was given {len(leaves)}")
+    for node, given in zip(inputs, leaves):
+        traced = node.meta.get("val")
+        if not isinstance(traced, torch.Tensor):
+            continue
+        if not torch.is_tensor(given) or (given.dtype, given.dim()) != (traced.dtype, traced.dim()):
+            raise TypeError(
+                f"input {node.name!r} was exported as {traced.dtype} with {traced.dim()} "
+                "dimensions, so its example must be such a tensor too"
+            )
+        for axis, (size, length) in enumerate(zip(traced.shape, given.shape)):
+            if problem := _misfit(program, size, length):
+                raise ValueError(
+                    f"dimension {axis} of input {node.name!r} is {length}, "
+                    f"but it was exported as {problem}"
+                )
+
+
+def _misfit(program: ExportedProgram, size: Any, length: int) -> str | None:
+    if not _is_symbolic(size):
+        return None if length == size else f"a static {size}"
+    allowed = program.range_constraints.get(size.node.expr)
+    # Export traces a dimension as at least 2, and PyTorch then lets it be 1 as well.
+    if allowed is not None and length < allowed.lower > 2:
+        return f"at least {allowed.lower}"
+    return f"at most {allowed.upper}" if allowed is not None and length > allowed.upper else None

@@ -1,0 +1,134 @@
+"""Dynamic exports, and Hugging Face's models as they come."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.export import Dim
+from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+import tosakit
+
+
+class Pairs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x, y):
+        return self.linear(x + y).reshape(x.shape[0] * 2, 2)
+
+
+def pair(rows, others=None, columns=4):
+    return torch.randn(rows, columns), torch.randn(others or rows, columns)
+
+
+@pytest.fixture(scope="module")
+def dynamic(tmp_path_factory):
+    model, path = Pairs(), tmp_path_factory.mktemp("dynamic") / "model.pt2"
+    rows = {0: Dim("rows", max=16)}
+    torch.export.save(torch.export.export(model, pair(3), dynamic_shapes=(rows, rows)), path)
+    return model, path
+
+
+def test_a_dynamic_export_takes_the_shapes_of_its_examples(dynamic):
+    model, exported = dynamic[0], torch.export.load(dynamic[1])
+    as_saved = tosakit.compile(exported, keep_on_host=["linear"], variants={"one": pair(1)})
+    assert as_saved.variants["one"].fallbacks[0].source.module == "linear"
+    larger = tosakit.compile(exported, pair(16), whole=True)
+    for program, inputs in ((as_saved, pair(3)), (as_saved, pair(1)), (larger, pair(16))):
+        torch.testing.assert_close(program(*inputs), model(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        (pair(17), "dimension 0 of input 'x' is 17, but it was exported as at most 16"),
+        (pair(2, columns=5), "dimension 1 of input 'x' is 5, but it was exported as a static 4"),
+        (pair(2, 3), r"constraint of the export: y.size\(\)\[0\] == x.size\(\)\[0\]"),
+    ],
+)
+def test_a_variant_must_meet_the_constraints_of_the_export(dynamic, inputs, message):
+    with pytest.raises(ValueError, match=f"variant 'bad': .*{message}"):
+        tosakit.compile(torch.export.load(dynamic[1]), variants={"bad": inputs})
+
+
+def test_a_static_export_has_no_variants():
+    with pytest.raises(ValueError, match="exported with static shapes"):
+        tosakit.compile(torch.export.export(Pairs(), pair(2)), variants={"other": pair(3)})
+
+
+def test_tensors_in_plain_objects_become_state():
+    class Summing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cache = SimpleNamespace(layers=[SimpleNamespace(total=torch.zeros(3))])
+
+        def forward(self, x):
+            return self.cache.layers[0].total.add_(x) * 2
+
+    model, x = Summing(), torch.randn(3)
+    program = tosakit.compile(model, x)
+    assert not model.cache.layers[0].total.any()
+    assert not list(model.buffers())
+    assert program.evaluate(model, [x, x]).sqnr > 100
+    for _ in range(3):
+        torch.testing.assert_close(program(x), model(x))
+
+
+def llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def cached_llama():
+    model = llama()
+    model.generation_config.cache_implementation = "static"
+    return TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=16)
+
+
+def tokens(start, length):
+    positions = torch.arange(start, start + length)
+    return {"input_ids": torch.randint(64, (1, length)), "cache_position": positions}
+
+
+@torch.no_grad()
+def test_the_static_cache_module_compiles_and_is_left_as_it_was():
+    model = cached_llama()
+    options = {"example_kwargs": tokens(0, 4), "variants": {"decode": tokens(0, 1)}}
+    program = tosakit.compile(model, whole=True, **options)
+    assert not any(model.get_buffer(name).any() for name in program.state)
+    for call in (tokens(0, 4), tokens(4, 1), tokens(5, 4)):
+        torch.testing.assert_close(program(**call), model(**call))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_static_cache_module_compiles_after_the_users_own_export(strict):
+    exported = torch.export.export(cached_llama(), (), tokens(0, 4), strict=strict)
+    program, model = tosakit.compile(exported, keep_on_host=["aten.neg"]), cached_llama()
+    assert {fallback.source.module for fallback in program.fallbacks} == {
+        "model.model.layers.0.self_attn"
+    }
+    for call in (tokens(0, 4), tokens(4, 4)):
+        torch.testing.assert_close(program(**call), model(**call))
+
+
+def test_a_growing_cache_is_refused_with_what_to_pass():
+    with pytest.raises(ValueError, match=r"use_cache.*False.*WithStaticCache"):
+        tosakit.compile(llama(), torch.randint(64, (1, 4)))
+
+
+@pytest.mark.parametrize("positional", [False, True])
+def test_calibration_dicts_may_lack_constants_and_carry_labels(positional):
+    model, ids = llama(), torch.randint(64, (8, 1, 4))
+    args, kwargs = ((ids[0],), {}) if positional else ((), {"input_ids": ids[0]})
+    data = [transformers.BatchEncoding({"labels": row, "input_ids": row}) for row in ids]
+    program = tosakit.compile(
+        model, args, "TOSA-1.0+INT", example_kwargs=kwargs | {"use_cache": False}, calibration=data
+    )
+    assert program.accuracy.calls == len(data)
