@@ -119,6 +119,7 @@ _FROM_THE_NODE_ALONE: dict[str, Callable[[Node], Interval]] = {
     Op.ARGMAX: lambda node: (0, _axis_length(node) - 1),
     Composite.ORDER: lambda node: (0, node.inputs[0].shape[1] - 1),
     Composite.QUANTIZE: lambda node: (node.attrs["low"], node.attrs["high"]),
+    Composite.ANGLE: lambda _: _symmetric(math.pi),
     Op.SIGMOID: lambda _: (0, 1),
     **dict.fromkeys((Op.TANH, Op.ERF, Op.SIN, Op.COS), lambda _: (-1, 1)),
     Op.RESULT: _branch_result,

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from enum import auto
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tosa_ref import Array, DType, Node, TensorType, TosaError, define
 from tosa_ref.ir import inference
 from tosa_ref.ir.operators import OperatorName
@@ -26,6 +28,8 @@ class Composite(OperatorName):
     """QUANTIZE and then dequantize: a float that is pinned to the model's own scale."""
     FUNCTION = auto()
     """A chain of pointwise operators on one tensor, which the quantizer makes into one TABLE."""
+    ANGLE = auto()
+    """An integer times frequencies, plus offsets, less whole turns. The quantizer makes it."""
     ORDER = auto()
     """The positions of the first `count` elements of each row of a matrix, once it is sorted."""
 
@@ -47,6 +51,7 @@ KEPT_UNTIL_LEGALIZATION: frozenset[str] = frozenset(
         Composite.QUANTIZE,
         Composite.PIN,
         Composite.FUNCTION,
+        Composite.ANGLE,
         Composite.ORDER,
     }
 )
@@ -105,6 +110,13 @@ def _order(x: Node, *, count: int, descending: bool) -> TensorType:
 
 define(Composite.ORDER, _order)
 define(Composite.FLOAT_ONLY, lambda x: _float_type(x))
+
+
+def _angle(n: Node, *, frequencies: Array, offsets: Array) -> TensorType:
+    return TensorType(DType.FP32, np.broadcast_shapes(n.shape, frequencies.shape, offsets.shape))
+
+
+define(Composite.ANGLE, _angle)
 define(Composite.MEAN, _mean)
 define(Composite.NORM, lambda x, *, axes, eps, center: _float_type(x, *axes))
 define(Composite.SOFTMAX, lambda x, *, axis, log: _float_type(x, axis))

@@ -54,7 +54,7 @@ class Claims:
         self._rehearse, self._precision = rehearse, precision
         self._pins: dict[Node, Node] = {}
         self._importer = Importer(target)
-        self._narrowing = Narrowing(captured)
+        self._narrowing = Narrowing(captured, quantizes=precision is not None)
         self._accepted: set[Node] = set()
         self._verdicts: dict[Hashable, str | None] = {}
         strided = _read_by_strides(captured.graph)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from lowering.bounds import Interval
 from lowering.registry import Unsupported
 from quantizer.calibration.ranges import Ranges
 from quantizer.calibration.statistics import Calibrator, Statistics
@@ -38,6 +39,8 @@ class Quantized:
     """Each convolution's integer weights, and the scale of the input that they are for."""
     input_grids: dict[Node, Grid]
     """The grid on which each convolution reads its input."""
+    limits: tuple[Interval | None, ...]
+    """For each integer input that floats are made from, the values for which they are right."""
 
 
 class Quantizer:
@@ -104,6 +107,7 @@ def build(plan: Plan, rehearsal: bool = False) -> Quantized:
     tensors = {node: value for node, value in builder.values.items() if isinstance(value, Fixed)}
     layers = {node: value for node, value in tensors.items() if not plan.is_interior(node)}
     graph = Graph(_nodes(inputs), _nodes(outputs), source.output_names)
+    limits = tuple(map(plan.ranges.integers.limits.get, source.inputs))
     return Quantized(
         graph,
         _grids(inputs),
@@ -113,6 +117,7 @@ def build(plan: Plan, rehearsal: bool = False) -> Quantized:
         layers,
         builder.weights,
         builder.input_grids,
+        limits,
     )
 
 

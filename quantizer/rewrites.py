@@ -8,6 +8,7 @@ import numpy as np
 from lowering.build import rebuilt, scalar_value
 from lowering.composites import Composite
 from lowering.value import Value, constant, operator, zeros
+from quantizer.angles import with_exact_angles
 from quantizer.chains import collapse_chains
 from quantizer.policy import Policy
 from tosa_ref import DType, Graph, Node, make, originating
@@ -16,6 +17,7 @@ from tosa_ref.ir.operators import Op
 
 def quantizable(graph: Graph, policy: Policy, precision: Callable[[Node], Any]) -> Graph:
     """An equal graph of operators that have integer forms."""
+    graph = with_exact_angles(graph, lambda node: precision(node).bits == "float")
     return collapse_chains(_substituted(graph, policy), precision)
 
 

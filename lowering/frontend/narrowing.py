@@ -31,6 +31,7 @@ class Use(Flag):
     NONE = 0
     INDEX = auto()
     OUTPUT = auto()
+    FLOAT = auto()
     OTHER = auto()
 
 
@@ -58,7 +59,8 @@ def _index_operands(node: fx.Node) -> set[fx.Node]:
 class Narrowing:
     """Decides, in graph order, which nodes that depend on an int64 input may compute in int32."""
 
-    def __init__(self, captured: Captured) -> None:
+    def __init__(self, captured: Captured, quantizes: bool) -> None:
+        self._quantizes = quantizes
         placeholders = captured.placeholders
         self._examples = dict(zip(placeholders, captured.examples or ()))
         self._state = set(placeholders[len(placeholders) - len(captured.signature.state) :])
@@ -72,6 +74,8 @@ class Narrowing:
             if integers and node.op == "call_function":
                 indices = _index_operands(node)
                 passed_on = self._uses[node] if _holds_integers(node) else Use.OTHER
+                if (dtype := _dtype(node)) and dtype.is_floating_point:
+                    passed_on = Use.FLOAT
                 for operand in integers:
                     self._uses[operand] |= Use.INDEX if operand in indices else passed_on
 
@@ -111,6 +115,8 @@ class Narrowing:
             moves
             or getattr(node.target, "overloadpacket", None) in _COPYING_OPERATORS
             or Use.INDEX in uses
+            # On the host, a position would reach the delegate as a float, rounded to 8 bits.
+            or (self._quantizes and Use.FLOAT in uses)
             or all(map(self._is_small, sources))
         ):
             return "its int64 values are not an index, id or mask, and may need 64 bits"

@@ -25,7 +25,7 @@ _MASK_CARRIERS = MOVEMENT | {
     Op.CLAMP,
     Op.MAXIMUM,
 }
-_DEFAULT_INTERVAL = (-_MASK_THRESHOLD, _MASK_THRESHOLD)
+DEFAULT_INTERVAL = (-_MASK_THRESHOLD, _MASK_THRESHOLD)
 
 
 def unmasked_intervals(graph: Graph) -> dict[Node, Interval]:
@@ -33,14 +33,14 @@ def unmasked_intervals(graph: Graph) -> dict[Node, Interval]:
 
     On the way into a softmax, models also mask with -1e4 or -1e9.
     """
-    unmasked: dict[Node, Interval] = defaultdict(lambda: _DEFAULT_INTERVAL)
+    unmasked: dict[Node, Interval] = defaultdict(lambda: DEFAULT_INTERVAL)
     for node in reversed(graph.nodes):
         low, high = (
             (-_SOFTMAX_MASK_THRESHOLD, _MASK_THRESHOLD)
             if node.op == Composite.SOFTMAX
             else unmasked[node]
         )
-        if (low, high) == _DEFAULT_INTERVAL or node.op == Composite.FUNCTION:
+        if (low, high) == DEFAULT_INTERVAL or node.op == Composite.FUNCTION:
             continue
         for position, operand in enumerate(node.inputs):
             if operand.op in _MASK_CARRIERS or operand.op in (Op.CONST, Op.INPUT):
@@ -62,7 +62,7 @@ def find_mask_magnitudes(
             continue
         least, greatest = unmasked[node]
         if (node.op in MOVEMENT and node.inputs[0] in masked) or (
-            (least, greatest) != _DEFAULT_INTERVAL
+            (least, greatest) != DEFAULT_INTERVAL
             and (
                 not masked.isdisjoint(node.inputs)
                 or not all(least < value < greatest for value in _constants_in_result(node))

@@ -6,7 +6,8 @@ import numpy as np
 
 from lowering.bounds import Bounds, Interval, hull
 from lowering.build import unbroadcast
-from quantizer.calibration.masks import find_mask_magnitudes, unmasked_intervals
+from quantizer.calibration.integers import IntegerRanges
+from quantizer.calibration.masks import DEFAULT_INTERVAL, find_mask_magnitudes, unmasked_intervals
 from quantizer.calibration.statistics import Statistics, Summary
 from quantizer.grids import TYPES, Grid
 from tosa_ref import Array, Graph, Node
@@ -37,9 +38,20 @@ class Ranges:
         self.is_rehearsal = assumed is not None
         self._bounds = Bounds()
         self._unmasked = unmasked_intervals(graph)
+        self.integers = IntegerRanges(graph, self.summaries)
+        covering = self.integers.covering_summaries().items()
+        self.summaries = self.summaries | {
+            node: summary for node, summary in covering if self._unmasked[node] == DEFAULT_INTERVAL
+        }
         observed = {node for node, summary in self.summaries.items() if summary.masked}
         self.mask_magnitudes = find_mask_magnitudes(graph, self._unmasked, observed, self.observed)
         """For each tensor that may hold a mask, the magnitude that stands for it."""
+        self.lookups = {
+            node: table
+            for node, table in self.integers.lookups.items()
+            if self._unmasked[node] == DEFAULT_INTERVAL and node not in self.mask_magnitudes
+        }
+        """For each function that is looked up exactly, the integers that its table holds."""
 
     def summary(self, node: Node) -> Summary | None:
         while node not in self.summaries and node.op in VIEWS:
@@ -111,7 +123,7 @@ def clipped(
     low, high = interval
     share = np.float32(1) if weights is None else (weights / weights.mean()).astype(np.float32)
     costs = np.zeros((2, len(_CLIP_FRACTIONS)))
-    if summary.count < _MIN_VALUES_TO_CLIP:
+    if summary.count < _MIN_VALUES_TO_CLIP or not summary.may_clip:
         costs[:, 1:] = math.inf
     else:
         sample, (tails, tail_share) = summary.sample, summary.tails

@@ -1,5 +1,6 @@
 """Calibration: runs the float IR on each batch, and keeps a bounded summary of every tensor."""
 
+import copy
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowering.bounds import Interval
+from lowering.bounds import Interval, hull
 from lowering.composites import Composite
+from quantizer.angles import wrapped
 from quantizer.calibration.masks import unmasked_intervals
 from quantizer.calibration.patches import PatchStatistics, window_key
 from quantizer.precision import CalibrationError
@@ -40,6 +42,9 @@ def _pin(x: Array, scale: float, zero_point: int, low: int, high: int) -> Array:
 # How the interpreter computes the composites, which are not TOSA operators.
 KERNELS: dict[str, Callable[..., Any]] = {
     Composite.FUNCTION: lambda x, chain: chain(_tensor(x).numpy()),
+    Composite.ANGLE: lambda n, frequencies, offsets: wrapped(n * frequencies + offsets).astype(
+        np.float32
+    ),
     Composite.MEAN: lambda x, axes: _tensor(x).mean(axes, keepdim=True).numpy(),
     Composite.NORM: _norm,
     Composite.ORDER: lambda x, count, descending: (
@@ -64,6 +69,8 @@ class Summary:
         self.masked = False
         self.all_integers = True
         """Whether every value seen in the sample was an integer."""
+        self.may_clip = True
+        """Whether values near the ends of the range are known to be rare."""
         self.channel_low: Array | None = None
         self.channel_high: Array | None = None
         self.by_channel, self._unmasked = by_channel, unmasked
@@ -111,6 +118,19 @@ class Summary:
         if least < other.low and other.high < greatest:
             self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.all_integers &= other.all_integers
+
+    def covering(self, interval: Interval, all_integers: bool) -> "Summary":
+        """A copy for a tensor of which any element may take any value of an interval."""
+        new = copy.copy(self)
+        new.all_integers = all_integers
+        if hull(interval, (self.low, self.high)) != (self.low, self.high):
+            new.low, new.high = hull(interval, (self.low, self.high))
+            new.may_clip = False
+            ends = np.array([[new.low], [new.high]], np.float32) + 0 * self._extremes[0]
+            new._extremes = [ends] * len(self._extremes)
+            if self.by_channel:
+                new.channel_low, new.channel_high = ends
+        return new
 
     @property
     def sample(self) -> Array:
@@ -166,6 +186,8 @@ class Calibrator:
             needed = by_channel or node in outputs or not (clamped or node.op in VIEWS)
             if needed and node.dtype.is_float and node.op != Op.CONST and node.results is None:
                 self.statistics.summaries[node] = Summary(by_channel, unmasked[node])
+            elif node.op == Op.INPUT and node.dtype.is_int:
+                self.statistics.summaries[node] = Summary(False, unmasked[node])
             if (key := window_key(node, graph)) and key not in self.statistics.patches:
                 self.statistics.patches[key] = PatchStatistics(node)
                 self._readers.setdefault(node.inputs[0], []).append((key, node))
@@ -177,6 +199,10 @@ class Calibrator:
                 raise CalibrationError(f"has NaN in {node.name!r}")
         with np.errstate(all="ignore"):
             return self._executor.run(inputs, self._observe)
+
+    def allow(self, position: int, value: Array) -> None:
+        """Note a value of an integer input that the program must take, without running on it."""
+        self._observe(self._graph.inputs[position], value)
 
     def _observe(self, node: Node, value: Array) -> None:
         if (summary := self.statistics.summaries.get(node)) is not None:

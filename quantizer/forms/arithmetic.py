@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lowering.bounds import Bounds, magnitude
+from lowering.bounds import magnitude
 from lowering.build import cast, rebuilt, scalar_value, split_constant
 from lowering.composites import Composite
 from lowering.registry import Unsupported
@@ -14,10 +14,12 @@ from quantizer.forms.fixed_point import (
     as_int32,
     clamped,
     int32_scalar,
+    multiplied,
     on_grid,
     requantized,
     summed,
 )
+from quantizer.forms.integers import is_looked_up, looked_up
 from quantizer.forms.tables import int8_lookup, int16_lookup, minus_relu
 from quantizer.grids import Grid
 from tosa_ref import DType, Node, const, make
@@ -117,6 +119,11 @@ def multiply(builder: Builder, node: Node) -> Fixed:
             _factor(builder, node, pair[0]),
             next(v for v in node.inputs if v is not pair[0]),
         )
+    for exact, other in (node.inputs, node.inputs[::-1]):
+        if is_looked_up(builder, exact):
+            # One over a length spans too much for 16 bits, so it keeps all of its own.
+            x, y = looked_up(builder, exact), as_int32(builder.full_precision(other))
+            return multiplied(y, x, x.max_real * y.max_real)
     x, y = (_factor(builder, node, operand) for operand in node.inputs)
     if not x.dtype is y.dtype is DType.INT16:
         x, y = as_int32(x), as_int32(y)
@@ -186,7 +193,10 @@ def convert(builder: Builder, node: Node) -> Fixed | Node:
     x = node.inputs[0]
     if not x.dtype.is_float:
         return Fixed(
-            cast(builder.unquantized(x), DType.INT32), 1.0, 0, max(magnitude(Bounds()[x]), 1)
+            cast(builder.unquantized(x), DType.INT32),
+            1.0,
+            0,
+            max(magnitude(builder.ranges.integers.bounds[x]), 1),
         )
     value = as_int32(builder.full_precision(x))
     if node.dtype is DType.BOOL:
@@ -196,6 +206,8 @@ def convert(builder: Builder, node: Node) -> Fixed | Node:
 
 @form(Composite.FUNCTION)
 def function(builder: Builder, node: Node) -> Fixed:
+    if node in builder.ranges.lookups:
+        return looked_up(builder, node)
     if node in builder.plan.relu_corrections:
         return _relu_plus_correction(builder, node, *builder.plan.relu_corrections[node])
     x, chain, result = (

@@ -133,6 +133,8 @@ class ForwardAnalysis:
             return False  # Counts and masks must be looked up exactly.
         if x in self.pins:
             return self.pins[x].bits > 8
+        if self.ranges.integers.is_periodic(x):
+            return True
         if self.bits(node) == 16 or self.precision[node].bits == 8:
             return self.bits(node) == 16
         if summary is None or behind_views(x).op == Op.INPUT:

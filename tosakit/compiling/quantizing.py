@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 
@@ -38,6 +39,9 @@ def calibrate(job: Compilation) -> None:
     with sharing_statistics(job):
         for member, kept in zip(job.family, run_batches(shapes, job.calibration)):
             member.kept_calls = kept
+        for member, own in zip(job.family, calibrators):
+            for part, calibrator in zip(member.parts, own):
+                _allow_example(member, part, calibrator)
 
 
 def _calibrator(job: Compilation, part: Part) -> Calibrator:
@@ -69,6 +73,16 @@ def _observing_model(job: Compilation, calibrators: list[Calibrator]) -> Callabl
     return host_module(job.partition, call).forward
 
 
+def _allow_example(job: Compilation, part: Part, calibrator: Calibrator) -> None:
+    """An integer port's limits follow from calibration, but let in the example and any byte."""
+    examples = dict(zip(job.captured.placeholders, job.captured.examples or ()))
+    for position, (port, source) in enumerate(zip(part.inputs, part.region.inputs)):
+        if port.limits and port.host_dtype is torch.uint8:
+            calibrator.allow(position, np.arange(256))
+        elif port.limits and source in examples:
+            calibrator.allow(position, port.to_array(examples[source]))
+
+
 def plan(job: Compilation) -> None:
     for part in job.parts if job.quantizes else ():
         part.plan = part.quantizer.plan(part.statistics)
@@ -88,7 +102,12 @@ def quantize(job: Compilation) -> None:
             layers.add(quantized)
         part.graph = graph = quantized.graph
         part.inputs = tuple(map(_on_grid, part.inputs, graph.inputs, quantized.inputs))
+        part.inputs = tuple(map(_limited, part.inputs, quantized.limits))
         part.outputs = tuple(map(_on_grid, part.outputs, graph.outputs, quantized.outputs))
+
+
+def _limited(port: Port, limits: tuple[float, float] | None) -> Port:
+    return replace(port, limits=(int(limits[0]), int(limits[1]))) if limits else port
 
 
 def _on_grid(port: Port, node: Node, grid: Grid | None) -> Port:

@@ -52,7 +52,7 @@ class Port:
                 raise ValueError(
                     f"input {self.name!r} holds {least if least < low else greatest}, but it was "
                     f"narrowed to the range {low}..{high}: compile with an example that holds "
-                    "such values, to keep its arithmetic on the host"
+                    "such values, and calibrate on some too if the model is quantized"
                 )
         return to_numpy(tensor).astype(self.dtype, copy=False)
 
