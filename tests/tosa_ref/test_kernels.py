@@ -9,8 +9,6 @@ import pytest
 from tests.tosa_ref import naive
 from tests.tosa_ref.building import PLAIN_WINDOW, graph_of, random_values, run, tensor
 from tosa_ref import DType, Executor, UnpredictableError, const, evaluate, make
-from tosa_ref.interpreter.binding import bind
-from tosa_ref.interpreter.fusion import lookups
 
 I8, I16, I32, I48, F32 = DType.INT8, DType.INT16, DType.INT32, DType.INT48, DType.FP32
 MOST = 2**31 - 1
@@ -194,10 +192,9 @@ def quantized_sum(shift):
 
 
 @pytest.mark.parametrize("keep_sum", [False, True])
-def test_a_lookup_gives_the_bits_of_the_operators_it_replaces(keep_sum):
+def test_fused_operators_give_the_bits_that_they_give_one_by_one(keep_sum):
     total, y = quantized_sum(12)
     graph = graph_of(y, *[total] * keep_sum)
-    assert lookups(graph, bind, ())[y].operands == graph.inputs
     inputs = [grid.astype(np.int8) for grid in np.mgrid[-128:128, -128:128]]
     seen = {}
     stepwise = Executor(graph).run(inputs, seen.__setitem__)
@@ -206,7 +203,7 @@ def test_a_lookup_gives_the_bits_of_the_operators_it_replaces(keep_sum):
         np.testing.assert_array_equal(have, want, strict=True)
 
 
-def test_a_lookup_hides_no_error_and_adds_none():
+def test_fusing_hides_no_error_and_adds_none():
     executor = Executor(graph_of(quantized_sum(8)[1]))
     zeros = np.zeros((256, 256), np.int8)
     assert (executor.run([zeros, zeros])[0] == 7).all()

@@ -9,8 +9,9 @@ import numpy as np
 
 from tosa_ref.errors import TosaError
 from tosa_ref.interpreter.kernels import ARITHMETIC, KERNELS, KERNELS_0_80, Kernel, products
-from tosa_ref.ir.dtypes import NARROW_FLOATS, Array
-from tosa_ref.ir.nodes import Node, const
+from tosa_ref.interpreter.segments import is_native, new_segment
+from tosa_ref.ir.dtypes import NARROW_FLOATS, Array, DType
+from tosa_ref.ir.nodes import Node, const, placeholder
 from tosa_ref.ir.operators import CONSTANTS, Op
 from tosa_ref.ir.table import make
 
@@ -22,6 +23,10 @@ def bind(node: Node, overrides: Mapping[str, Kernel] = {}, version: str = "1.0")
         return partial(overrides[node.op], **node.attrs)
     if node.op in CONSTANTS:
         return lambda: node.array
+    if is_native(node):
+        return _native(node, version)
+    if node.op == Op.DEPTHWISE_CONV2D and node.dtype.is_float:
+        return _narrow_depthwise(node)
     if node.op not in KERNELS:
         raise TosaError("there is no kernel for this operator")
     kernel = (KERNELS_0_80 if version == "0.80" else KERNELS)[node.op]
@@ -29,9 +34,24 @@ def bind(node: Node, overrides: Mapping[str, Kernel] = {}, version: str = "1.0")
     if node.op in products.KERNELS:
         # These widen their own operands: the weights only once, and the bias after the rounding.
         product = partial(kernel, **node.attrs, cache=[] if _is_fixed(node.inputs[1]) else None)
-        return (lambda *arrays: product(*arrays).astype(node.dtype.numpy)) if narrow else product
+        return lambda *arrays: product(*arrays).astype(node.dtype.numpy, copy=False)
     bound = partial(kernel, **node.attrs) if node.attrs else kernel
     return partial(_run_widened, bound, node) if narrow and node.results is None else bound
+
+
+def _native(node: Node, version: str = "1.0") -> Kernel:
+    inputs = tuple([placeholder("", *operand.type) for operand in node.inputs])
+    alone = replace(node, inputs=inputs)
+    segment = new_segment([alone], [alone], {}, version)
+    return lambda *arrays: segment.run(arrays)[0]
+
+
+def _narrow_depthwise(node: Node) -> Kernel:
+    inputs = tuple([placeholder("", DType.FP32, operand.shape) for operand in node.inputs])
+    convolve = _native(replace(node, inputs=inputs, dtype=DType.FP32))
+    return lambda x, w, bias: products.with_bias(
+        convolve(x, w, np.zeros(1, np.float32)), bias
+    ).astype(node.dtype.numpy)
 
 
 def _is_fixed(node: Node) -> bool:

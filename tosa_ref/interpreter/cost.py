@@ -16,8 +16,8 @@ _PASSES: dict[str, int] = dict.fromkeys(
 _PASSES |= dict.fromkeys((Op.AVG_POOL2D, Op.FFT2D, Op.RFFT2D), 16)
 # Narrow floats are converted to float32 and back.
 _NARROW_FLOAT_PASSES = 3
-# A transposed convolution loops over its kernel's positions, with this many NumPy calls for each.
-_CALLS_PER_KERNEL_POSITION = 8
+# A transposed convolution plans each position of its kernel, which is worth this many calls.
+_CALLS_PER_KERNEL_POSITION = 128
 
 
 def macs(node: Node) -> int:

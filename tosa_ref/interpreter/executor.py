@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,11 +15,12 @@ import numpy as np
 from tosa_ref.errors import TosaError, UnpredictableError
 from tosa_ref.interpreter import cost
 from tosa_ref.interpreter.binding import bind
-from tosa_ref.interpreter.fusion import Task, lookups
 from tosa_ref.interpreter.kernels import Kernel
+from tosa_ref.interpreter.kernels.checks import NodeError
+from tosa_ref.interpreter.segments import constant_values, is_native, new_segment, segmented
 from tosa_ref.ir.dtypes import Array
 from tosa_ref.ir.nodes import Graph, Node, Variable
-from tosa_ref.ir.operators import CONSTANTS, Op
+from tosa_ref.ir.operators import Op
 from tosa_ref.ir.text import all_graphs, describe
 from tosa_ref.limits import DEFAULT_LIMITS, Limits
 
@@ -27,12 +30,15 @@ CustomKernels = Mapping[str | tuple[str, str], Kernel]
 
 
 class _Step(NamedTuple):
+    """A `compiled` step runs a segment, and has a result for each of that segment's outputs."""
+
     node: Node
     kernel: Kernel
     operands: tuple[int, ...]
-    result: int
+    results: tuple[int, ...]
     freed: list[int]
-    stateful: bool
+    stateful: bool = False
+    compiled: bool = False
 
 
 class _Plan(NamedTuple):
@@ -48,7 +54,23 @@ class _Run:
     observe: Observer | None
     clock: Clock | None
     work_left: float
+    threads: int
     iterations: int = 0
+
+
+def _blamed(error: TosaError, node: Node) -> TosaError:
+    """The error again, with the name of its operator in front."""
+    if isinstance(error, NodeError):
+        return UnpredictableError(f"{describe(error.node or node)}: {error}")
+    return type(error)(f"{describe(node)}: {error}")
+
+
+def _default_threads() -> int:
+    """The first number in OMP_NUM_THREADS, or else every core that this process may use."""
+    setting = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if setting.isdecimal() and int(setting):
+        return int(setting)
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def evaluate(node: Node, *arrays: Array) -> Array:
@@ -57,7 +79,7 @@ def evaluate(node: Node, *arrays: Array) -> Array:
         with np.errstate(all="ignore"):
             value: Array = bind(node)(*arrays)
     except TosaError as error:
-        raise type(error)(f"{describe(node)}: {error}") from None
+        raise _blamed(error, node) from None
     return value if node.results is not None else np.asarray(value)
 
 
@@ -66,7 +88,7 @@ class Executor:
 
     `kernels` adds or replaces kernels by operator name, and `custom` gives those of CUSTOM by
     `operator_name` or `(domain_name, operator_name)`. `variables` holds the state between runs.
-    `work` is the most steps that a run may take.
+    `work` is the most steps that a run may take, and `threads` the most threads that it uses.
     """
 
     def __init__(
@@ -81,6 +103,7 @@ class Executor:
     ) -> None:
         self.graph, self.kernels, self.custom = graph, kernels, custom or {}
         self.version, self.limits, self.work = version, limits, work
+        self.threads = _default_threads()
         self.declared: dict[str, Variable] = {
             variable.name: variable
             for inner in all_graphs(graph)
@@ -90,7 +113,6 @@ class Executor:
         self.variables: dict[str, Array] = {}
         self.reset()
         self._costs: dict[Graph, int] = {}
-        self._bound: dict[Node, Kernel] = {}
         self._plans: dict[tuple[Graph, bool], _Plan] = {}
 
     def reset(self) -> None:
@@ -107,7 +129,7 @@ class Executor:
         if len(inputs) != len(self.graph.inputs):
             raise TosaError(f"the graph takes {len(self.graph.inputs)} inputs, not {len(inputs)}")
         with np.errstate(all="ignore"):
-            return self._execute(self.graph, inputs, _Run(observe, clock, self.work))
+            return self._execute(self.graph, inputs, _Run(observe, clock, self.work, self.threads))
 
     def _execute(self, graph: Graph, inputs: Sequence[Array], run: _Run) -> list[Array]:
         observe, clock = run.observe, run.clock
@@ -119,50 +141,64 @@ class Executor:
         if observe:
             for node, value in zip(graph.inputs, inputs):
                 observe(node, value)
-        for node, kernel, operands, result, freed, stateful in plan.steps:
+        for node, kernel, operands, results, freed, stateful, compiled in plan.steps:
             started = time.perf_counter() if clock else 0
             try:
                 arrays = [values[slot] for slot in operands]
-                value = kernel(self, run, node, *arrays) if stateful else kernel(*arrays)
+                if compiled:
+                    computed = kernel(arrays, run.threads)
+                else:
+                    value = kernel(self, run, node, *arrays) if stateful else kernel(*arrays)
+                    computed = [np.asarray(value) if node.results is None else value]
             except TosaError as error:
-                raise type(error)(f"{describe(node)}: {error}") from None
+                raise _blamed(error, node) from None
             except MemoryError:
                 raise TosaError(f"{describe(node)}: out of memory") from None
             if clock:
                 clock(node, time.perf_counter() - started)
-            if node.results is None:
-                value = np.asarray(value)
-                if observe:
-                    observe(node, value)
-            values[result] = value
-            del arrays, value
+            if observe and node.results is None:
+                observe(node, computed[0])
+            for slot, value in zip(results, computed):
+                values[slot] = value
+            del arrays, computed
+            value = None
             for slot in freed:
                 values[slot] = None
         return [values[slot] for slot in plan.outputs]
 
-    def _bind(self, node: Node) -> Kernel:
-        if node not in self._bound:
-            try:
-                self._bound[node] = _STATEFUL.get(node.op) or bind(node, self.kernels, self.version)
-            except TosaError as error:
-                raise TosaError(f"{describe(node)}: {error}") from None
-        return self._bound[node]
-
     def _plan(self, graph: Graph, watched: bool) -> _Plan:
         places = {node: place for place, node in enumerate(graph.nodes)}
-        slots: list[Any] = [None] * len(places)
-        replaced = {} if watched else lookups(graph, self._bind, self.kernels)
+        constants = constant_values(graph)
+        slots: list[Any] = [constants.get(node) for node in graph.nodes]
+        nodes = [n for n in graph.nodes[len(graph.inputs) :] if watched or n not in constants]
+        kept = set(graph.outputs)
+
+        def step(members: list[Node]) -> _Step:
+            node = members[0]
+            if len(members) == 1 and (node.op in self.kernels or not is_native(node)):
+                kernel = _STATEFUL.get(node.op) or bind(node, self.kernels, self.version)
+                operands = tuple([places[operand] for operand in node.operands])
+                return _Step(node, kernel, operands, (places[node],), [], node.op in _STATEFUL)
+            inside = set(members)
+            outputs = [
+                y for y in members if watched or y in kept or not inside.issuperset(graph.users[y])
+            ]
+            segment = new_segment(members, outputs, constants, self.version)
+            operands, results = (tuple([places[x] for x in xs]) for xs in (segment.inputs, outputs))
+            return _Step(node, segment.run, operands, results, [], compiled=True)
+
         steps, last_use = [], {}
-        for node in graph.nodes[len(graph.inputs) :]:
-            if node.op in CONSTANTS and not watched:
-                slots[places[node]] = node.array
-                continue
-            task = replaced[node] if node in replaced else Task(node.operands, self._bind(node))
-            if task:
-                operands = tuple([places[operand] for operand in task.operands])
-                step = _Step(node, task.kernel, operands, places[node], [], node.op in _STATEFUL)
-                steps.append(step)
-                last_use.update(dict.fromkeys((*operands, step.result), step))
+        groups = (
+            [[n] for n in nodes] if watched else segmented(nodes, graph, self.kernels, _STATEFUL)
+        )
+        for members in groups:
+            try:
+                steps.append(step(members))
+            except TosaError as error:
+                raise _blamed(error, members[0]) from None
+            except MemoryError:
+                raise TosaError(f"{describe(members[0])}: out of memory") from None
+            last_use.update(dict.fromkeys((*steps[-1].operands, *steps[-1].results), steps[-1]))
         outputs = [places[node] for node in graph.outputs]
         for slot in last_use.keys() - outputs:
             last_use[slot].freed.append(slot)

@@ -1,6 +1,6 @@
-"""The kernels: plain functions from arrays to arrays, with attributes as keywords.
+"""The NumPy kernels: plain functions from arrays to arrays, with attributes as keywords.
 
-No kernel changes its operands, and any may return a view of one.
+Integer arithmetic is in `native`. No kernel changes its operands, and any may return a view of one.
 """
 
 from collections.abc import Callable
@@ -31,7 +31,5 @@ KERNELS: dict[str, Kernel] = ARITHMETIC | movement.KERNELS | conversion.KERNELS
 KERNELS_0_80: dict[str, Kernel] = KERNELS | {
     Op.CAST: partial(conversion.cast, nan_is_zero=True),
     Op.POW: np.power,
-    Op.LOGICAL_LEFT_SHIFT: partial(elementwise.left_shift, most=31),
-    Op.LOGICAL_RIGHT_SHIFT: partial(elementwise.logical_right_shift, most=31),
 }
 """TOSA 0.80 defines results that 1.0 leaves undefined."""

@@ -1,7 +1,16 @@
 """The conditions without which the specification leaves a result undefined."""
 
 from tosa_ref.errors import UnpredictableError
-from tosa_ref.ir.dtypes import Array, DType
+from tosa_ref.ir.dtypes import Array
+from tosa_ref.ir.nodes import Node
+
+
+class NodeError(UnpredictableError):
+    """An undefined result from one of several operators that run together."""
+
+    def __init__(self, message: str, node: Node | None) -> None:
+        super().__init__(message)
+        self.node = node
 
 
 def require_range(values: Array, low: int, high: int, what: str) -> None:
@@ -15,9 +24,3 @@ def extremes(values: Array) -> tuple[int, int]:
     if values.size <= 1:
         return (int(values.item()),) * 2 if values.size else (0, 0)
     return int(values.min()), int(values.max())
-
-
-def narrowed(values: Array, dtype: DType, what: str = "result") -> Array:
-    """Wide integers in a type that they must not overflow."""
-    require_range(values, *dtype.limits, f"{dtype} overflow: the {what}")
-    return values.astype(dtype.numpy, copy=False)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tosa_ref.interpreter.kernels.checks import narrowed, require_range
+from tosa_ref.interpreter.kernels.checks import require_range
 from tosa_ref.interpreter.kernels.reduction import without_nan
-from tosa_ref.ir.dtypes import Array, DType, Shape
+from tosa_ref.ir.dtypes import Array, Shape
 from tosa_ref.ir.operators import Op
 
 
@@ -55,27 +55,19 @@ def _pool(
 
 
 def max_pool(x: Array, nan_mode: str, **window: Shape) -> Any:
-    lowest = x.dtype.type(-np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min)
+    lowest = x.dtype.type(-np.inf)
     return without_nan(lambda y: _pool(np.maximum, lowest, y, **window), x, nan_mode, -np.inf)
 
 
-def avg_pool(
-    x: Array, kernel: Shape, stride: Shape, pad: Shape, input_zp: int, output_zp: int, **_: Any
-) -> Any:
-    is_float = x.dtype.kind == "f"
-    sums = _pool(np.add, np.float64(0) if is_float else np.int64(0), x, kernel, stride, pad)
-    spans = [_spans(x.shape[i + 1], kernel[i], stride[i], *pad[2 * i : 2 * i + 2]) for i in (0, 1)]
-    counts = np.outer(*(ends - starts for starts, ends in spans))[:, :, None]
-    if is_float:
-        return (sums / counts).astype(x.dtype)
-    sums -= counts * input_zp
-    narrowed(sums, DType.INT32, "sum")
-    bits = np.frexp(counts - 1)[1].astype(np.int64)
-    require_range(bits, 0, 32, "the logarithm of the window's size")
-    multiplier = ((2**30 + 1) << bits) // counts
-    means = (sums * multiplier + (1 << bits + 29)) >> bits + 30
-    info = np.iinfo(x.dtype)
-    return np.clip(means + output_zp, info.min, info.max).astype(x.dtype)
+def window_sizes(shape: Shape, kernel: Shape, stride: Shape, pad: Shape) -> Array:
+    """How many elements each window covers, as [1, height, width, 1]."""
+    spans = [_spans(shape[i + 1], kernel[i], stride[i], *pad[2 * i : 2 * i + 2]) for i in (0, 1)]
+    return np.outer(*(ends - starts for starts, ends in spans))[None, :, :, None]
+
+
+def avg_pool(x: Array, kernel: Shape, stride: Shape, pad: Shape, **_: Any) -> Any:
+    sums = _pool(np.add, np.float64(0), x, kernel, stride, pad)
+    return (sums / window_sizes(x.shape, kernel, stride, pad)).astype(x.dtype)
 
 
 def resize(x: Array, scale: Shape, offset: Shape, border: Shape, mode: str) -> Array:

@@ -6,20 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tosa_ref.interpreter.kernels.checks import extremes, narrowed
-from tosa_ref.ir.dtypes import Array, DType
+from tosa_ref.ir.dtypes import Array
 from tosa_ref.ir.operators import Op
 
 
 def reduce_sum(x: Array, axis: int) -> Any:
-    if x.dtype.kind == "f":
-        # NumPy adds pairwise only along the axis that is contiguous in memory.
-        pairwise = x.strides[axis] == x.itemsize
-        return x.sum(axis, None if pairwise else np.float64, keepdims=True).astype(x.dtype)
-    low, high = extremes(x)
-    if x.dtype == np.int32 and max(-low, high) * x.shape[axis] > DType.INT32.limits[1]:
-        narrowed(x.cumsum(axis, np.int64), DType.INT32, "running sum")
-    return x.sum(axis, x.dtype, keepdims=True)
+    # NumPy adds pairwise only along the axis that is contiguous in memory.
+    pairwise = x.strides[axis] == x.itemsize
+    return x.sum(axis, None if pairwise else np.float64, keepdims=True).astype(x.dtype)
 
 
 def reduce_product(x: Array, axis: int) -> Any:
@@ -65,8 +59,6 @@ def _parts(spectrum: Array, like: Array) -> tuple[Array, Array]:
 KERNELS: dict[str, Callable[..., Any]] = {
     Op.ARGMAX: argmax,
     Op.FFT2D: fft,
-    Op.REDUCE_ALL: partial(np.all, keepdims=True),
-    Op.REDUCE_ANY: partial(np.any, keepdims=True),
     Op.REDUCE_MAX: reduce_max,
     Op.REDUCE_MIN: reduce_min,
     Op.REDUCE_PRODUCT: reduce_product,

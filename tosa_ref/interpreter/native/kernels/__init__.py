@@ -1,0 +1,1 @@
+"""The compiled kernels, and the rules that turn each operator into calls of them."""

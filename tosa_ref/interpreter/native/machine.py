@@ -1,0 +1,42 @@
+"""This processor's vector instructions, and the LLVM compiler that targets them."""
+
+import os
+
+from llvmlite import binding, ir
+
+binding.initialize_native_target()
+binding.initialize_native_asmprinter()
+
+_DISABLED = tuple(os.environ.get("TOSA_REF_DISABLE_CPU_FEATURES", "").replace(",", " ").split())
+_HOST = binding.get_host_cpu_features()
+FEATURES = frozenset(name for name, on in _HOST.items() if on and not name.startswith(_DISABLED))
+
+LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
+"""How many 32-bit values a vector register holds."""
+REGISTERS = 16 if "sse2" in FEATURES and LANES < 16 else 32
+"""How many vector registers there are."""
+
+# A feature turns on those that it builds on, so the ones to turn off come last.
+_MACHINE = binding.Target.from_default_triple().create_target_machine(
+    cpu=binding.get_host_cpu_name(),
+    features=",".join([*(f"+{f}" for f in FEATURES), *(f"-{f}" for f in _HOST.keys() - FEATURES)]),
+    jit=True,
+)
+_ENGINE = binding.create_mcjit_compiler(binding.parse_assembly(""), _MACHINE)
+
+
+def compile_function(function: ir.Function) -> int:
+    """The address of a function's machine code, which lasts as long as the process."""
+    module = binding.parse_assembly(str(function.module))
+    module.triple, module.data_layout = _MACHINE.triple, str(_MACHINE.target_data)
+    module.verify()
+    # Kernels spell out their vectors, so they need only tidying, which takes a few milliseconds.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, binding.create_pass_builder(_MACHINE, binding.PipelineTuningOptions()))
+    _ENGINE.add_module(module)
+    _ENGINE.finalize_object()
+    return int(_ENGINE.get_function_address(function.name))

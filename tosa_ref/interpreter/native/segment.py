@@ -1,0 +1,72 @@
+"""Consecutive operators that run as one call of machine code."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from tosa_ref.errors import UnpredictableError
+from tosa_ref.interpreter.kernels.checks import NodeError
+from tosa_ref.interpreter.native.kernels import elementwise, movement, products, reductions, windows
+from tosa_ref.interpreter.native.runner import Routine
+from tosa_ref.interpreter.native.schedule import Schedule
+from tosa_ref.interpreter.native.tensors import View
+from tosa_ref.ir.dtypes import Array
+from tosa_ref.ir.nodes import Node
+
+_RULES: dict[str, Callable[..., View]] = (
+    elementwise.RULES | movement.RULES | products.RULES | reductions.RULES | windows.RULES
+)
+_RULES_0_80 = _RULES | elementwise.RULES_0_80
+
+
+class Segment:
+    """Computes `outputs` from `inputs`, which are the other operands of `nodes` but constants."""
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        outputs: Sequence[Node],
+        constants: Mapping[Node, Array],
+        version: str,
+    ) -> None:
+        rules = _RULES_0_80 if version == "0.80" else _RULES
+        self.inputs: list[Node] = []
+        schedule = Schedule()
+        views: dict[Node, View] = {}
+        for node in nodes:
+            for x in node.inputs:
+                if x not in views and x in constants:
+                    views[x] = View.of(constants[x])
+                elif x not in views:
+                    views[x] = View.empty(x.dtype.numpy, x.shape)
+                    self.inputs.append(x)
+            if not node.size:
+                views[node] = View.empty(node.dtype.numpy, node.shape)
+                continue
+            schedule.node = node
+            operands = [views[x] for x in node.inputs]
+            try:
+                views[node] = rules[node.op](schedule, node, *operands, **node.attrs)
+            except UnpredictableError as error:
+                raise NodeError(str(error), node) from None
+        buffers = {views[x].buffer: None for x in self.inputs}
+        for node in outputs:
+            view = views[node]
+            whole = view.dense and view.size * view.dtype.itemsize == view.buffer.size
+            if not whole or view.buffer in buffers or view.buffer.constant is not None:
+                view = movement.assign(schedule, View.empty(view.dtype, view.shape), view)
+            buffers[view.buffer] = None
+        self._input_types = [(x.shape, x.dtype.numpy) for x in self.inputs]
+        self._output_types = [(y.shape, y.dtype.numpy) for y in outputs]
+        self._routine = Routine(schedule, list(buffers)) if schedule.stages else None
+
+    def run(self, arrays: Sequence[Array], threads: int = 1) -> list[Array]:
+        # Machine code checks no bounds, so each array must have just the size that was planned.
+        tensors = [
+            np.asarray(x if x.shape == shape else np.broadcast_to(x, shape), dtype, "C")
+            for x, (shape, dtype) in zip(arrays, self._input_types, strict=True)
+        ]
+        results = [np.empty(*type_) for type_ in self._output_types]
+        if self._routine:
+            self._routine.run(tensors + results, threads)
+        return results
