@@ -161,7 +161,6 @@ class Executor:
             for slot, value in zip(results, computed):
                 values[slot] = value
             del arrays, computed
-            value = None
             for slot in freed:
                 values[slot] = None
         return [values[slot] for slot in plan.outputs]

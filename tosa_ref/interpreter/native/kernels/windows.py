@@ -257,7 +257,7 @@ def _avg_pool(
     narrow = int(counts.max()) << 8 * x.dtype.itemsize < 2**32
     sums = _pool_2d(schedule, Value.__add__, np.int32 if narrow else np.int64, node, x, **window)
     factors = map(View.of, (counts * input_zp, ((2**30 + 1) << bits) // counts, bits + 30))
-    operands = (sums, *factors, int(output_zp))
+    operands: list[View | int] = [sums, *factors, int(output_zp)]
     return elementwise.apply(schedule, _average, x.dtype, node.shape, *operands, result=node.dtype)
 
 
