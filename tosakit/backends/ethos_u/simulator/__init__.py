@@ -1,6 +1,6 @@
 """A functional simulator of the Ethos-U55, U65 and U85, which runs Vela's binary commands.
 
-`commands` turns the binary stream into operations, and `running` carries them out in order. An
+`commands` turns the binary stream into steps, and `program` carries them out in order. An
 operation reads its `feature_maps` from `memory`, computes accumulators (in `convolution`,
 `pooling`, `elementwise` or `resize`), and leaves `output` to scale, clamp and store them.
 """

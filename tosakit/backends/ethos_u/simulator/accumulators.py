@@ -30,6 +30,7 @@ def finish(
     results = machine.accumulators = scaling.wrap(results, _bits(op))
     # A U85 runs a large kernel in parts, and stores nothing until the last of them.
     if op.npu.is_u85 and op.bits("ACC_FORMAT", 6):
+        machine.pending_reads.clear()
         return
     if has_global_scale(op):
         scale = scaling.from_register(op, "OFM_SCALE")

@@ -1,4 +1,4 @@
-"""Decodes the driver's payload into operations.
+"""Decodes the driver's payload into steps.
 
 Most commands set a register, which keeps its value until it is set again. The others start an
 operation, which takes all of its arguments from the registers.
@@ -6,7 +6,7 @@ operation, which takes all of its arguments from the registers.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,20 +18,30 @@ _Choice = TypeVar("_Choice")
 
 # The driver's own commands, which come before the NPU's.
 _CONFIG, _COMMANDS, _NO_OP = 1, 2, 5
-# Each operation finishes before the next starts, so these commands have nothing to do.
-_IDLE = {"DMA_WAIT", "KERNEL_WAIT", "IRQ", "PMU_MASK"}
+
+
+class Step(NamedTuple):
+    """Commands that set registers, and then one that acts.
+
+    Positions are in bytes from the first command, as in Vela's listing.
+    """
+
+    start: int
+    settings: Mapping[str, int]
+    name: str
+    parameter: int
+    position: int
+    """That of the command that acts."""
 
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """One operation, with the registers as they were when it started."""
+    """One operation, with the registers from which it takes its arguments."""
 
     npu: Npu
     name: str
     mode: int
     """The command's parameter, such as the kind of pooling."""
-    position: int
-    """Its offset in bytes from the first command, as in Vela's listing."""
     registers: Mapping[str, int]
     """A long command's payload is in bits 0 to 31 of its register, and its parameter above."""
 
@@ -64,11 +74,11 @@ def choose(options: Mapping[int, _Choice], code: int, what: str) -> _Choice:
     return options[code]
 
 
-def decode(payload: bytes) -> tuple[Npu, tuple[Operation, ...]]:
+def decode(payload: bytes) -> tuple[Npu, tuple[Step, ...]]:
     if payload[:4] != b"COP1" or len(payload) % 4:
         raise SimulationError("not an Ethos-U command stream: expected COP1 and whole 32-bit words")
     npu, words = _split_header(np.frombuffer(payload, "<u4").tolist())
-    return npu, tuple(_operations(npu, words))
+    return npu, tuple(_steps(npu, words))
 
 
 def _split_header(words: list[int]) -> tuple[Npu, list[int]]:
@@ -88,21 +98,18 @@ def _split_header(words: list[int]) -> tuple[Npu, list[int]]:
     raise SimulationError("the command stream's header does not name an NPU and its commands")
 
 
-def _operations(npu: Npu, words: list[int]) -> Iterator[Operation]:
+def _steps(npu: Npu, words: list[int]) -> Iterator[Step]:
     names = opcodes.U85_REGISTERS if npu.is_u85 else opcodes.U55_REGISTERS
-    registers: dict[str, int] = {}
+    start, settings = 0, {}
     remaining = enumerate(words)
     for index, word in remaining:
-        code, value = word & 0xFFFF, word >> 16
+        code, value, last = word & 0xFFFF, word >> 16, index
         if code & opcodes.LONG:
-            _, payload = next(remaining, (0, 0))
+            last, payload = next(remaining, (index, 0))
             value = value << 32 | payload
         if code in names:
-            registers[names[code]] = value
-            continue
-        name = choose(opcodes.OPERATIONS, code, "the command with code")
-        if name == "STOP":
-            return
-        if name not in _IDLE:
-            yield Operation(npu, name, value, 4 * index, dict(registers))
-    raise SimulationError("the command stream is cut short: it ends without a STOP")
+            settings[names[code]] = value
+        else:
+            name = choose(opcodes.OPERATIONS, code, "the command with code")
+            yield Step(start, settings, name, value, 4 * index)
+            start, settings = 4 * (last + 1), {}

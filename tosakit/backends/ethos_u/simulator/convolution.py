@@ -19,14 +19,12 @@ def convolve(machine: Machine, op: Operation) -> None:
     patches = windows.slide(op, kernel, values).reshape(height * width, -1)
     weights_are_ifm2 = op.npu.is_u85 and op.mode & 1
     if weights_are_ifm2:
-        if kernel.taps != (1, 1):
-            raise NotModelled("weights from a feature map are modelled for 1x1 kernels only")
-        # Each row is a matrix product of its own.
-        matrices = feature_maps.read(machine, op, "IFM2", (height, channels, depth))
-        sums = patches.reshape(height, width, depth) @ matrices.astype(np.float64).swapaxes(1, 2)
+        if kernel.taps != (1, 1) or height != 1:
+            raise NotModelled("weights from a feature map are modelled for one matrix product only")
+        filters = feature_maps.read(machine, op, "IFM2", (1, channels, depth))
     else:
-        filters = weights.read(machine, op, kernel).astype(np.float64)
-        sums = patches @ filters.reshape(channels, -1).T
+        filters = weights.read(machine, op, kernel)
+    sums = patches @ filters.astype(np.float64).reshape(channels, -1).T
     accumulators.finish(machine, op, sums.astype(np.int64).reshape(op.output_shape))
 
 

@@ -1,4 +1,4 @@
-"""DMA, which loads weights and tables, copies and tiles tensors, and gathers and scatters rows.
+"""DMA, which loads weights and tables, copies tensors, and gathers and scatters rows.
 
 It copies unwritten bytes without complaint, because Vela rounds lengths up and copies the padding
 of bricks. They stay unwritten at their new address, so any later use of them is reported.
@@ -12,23 +12,20 @@ from tosakit.backends.ethos_u.simulator.errors import MemoryFault, NotModelled
 from tosakit.backends.ethos_u.simulator.machine import Machine
 from tosakit.backends.ethos_u.simulator.memory import Region, View
 
+_SIDES = ("SRC", "DST")
 _INDEX = np.dtype("<i4")
 
 
 def transfer(machine: Machine, op: Operation) -> None:
-    source, target = (_region(machine, op, side) for side in ("SRC", "DST"))
-    if op.npu.is_u85:
-        reads, writes = (_u85_view(op, side) for side in ("SRC", "DST"))
-        if _is_indexed(op, "SRC") or _is_indexed(op, "DST"):
-            rows = (_rows(machine, op, *each) for each in (("SRC", reads), ("DST", writes)))
-            for read, write in zip(*rows):
-                target.write(write, *source.peek(read))
-            return
+    source, target = (_region(machine, op, side) for side in _SIDES)
+    if not op.npu.is_u85 and any(op.bits(f"DMA_{side}_REGION", 9, 2) for side in _SIDES):
+        raise NotModelled("strided DMA is modelled for the U85 only")
+    reads, writes = (_view(op, side) for side in _SIDES)
+    if any(_is_indexed(op, side) for side in _SIDES):
+        for read, write in zip(_rows(machine, op, "SRC", reads), _rows(machine, op, "DST", writes)):
+            target.write(write, *source.peek(read))
     else:
-        writes = _u65_target(op)
-        _, count, length = writes.shape
-        reads = View(op["DMA_SRC"], writes.shape, (count * length, length, 1))
-    target.write(writes, *source.peek(reads))
+        target.write(writes, *source.peek(reads))
 
 
 def _region(machine: Machine, op: Operation, side: str) -> Region:
@@ -36,27 +33,14 @@ def _region(machine: Machine, op: Operation, side: str) -> Region:
     return machine.internal if op.bits(register, 8) else machine.region(op.bits(register, 0, 3))
 
 
-def _shape(op: Operation, register: str) -> tuple[int, int, int]:
-    """Planes, rows in a plane, and bytes in a row."""
-    rank = choose({0: 1, 1: 2, 2: 3}, op.bits(register, 9, 2), "DMA stride mode")
-    return op["DMA_SIZE1"] if rank > 2 else 1, op["DMA_SIZE0"] if rank > 1 else 1, op["DMA_LEN"]
-
-
-def _u65_target(op: Operation) -> View:
-    """A U65 can skip bytes after each row and each plane that it writes. A U55 cannot."""
-    if op.bits("DMA_SRC_REGION", 9, 2):
-        raise NotModelled("DMA from a strided source is not modelled for this NPU")
-    planes, rows, length = _shape(op, "DMA_DST_REGION")
-    row_stride = length + (op["DMA_SKIP0"] if rows > 1 else 0)
-    plane_stride = (rows - 1) * row_stride + length + (op["DMA_SKIP1"] if planes > 1 else 0)
-    return View(op["DMA_DST"], (planes, rows, length), (plane_stride, row_stride, 1))
-
-
-def _u85_view(op: Operation, side: str) -> View:
-    planes, rows, length = _shape(op, "DMA_SRC_REGION")
+def _view(op: Operation, side: str) -> View:
+    """One side of a transfer, as planes, rows in a plane, and bytes in a row."""
+    rank = choose({0: 1, 1: 2, 2: 3}, op.bits("DMA_SRC_REGION", 9, 2), "DMA stride mode")
+    planes = op["DMA_SIZE1"] if rank > 2 else 1
+    rows = op["DMA_SIZE0"] if rank > 1 else 1
     row_stride = op.signed(f"DMA_{side}_STRIDE0", 40) if rows > 1 or _is_indexed(op, side) else 0
     plane_stride = op.signed(f"DMA_{side}_STRIDE1", 40) if planes > 1 else 0
-    return View(op[f"DMA_{side}"], (planes, rows, length), (plane_stride, row_stride, 1))
+    return View(op[f"DMA_{side}"], (planes, rows, op["DMA_LEN"]), (plane_stride, row_stride, 1))
 
 
 def _is_indexed(op: Operation, side: str) -> bool:

@@ -9,14 +9,15 @@ from tosakit.backends.ethos_u.simulator import accumulators, feature_maps, outpu
 from tosakit.backends.ethos_u.simulator.commands import Operation, choose
 from tosakit.backends.ethos_u.simulator.errors import NotModelled
 from tosakit.backends.ethos_u.simulator.machine import Machine
+from tosakit.backends.ethos_u.simulator.opcodes import numbered
 from tosakit.backends.ethos_u.simulator.scaling import Rounding, Scale
 
-_U55_MODES = dict(enumerate("MUL ADD SUB MIN MAX LRELU ABS CLZ SHR SHL".split()))
+_U55_MODES = numbered(0, "MUL ADD SUB MIN MAX - ABS CLZ SHR SHL")
 _U85_MODES = {
     **_U55_MODES,
-    **dict(enumerate("LSR DIV".split(), 10)),
-    **dict(enumerate("EQ NE GE GT".split(), 16)),
-    **dict(enumerate("AND OR XOR NOT".split(), 33)),
+    **numbered(10, "LSR DIV"),
+    **numbered(16, "EQ NE GE GT"),
+    **numbered(33, "AND OR XOR NOT"),
     42: "AND_NOT",
 }
 
@@ -58,8 +59,6 @@ def _on_u55(machine: Machine, op: Operation) -> Array:
     mode = choose(_U55_MODES, op.mode, "elementwise mode")
     scale = _output_scale(op, mode)
     a = feature_maps.read(machine, op, "IFM", op.output_shape)
-    if mode == "LRELU":
-        return np.where(a < 0, scale.apply(a), a)
     if mode in _UNARY:
         return scale.apply(_UNARY[mode](a))
 
@@ -76,14 +75,14 @@ def _on_u55(machine: Machine, op: Operation) -> Array:
 
 
 def _scale_u55_summands(op: Operation, a: Array, b: Array) -> tuple[Array, Array]:
-    size = feature_maps.dtype(op, "IFM").itemsize
-    if size not in _U55_SUM_SHIFTS:
-        return a, b
     scaled = choose({0: "both", 1: "a", 2: "b"}, op.bits("IFM_PRECISION", 8, 2), "scale mode")
+    factors = op.bits("OPA_SCALE", 0, 16), op.bits("OPB_SCALE", 0, 16)
+    if (_is_wide(op, "IFM") or _is_wide(op, "OFM")) and (scaled, factors) != ("both", (1, 1)):
+        raise NotModelled("a scale on the operands of a 32-bit sum is not modelled")
     if scaled == "both":
-        return a * op.bits("OPA_SCALE", 0, 16), b * op.bits("OPB_SCALE", 0, 16)
+        return a * factors[0], b * factors[1]
     # One operand has a full multiplier and shift, and the other has the fixed scale of a half.
-    shift = _U55_SUM_SHIFTS[size]
+    shift = _U55_SUM_SHIFTS[feature_maps.dtype(op, "IFM").itemsize]
     scale = scaling.from_register(op, "OPA_SCALE")._replace(folded_shift=shift)
     return (scale.apply(a), b << shift - 1) if scaled == "a" else (a << shift - 1, scale.apply(b))
 
@@ -91,24 +90,21 @@ def _scale_u55_summands(op: Operation, a: Array, b: Array) -> tuple[Array, Array
 def _on_u85(machine: Machine, op: Operation) -> Array:
     mode = choose(_U85_MODES, op.mode, "elementwise mode")
     scale = _output_scale(op, mode)
-    a = _u85_operand(machine, op, "IFM")
-    a_scale = scaling.from_register(op, "IFM_SCALE")
-    if mode == "LRELU":
-        negative = scaling.from_register(op, "IFM2_SCALE").apply(a)
-        return scale.apply(np.where(a < 0, negative, a_scale.apply(a)))
+    a = _u85_operand(machine, op, mode, "IFM")
     if mode in _UNARY:
-        return scale.apply(_UNARY[mode](a_scale.apply(a)))
-    b = _u85_operand(machine, op, "IFM2")
-    if mode not in ("MUL", "DIV"):
-        a, b = a_scale.apply(a), scaling.from_register(op, "IFM2_SCALE").apply(b)
+        return scale.apply(_UNARY[mode](a))
+    b = _u85_operand(machine, op, mode, "IFM2")
     return scale.apply(_combine(op, mode, a, b, scale.rounding))
 
 
-def _u85_operand(machine: Machine, op: Operation, name: str) -> Array:
+def _u85_operand(machine: Machine, op: Operation, mode: str, name: str) -> Array:
+    scale = scaling.from_register(op, f"{name}_SCALE")
+    if mode in ("MUL", "DIV") or _is_wide(op, name):
+        scale.require_unit(f"this operand of {mode}")
     if op[f"{name}_BROADCAST"] != _U85_SCALAR:
-        return _read_broadcast(machine, op, name)
+        return scale.apply(_read_broadcast(machine, op, name))
     scalar = np.full((1, 1, 1), op.signed("OP_SCALAR", 32)).astype(feature_maps.dtype(op, name))
-    return scalar.astype(np.int64) - feature_maps.zero_point(op, name)
+    return scale.apply(scalar.astype(np.int64) - feature_maps.zero_point(op, name))
 
 
 def _read_broadcast(machine: Machine, op: Operation, name: str) -> Array:
@@ -135,7 +131,15 @@ def _output_scale(op: Operation, mode: str) -> Scale:
         if op.npu.is_u85:
             raise NotModelled("per-channel scales are not modelled for elementwise operations")
         return Scale(1, 0, scale.rounding)
-    # The multiplier is too narrow for these results, which are only shifted.
-    if feature_maps.dtype(op, "IFM").itemsize >= 4 and (mode == "MUL" or not op.npu.is_u85):
-        return scale._replace(multiplier=1)
-    return scale
+    if mode in ("SHL", "SHR", "LSR", "DIV"):
+        scale.require_unit(f"the result of {mode}")
+    # These 32-bit results bypass the multiplier, and are only shifted.
+    if op.npu.is_u85:
+        shift_only = mode == "MUL" and _is_wide(op, "IFM")
+    else:
+        shift_only = _is_wide(op, "IFM") or _is_wide(op, "OFM")
+    return scale._replace(multiplier=1) if shift_only else scale
+
+
+def _is_wide(op: Operation, name: str) -> bool:
+    return feature_maps.dtype(op, name).itemsize > 2

@@ -45,6 +45,7 @@ def read(machine: Machine, op: Operation, name: str, shape: tuple[int, ...]) -> 
     else:
         values, region = np.empty(shape, np.int64), machine.region(number)
         for part, view in _pieces(op, name, shape):
+            machine.pending_reads.append((region, view))
             target = values[part]
             target[...] = region.read(view).reshape(target.shape)
     if offset := zero_point(op, name):
@@ -53,12 +54,21 @@ def read(machine: Machine, op: Operation, name: str, shape: tuple[int, ...]) -> 
 
 
 def write(machine: Machine, op: Operation, values: Array) -> None:
+    machine.last_result = values
     if _is_chained(op, "OFM"):
         machine.chain_buffers[op["OFM_REGION"]] = values.astype(dtype(op, "OFM"))
         return
     region = machine.region(op["OFM_REGION"])
     for part, view in _pieces(op, "OFM", values.shape):
         region.write(view, values[part].reshape(view.shape))
+        # The NPU writes one block while it reads the next, whereas we read everything first.
+        # The two agree only if no result lands on an input, other than the one that it replaces.
+        for source, earlier in machine.pending_reads:
+            if source is region and region.clash(view, earlier):
+                raise MemoryFault(
+                    f"overwrites its own input near address {view.offset} of {region.name}"
+                )
+    machine.pending_reads.clear()
 
 
 def _is_chained(op: Operation, name: str) -> bool:

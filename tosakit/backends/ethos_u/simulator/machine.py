@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tosa_ref.ir.dtypes import Array
 from tosakit.backends.ethos_u.simulator.errors import MemoryFault
-from tosakit.backends.ethos_u.simulator.memory import Region
+from tosakit.backends.ethos_u.simulator.memory import Region, View
 
 
 @dataclass
@@ -19,6 +19,9 @@ class Machine:
     """Results that a U85 passes to the next operations without storing them in memory."""
     accumulators: Array | None = None
     """The last operation's accumulators, from which a U85 can continue."""
+    last_result: Array | None = None
+    pending_reads: list[tuple[Region, View]] = field(default_factory=list)
+    """What the operation under way has read, or the whole chain of them on a U85."""
 
     def region(self, number: int) -> Region:
         if number not in self.regions:

@@ -33,6 +33,12 @@ class View(NamedTuple):
                 end += (size - 1) * stride
         return start, end
 
+    @property
+    def geometry(self) -> tuple[object, ...]:
+        """What is equal in two views of the same elements. Axes of size 1 do not count."""
+        axes = [axis for axis in zip(self.shape, self.strides) if axis[0] > 1]
+        return self.offset, self.dtype.itemsize, axes
+
 
 class Region:
     def __init__(self, name: str, data: Array, *, initialized: bool) -> None:
@@ -64,6 +70,13 @@ class Region:
             raise MemoryFault(f"writes address {view.offset} of {self.name}, which is read-only")
         target[...] = values
         flags[...] = unwritten
+
+    def clash(self, one: View, other: View) -> bool:
+        """Whether the views share bytes without being the same elements in the same order."""
+        (start, end), (other_start, other_end) = one.span, other.span
+        if end <= other_start or other_end <= start or one.geometry == other.geometry:
+            return False
+        return np.shares_memory(self.peek(one)[0], self.peek(other)[0])
 
     def forget(self) -> None:
         self._unwritten[:] = 1

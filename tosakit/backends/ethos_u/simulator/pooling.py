@@ -3,7 +3,7 @@
 import numpy as np
 
 from tosa_ref.ir.dtypes import Array
-from tosakit.backends.ethos_u.simulator import accumulators, windows
+from tosakit.backends.ethos_u.simulator import accumulators, scaling, windows
 from tosakit.backends.ethos_u.simulator.commands import Operation, choose
 from tosakit.backends.ethos_u.simulator.errors import NotModelled
 from tosakit.backends.ethos_u.simulator.machine import Machine
@@ -12,7 +12,7 @@ from tosakit.backends.ethos_u.simulator.windows import Kernel
 _U55_MODES = {0: "MAX", 1: "AVERAGE", 2: "REDUCE_SUM"}
 _U85_MODES = {**_U55_MODES, 3: "SUM", 4: "NONE", 5: "MIN", 6: "ARGMAX_X", 7: "ARGMAX_Y"}
 _TAPS = (2, 3)  # The axes of a window's rows and columns.
-_BEYOND_ANY_INPUT = 1 << 40
+_LEAST, _GREATEST = -(1 << 31), (1 << 31) - 1  # Padding that no maximum or minimum picks.
 _ARGMAX_INDEX_SHIFT = 16  # The accumulator holds the index above the value.
 
 
@@ -26,11 +26,15 @@ def pool(machine: Machine, op: Operation) -> None:
     depth = op.size("IFM_DEPTH" if mode == "REDUCE_SUM" else "OFM_DEPTH")
     values = windows.read_input(machine, op, kernel, depth)
 
+    divides = mode == "AVERAGE" and (op.npu.is_u85 or any(windows.padding(op)))
+    if divides or (mode == "MAX" and not op.npu.is_u85):
+        scaling.from_register(op, "OFM_SCALE").require_unit(f"this {mode} pooling")
+
     if mode == "MAX":
-        largest = windows.slide(op, kernel, values, -_BEYOND_ANY_INPUT).max(_TAPS)
+        largest = windows.slide(op, kernel, values, _LEAST).max(_TAPS)
         accumulators.finish(machine, op, largest, np.maximum)
     elif mode == "MIN":
-        least = windows.slide(op, kernel, values, _BEYOND_ANY_INPUT).min(_TAPS)
+        least = windows.slide(op, kernel, values, _GREATEST).min(_TAPS)
         accumulators.finish(machine, op, least, np.minimum)
     elif mode.startswith("ARGMAX"):
         accumulators.finish(machine, op, _argmax(op, kernel, values, mode), _cannot_continue)
@@ -39,7 +43,7 @@ def pool(machine: Machine, op: Operation) -> None:
             raise NotModelled("a sum over channels is modelled for one output channel only")
         sums = windows.slide(op, kernel, values.sum(2, keepdims=True)).sum(_TAPS)
         accumulators.finish(machine, op, sums)
-    elif mode == "AVERAGE" and (op.npu.is_u85 or any(windows.padding(op))):
+    elif divides:
         accumulators.finish(machine, op, _average(op, kernel, values), _cannot_continue)
     else:
         # Without padding a U55 only sums, and Vela puts the division in the output's scale.
@@ -58,7 +62,7 @@ def _argmax(op: Operation, kernel: Kernel, values: Array, mode: str) -> Array:
     if kernel.taps[0 if mode == "ARGMAX_X" else 1] != 1:
         raise NotModelled("an argmax is modelled for a kernel along its own axis only")
     height, width, depth = op.output_shape
-    rows = windows.slide(op, kernel, values, -_BEYOND_ANY_INPUT).reshape(height, width, -1, depth)
+    rows = windows.slide(op, kernel, values, _LEAST).reshape(height, width, -1, depth)
     packed: Array = rows.argmax(2) << _ARGMAX_INDEX_SHIFT | rows.max(2) & 0xFFFF
     return packed
 

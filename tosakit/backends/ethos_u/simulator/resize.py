@@ -7,7 +7,7 @@ from tosakit.backends.ethos_u.simulator import feature_maps, output, scaling
 from tosakit.backends.ethos_u.simulator.commands import Operation, choose
 from tosakit.backends.ethos_u.simulator.machine import Machine
 
-_MODES = {0: "BILINEAR", 1: "REPLICATE", 2: "NEAREST"}
+_MODES = {0: "BILINEAR", 2: "NEAREST"}
 _RESULT_SHIFT = 16  # Results reach the output's scale with this many extra low bits.
 
 
@@ -44,13 +44,11 @@ class _Axis:
         self.used = int(self.after.max()) + 1
 
     def sample(self, values: Array, mode: str) -> Array:
-        """Resizes the first axis. Only a nearest pixel is not multiplied by `parts`."""
+        """Resizes the first axis. A bilinear result is `parts` times too large, as in TOSA."""
         before: Array = values[self.before]
         after: Array = values[self.after]
         fraction = self.fraction[:, None, None]
         if mode == "BILINEAR":
             blend: Array = before * (self.parts - fraction) + after * fraction
             return blend
-        if mode == "NEAREST":
-            return np.where(2 * fraction >= self.parts, after, before)
-        return before * self.parts
+        return np.where(2 * fraction >= self.parts, after, before)

@@ -1,17 +1,16 @@
-"""Runs a command stream from its first operation to its last."""
+"""Gives a stream its memory and inputs, runs it, and collects its outputs."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from tosa_ref.ir.dtypes import Array
-from tosakit.backends.ethos_u.simulator import convolution, dma, elementwise, pooling, resize
-from tosakit.backends.ethos_u.simulator.commands import Operation, decode
-from tosakit.backends.ethos_u.simulator.errors import MemoryFault, NotModelled, SimulationError
+from tosakit.backends.ethos_u.simulator.errors import MemoryFault
 from tosakit.backends.ethos_u.simulator.machine import Machine
 from tosakit.backends.ethos_u.simulator.memory import Region, View
+from tosakit.backends.ethos_u.simulator.program import Program
 from tosakit.backends.ethos_u.stream import (
     ARENA_REGION,
     FAST_ARENA_REGION,
@@ -20,14 +19,8 @@ from tosakit.backends.ethos_u.stream import (
     Stream,
 )
 
-_UNITS: dict[str, Callable[[Machine, Operation], None]] = {
-    "CONV": convolution.convolve,
-    "DEPTHWISE": convolution.convolve_depthwise,
-    "POOL": pooling.pool,
-    "ELEMENTWISE": elementwise.compute,
-    "RESIZE": resize.resize,
-    "DMA_START": dma.transfer,
-}
+# A compile checks each stream on several inputs, and decoding costs more than a run.
+_decoded = lru_cache(maxsize=4)(Program)
 
 
 def simulate(stream: Stream, inputs: Sequence[Array]) -> list[Array]:
@@ -68,30 +61,6 @@ def execute(commands: bytes, regions: Mapping[int, Array]) -> None:
     program = _decoded(bytes(commands))
     given = {n: Region(f"region {n}", data, initialized=True) for n, data in regions.items()}
     program.run(program.machine(given))
-
-
-class _Program:
-    """A stream's decoded commands and weights, which all of its runs share."""
-
-    def __init__(self, commands: bytes) -> None:
-        self._npu, self._operations = decode(commands)
-        self._weights: dict[object, Array] = {}
-
-    def machine(self, regions: Mapping[int, Region]) -> Machine:
-        internal = Region.blank("the table RAM", self._npu.internal_bytes)
-        return Machine(regions, internal, self._weights)
-
-    def run(self, machine: Machine) -> None:
-        for op in self._operations:
-            try:
-                if op.name not in _UNITS:
-                    raise NotModelled("this operation is not modelled")
-                _UNITS[op.name](machine, op)
-            except SimulationError as error:
-                raise type(error)(f"{op.name} at {op.position:#x}: {error}") from None
-
-
-_decoded = lru_cache(maxsize=4)(_Program)
 
 
 def _view(slot: Slot) -> View:

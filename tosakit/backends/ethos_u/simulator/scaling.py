@@ -7,25 +7,18 @@ import numpy as np
 
 from tosa_ref.ir.dtypes import Array
 from tosakit.backends.ethos_u.simulator.commands import Operation, choose
+from tosakit.backends.ethos_u.simulator.errors import NotModelled
 
 
 class Rounding(Enum):
     DOUBLE = auto()
     """As if the result were rounded after 31 bits of the shift, and again after the rest."""
     HALF_UP = auto()
-    HALF_AWAY_FROM_ZERO = auto()
-    TOWARDS_ZERO = auto()
     DOWN = auto()
 
 
-_U55_ROUNDINGS = {0: Rounding.DOUBLE, 1: Rounding.TOWARDS_ZERO, 2: Rounding.HALF_UP}
-_U85_ROUNDINGS = {
-    0: Rounding.DOUBLE,
-    1: Rounding.HALF_UP,
-    3: Rounding.HALF_AWAY_FROM_ZERO,
-    4: Rounding.TOWARDS_ZERO,
-    5: Rounding.DOWN,
-}
+_U55_ROUNDINGS = {0: Rounding.DOUBLE, 2: Rounding.HALF_UP}
+_U85_ROUNDINGS = {0: Rounding.DOUBLE, 1: Rounding.HALF_UP, 5: Rounding.DOWN}
 
 
 class Scale(NamedTuple):
@@ -35,10 +28,22 @@ class Scale(NamedTuple):
     folded_shift: int = 0
     """A left shift of the input that is part of `shift`. It moves the first of two roundings."""
 
-    def apply(self, values: Array) -> Array:
+    @property
+    def is_unit(self) -> bool:
         multiplier, shift = self.multiplier, self.shift
-        if isinstance(shift, int) and isinstance(multiplier, int) and (multiplier, shift) == (1, 0):
+        return (
+            isinstance(multiplier, int) and isinstance(shift, int) and (multiplier, shift) == (1, 0)
+        )
+
+    def require_unit(self, of_what: str) -> None:
+        """For the places where Vela says that the hardware cannot scale."""
+        if not self.is_unit:
+            raise NotModelled(f"a scale on {of_what} is not modelled")
+
+    def apply(self, values: Array) -> Array:
+        if self.is_unit:
             return values
+        multiplier, shift = self.multiplier, self.shift
         largest = max(int(values.max()), -int(values.min())) * int(np.max(multiplier))
         if largest + (1 << int(np.max(shift))) >= 1 << 63:
             # The hardware's product is wider than 64 bits, so this case takes Python's integers.
@@ -56,10 +61,6 @@ class Scale(NamedTuple):
                 product -= (values < 0) * (2 * first_half)
         elif self.rounding is Rounding.HALF_UP:
             product += half
-        elif self.rounding is Rounding.HALF_AWAY_FROM_ZERO:
-            product += half - ((values < 0) & (shift > 0))
-        elif self.rounding is Rounding.TOWARDS_ZERO:
-            product += (values < 0) * ((1 << shift) - 1)
         product >>= shift
         return product
 
