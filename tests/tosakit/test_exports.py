@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -132,3 +133,31 @@ def test_calibration_dicts_may_lack_constants_and_carry_labels(positional):
         model, args, "TOSA-1.0+INT", example_kwargs=kwargs | {"use_cache": False}, calibration=data
     )
     assert program.accuracy.calls == len(data)
+
+
+def test_the_command_line_compiles_a_dynamic_export(dynamic, cli, tmp_path):
+    model, path = dynamic
+    data, example, out = tmp_path / "data.npz", tmp_path / "example.npz", tmp_path / "out"
+    np.savez(data, *pair(256))
+    np.savez(example, *pair(5))
+    shapes = ("--shape", "8x4,8x4", "--variant", "one=1x4,1x4", "--variant", f"five={example}")
+    cli("compile", path, "-t", "TOSA-1.0+INT", "-c", data, "-o", out, *shapes)
+    accuracy = tosakit.load(out).evaluate(model, [pair(8), pair(1), pair(5)])
+    assert len(accuracy.outputs) == 3
+    assert accuracy.sqnr > 30
+    cli("compile", path, "-o", out)
+    assert tosakit.load(out)(*pair(3)).shape == (6, 2)
+
+
+@pytest.mark.parametrize(
+    ("variant", "message"),
+    [
+        ("1x4,1x4", "takes NAME=SHAPES"),
+        ("a=1x4", "a shape for each of x, y, as in 3x4,3x4"),
+        ("a=1x4,4", "'y' has 2 dimensions"),
+        ("a=99999999x99999999,1x4", "elements"),
+        ("a=20x4,20x4", "at most 16"),
+    ],
+)
+def test_the_command_line_names_a_bad_variant(dynamic, cli, tmp_path, variant, message):
+    assert message in cli("compile", dynamic[1], "-o", tmp_path, "--variant", variant, status=1).err

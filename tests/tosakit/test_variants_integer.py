@@ -5,10 +5,9 @@ import torch
 from torch import nn
 
 import tosakit
-from tests.support import sqnr
+from tests.support import INT, Net, sqnr
 from tosa_ref.ir.operators import CONVOLUTIONS
 
-INT = "TOSA-1.0+INT"
 pytestmark = pytest.mark.filterwarnings("error::tosakit.AccuracyWarning")
 
 
@@ -154,3 +153,33 @@ def test_a_fold_that_only_one_shape_allows_stays_right():
     model, data = Positioned(8, 8), list(torch.randn(16, 8, 8))
     program = tosakit.compile(model, data[0], INT, variants={"one": data[0][:1]}, calibration=data)
     assert program.evaluate(model, [*torch.randn(8, 1, 8), *torch.randn(2, 8, 8)]).sqnr > 25
+
+
+@pytest.mark.parametrize("target", [INT, f"{INT}+variable"])
+@torch.no_grad()
+def test_state_that_is_held_in_integers_is_read_and_changed_in_float(target):
+    model, first, second = Decoder(), *steps(8, end=16)
+    program = tosakit.compile(model, first, target, calibration=steps(8) + steps(8))
+    program(*first), model(*first)
+    state = {name: value.clone() for name, value in program.state.items()}
+    assert sqnr(model.keys, state["keys"]) > 25
+    expected = program(*second)
+    assert torch.equal(expected, program.module(*second, *state.values())[0])
+    program.state = state
+    assert torch.equal(program(*second), expected)
+    program.state["values"].zero_(), model.values.zero_()
+    assert sqnr(model(*second), program(*second)) > 25 > sqnr(expected, program(*second))
+
+
+def test_state_keeps_bits_that_the_models_type_lacks(tmp_path):
+    total = torch.zeros(4, dtype=torch.bfloat16)
+    model = Net(lambda self, x: self.total.add_(x) * 2, total=total)
+    step = torch.full_like(total, 1 / 1024)
+    program = tosakit.compile(model, step, f"{INT}+int16", calibration=[step * 1024, step])
+    program(step * 1024)
+    for _ in range(32):
+        program(step)
+        # bfloat16 would round each of these steps away, in a call or in a save.
+        program.save(tmp_path)
+        program = tosakit.load(tmp_path)
+    assert program.state["total"].tolist() == [1 + 1 / 32] * 4

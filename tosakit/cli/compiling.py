@@ -17,7 +17,7 @@ import click
 import tosakit
 from tosakit.backends import Target
 from tosakit.cli import options
-from tosakit.cli.arrays import read_inputs, samples, to_tensor, write_file
+from tosakit.cli.arrays import write_file
 from tosakit.cli.inspecting import show_errors
 from tosakit.cli.options import PATH
 from tosakit.cli.terminal import say, table, working
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 @click.option("-o", "--output", type=PATH, required=True, help="The folder to save in.")
 @options.target
 @click.option("-c", "--calibration", multiple=True, metavar="FILE", help="Samples: .npz or .npy.")
+@click.option("--shape", metavar="SHAPES", help="Fix a dynamic export's inputs, as in 1x32,32.")
+@click.option("--variant", multiple=True, metavar="NAME=SHAPES", help="Compile for these too.")
 @click.option("--keep-on-host", multiple=True, metavar="NAME", help="Leave this in PyTorch.")
 @click.option("--precision", multiple=True, metavar="NAME=BITS", help="8, 16 or float for this.")
 @click.option(
@@ -52,6 +54,8 @@ def compile(
     output: Path,
     target: str,
     calibration: tuple[str, ...],
+    shape: str | None,
+    variant: tuple[str, ...],
     keep_on_host: tuple[str, ...],
     precision: tuple[str, ...],
     min_sqnr: str,
@@ -69,11 +73,13 @@ def compile(
     """Compile an exported model, and save the program.
 
     MODEL is a .pt2 file from torch.export.save. A NAME is a module's path, such as layer1.0, or an
-    operator, such as aten.sigmoid. -c, --keep-on-host and --precision may be repeated.
+    operator, such as aten.sigmoid. SHAPES has a shape for each input, or is an .npz file of
+    inputs. -c, --variant, --keep-on-host and --precision may be repeated.
 
     \b
     Examples:
       tosakit compile model.pt2 -o out
+      tosakit compile dynamic.pt2 -o out --shape 1x64 --variant long=1x256
       tosakit compile model.pt2 -t TOSA-1.0+INT -c data.npz -o out --html report.html
       tosakit compile model.pt2 -t ethos-u55-128 -c data.npz -o out --precision fc=16
     """
@@ -91,13 +97,23 @@ def compile(
     least_sqnr = _min_sqnr(min_sqnr)
     with working(f"Loading {model}"):
         exported = _load(model)
-        batches = _batches(exported, calibration) if calibration else None
+        from tosakit.cli.examples import Examples
+
+        examples = Examples(exported)
+        inputs = examples.saved if shape is None else examples.described(shape)
+        others = {name: examples.described(text) for name, text in _variants(variant).items()}
+        shapes = [inputs, *others.values()]
+        batches = examples.batches(calibration, shapes) if calibration else None
+        args, kwargs = (None, None) if shape is None else examples.call(inputs)
     # Calibration shows a progress bar of its own.
     with nullcontext() if batches else working(f"Compiling for {chosen}"):
         try:
             program = tosakit.compile(
                 exported,
+                args,
                 target=chosen,
+                example_kwargs=kwargs,
+                variants={name: examples.call(tensors) for name, tensors in others.items()},
                 calibration=batches,
                 keep_on_host=keep_on_host,
                 whole=whole,
@@ -116,12 +132,24 @@ def compile(
             ) from error
     if not no_errors and batches and chosen.has_integer and program.delegates:
         with working("Measuring each layer's error"):
-            program.error_report()
+            for member in (program, *program.variants.values()):
+                member.error_report()
     program.save(output)
     say(program)
     show_errors([asdict(layer) for layer in program.errors or ()])
     say(f"wrote {output}", stderr=True)
     _write_page(program, html)
+
+
+def _variants(arguments: Sequence[str]) -> dict[str, str]:
+    variants: dict[str, str] = {}
+    for name, equals, shapes in (argument.partition("=") for argument in arguments):
+        if not name or not equals:
+            raise ValueError(f"--variant takes NAME=SHAPES, as in long=1x256, not {name!r}")
+        if name in variants:
+            raise ValueError(f"variant {name!r} is given twice")
+        variants[name] = shapes
+    return variants
 
 
 def _precision(argument: str) -> tuple[str, int | str]:
@@ -193,22 +221,6 @@ def _load(path: Path) -> "ExportedProgram":
             ) from error
         finally:
             log.removeFilter(withhold)
-
-
-def _batches(exported: "ExportedProgram", arguments: Sequence[str]) -> list[Any]:
-    import torch
-    from torch.export.graph_signature import InputKind
-
-    slots = zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs)
-    leaves = {n.name: n.meta.get("val") for n, spec in slots if spec.kind is InputKind.USER_INPUT}
-    traced = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
-    arrays = read_inputs(arguments, list(traced))
-    batches = []
-    for sample in samples(arrays, [tuple(leaf.shape) for leaf in traced.values()]):
-        tensors = {name: to_tensor(name, a, traced[name].dtype) for name, a in zip(traced, sample)}
-        args, kwargs = exported.call_spec.in_spec.unflatten((leaves | tensors).values())
-        batches.append((args, kwargs) if kwargs else args)
-    return batches
 
 
 def _write_page(program: "tosakit.Program", path: Path | None) -> None:

@@ -31,21 +31,27 @@ def derived_calls(
         pieces = [*sources[number:], *sources[:number]]
         if not stateful and number % 2 == 0:
             pieces = [_without_padding(source, example)]
-        yield [_resized(parts, wanted) for wanted, *parts in zip(example, *pieces)]
+        yield [_like(wanted, parts) for wanted, *parts in zip(example, *pieces)]
 
 
-def _resized(parts: Tensors, wanted: torch.Tensor) -> torch.Tensor:
+def resized(parts: Tensors, shape: Sequence[int]) -> torch.Tensor:
+    """The first tensor, cut to a shape, or filled up from the others and then by repeating."""
     tensor, *following = parts
-    for axis, length in enumerate(wanted.shape):
-        if tensor.shape[axis] == length:
-            continue
-        if _counts_up(tensor, axis) and _counts_up(wanted, axis):
-            steps = torch.arange(length, dtype=tensor.dtype)
-            tensor = tensor.narrow(axis, 0, 1) + steps.view(-1, *[1] * (tensor.dim() - axis - 1))
-        else:
+    for axis, length in enumerate(shape):
+        if tensor.shape[axis] != length:
             tensor = torch.cat([tensor, *following[: length // tensor.shape[axis]]], axis)
             tensor = tensor.index_select(axis, torch.arange(length) % tensor.shape[axis])
-        following = []
+            following = []
+    return tensor
+
+
+def _like(wanted: torch.Tensor, parts: Tensors) -> torch.Tensor:
+    """As `resized`, except that positions go on counting."""
+    tensor = resized(parts, wanted.shape)
+    for axis, length in enumerate(wanted.shape):
+        grows = length > parts[0].shape[axis]
+        if grows and _counts_up(parts[0], axis) and _counts_up(wanted, axis):
+            return wanted - wanted.narrow(axis, 0, 1) + tensor.narrow(axis, 0, 1)
     return tensor
 
 

@@ -16,7 +16,7 @@ from tosakit.compiling.debugging import naming_variant
 from tosakit.compiling.measuring import KeptForMeasuring
 from tosakit.runtime.contents import Contents
 from tosakit.runtime.delegate import Delegate, add_delegate_call
-from tosakit.runtime.ports import Port, dtype_named
+from tosakit.runtime.integer_state import bare
 from tosakit.runtime.program import Program
 
 
@@ -63,17 +63,12 @@ def _with_integer_io(captured: Captured, part: Part) -> tuple[Signature, Delegat
     names = {spec.name for spec in specs}
     names.update(region.graph.output_names[: sum(node in region.outputs for node in results)])
 
-    def bare(port: Port) -> Port:
-        if port.name not in names or port.scale is None:
-            return port
-        if port.host_dtype.is_complex:
-            raise ValueError(
-                f"integer_io has no integers for {port.name!r}, which is complex: "
-                "have the model take or give torch.view_as_real of it"
-            )
-        return replace(port, host_dtype=dtype_named(port.dtype.name))
-
-    inputs, outputs = tuple(map(bare, delegate.inputs)), tuple(map(bare, delegate.outputs))
+    inputs, outputs = (
+        tuple(
+            bare(port) if port.name in names and port.scale is not None else port for port in kind
+        )
+        for kind in (delegate.inputs, delegate.outputs)
+    )
     dtypes = {port.name: bare(port).host_dtype for port in part.inputs}
     leaves = tuple(
         replace(spec, dtype=dtypes.get(spec.name, spec.dtype))

@@ -56,7 +56,7 @@ class Delegate:
 
 
 @lru_cache(maxsize=256)
-def _ports(text: str) -> Delegate:
+def ports_of(text: str) -> Delegate:
     return Delegate.from_json(b"", json.loads(text))
 
 
@@ -68,7 +68,7 @@ _variables_lock = threading.Lock()
 def _run(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
     if tosa not in _models:
         _models[tosa] = tosa_ref.load(tosa.numpy(), limits=_LIMITS, level="none")
-    model, delegate = _models[tosa], _ports(ports)
+    model, delegate = _models[tosa], ports_of(ports)
     inputs = {port.name: port.to_array(x) for port, x in zip(delegate.inputs, operands)}
     with _variables_lock if delegate.variables else nullcontext():
         for port, tensor in zip(delegate.variables, operands[len(delegate.inputs) :]):
@@ -81,7 +81,7 @@ def _run(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[t
 
 
 def _trace(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
-    results = (*_ports(ports).outputs, *_ports(ports).variables)
+    results = (*ports_of(ports).outputs, *ports_of(ports).variables)
     return [tosa.new_empty(port.host_shape, dtype=port.host_dtype) for port in results]
 
 

@@ -5,6 +5,7 @@ import os
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ from tosakit.inspection import report
 from tosakit.runtime import bundle, evaluation, storage
 from tosakit.runtime.accuracy import Accuracy, ErrorReport, Measurable
 from tosakit.runtime.contents import Contents
-from tosakit.runtime.delegate import call_delegate
+from tosakit.runtime.delegate import call_delegate, ports_of
+from tosakit.runtime.integer_state import integer_ports, with_integer_state
 from tosakit.runtime.memory import require_separate_writes, with_own_memory
 from tosakit.runtime.ports import Port
 from tosakit.runtime.state import State
@@ -54,7 +56,7 @@ class Program:
             for name, variant in contents.variants.items()
         }
         """The same model at other shapes, by name. Each is a program that shares this state."""
-        self._state = State(self.signature.state)
+        self._state = State(self.signature.state, integer_ports(contents))
         for variant in self.variants.values():
             variant._state = self._state
 
@@ -87,36 +89,38 @@ class Program:
         program, inputs = self._dispatch(args, kwargs)
         return program._run(inputs)
 
+    @cached_property
+    def _running_module(self) -> fx.GraphModule:
+        return with_integer_state(self.contents, self._state.ports)
+
     def _run(self, inputs: list[torch.Tensor]) -> Any:
         signature = self.signature
         with self._state.lock():
-            state = self._state.checked(self.state)
+            state = self._state.operands()
             require_separate_writes(signature, inputs, state)
             # forward() is called directly, since a GraphModule prints a traceback when it fails.
-            results = self.module.forward(*inputs, *state.values())
+            results = self._running_module.forward(*inputs, *state.values())
             results = with_own_memory(results, [*inputs, *state.values(), *self._constants])
             count = signature.out_spec.num_leaves
             for index, value in zip(signature.written_inputs, results[count + len(state) :]):
                 inputs[index].copy_(value)
             # The state changes last, so that a call that fails leaves it as it was.
-            self._state.values = {
-                name: new.contiguous() for name, new in zip(state, results[count:])
-            }
+            self._state.update(results[count : count + len(state)])
         return signature.out_spec.unflatten(results[:count])
 
     @torch.no_grad()
     def delegate_inputs(self, *args: Any, **kwargs: Any) -> list[dict[str, Array]]:
         """The arrays that each TOSA file gets in a call, to feed another runtime. State is kept."""
         program, inputs = self._dispatch(args, kwargs)
-        interpreter = fx.Interpreter(program.module, garbage_collect_values=False)
-        interpreter.run(*inputs, *self._state.checked(self.state).values())
-        calls = program.module.graph.find_nodes(op="call_function", target=call_delegate)
+        module = program._running_module
+        interpreter = fx.Interpreter(module, garbage_collect_values=False)
+        interpreter.run(*inputs, *self._state.operands().values())
         return [
             {
                 port.name: port.to_array(interpreter.env[operand]).copy()
-                for port, operand in zip(delegate.inputs, node.args[2])
+                for port, operand in zip(ports_of(node.args[1]).inputs, node.args[2])
             }
-            for delegate, node in zip(program.delegates, calls)
+            for node in module.graph.find_nodes(op="call_function", target=call_delegate)
         ]
 
     def evaluate(
@@ -145,7 +149,8 @@ class Program:
     def _packed(self) -> bundle.Bundle:
         variant_errors = {name: variant.errors for name, variant in self.variants.items()}
         state = self._state.checked(self.state)
-        packed = storage.pack(self.contents, state, self.errors, variant_errors)
+        integers = self._state.finer_than_shown()
+        packed = storage.pack(self.contents, state, self.errors, variant_errors, integers)
         entries = [packed.manifest, *packed.manifest.get("variants", {}).values()]
         for program, entry in zip((self, *self.variants.values()), entries):
             if program.accuracy:
@@ -201,9 +206,9 @@ def load(folder: str | os.PathLike[str]) -> Program:
     """Load what `Program.save` wrote. It needs none of the model's code, and unpickles nothing."""
     saved = bundle.read(Path(folder))
     with bundle.reading(Path(folder)):
-        contents, state = storage.unpack(saved)
+        contents, state, integers = storage.unpack(saved)
         program = Program(contents)
-        program.state = state
+        program._state.assign(state, integers)
         for shape, part in zip(
             (program, *program.variants.values()), (saved, *saved.variants.values())
         ):

@@ -23,6 +23,7 @@ def pack(
     state: Mapping[str, torch.Tensor],
     errors: ErrorReport | None,
     variant_errors: Mapping[str, ErrorReport | None] = {},
+    integers: Mapping[str, torch.Tensor] = {},
 ) -> Bundle:
     encoder, backend = Encoder(), program.target.backend
     files: dict[str, bytes] = {}
@@ -31,6 +32,7 @@ def pack(
         "npu": {"name": str(backend), **backend.options()} if str(backend) else None,
         "state": [
             {"name": name, "first": encoder.value(first), "now": encoder.value(state[name])}
+            | ({"integers": encoder.value(integers[name])} if name in integers else {})
             for name, first in program.signature.state.items()
         ],
         **_pack_shape(program, errors, "", encoder, files),
@@ -98,11 +100,14 @@ def _pack_delegate(
     return entry
 
 
-def unpack(saved: Bundle) -> tuple[Contents, dict[str, torch.Tensor]]:
-    """The contents and the state that `pack` was given."""
+def unpack(saved: Bundle) -> tuple[Contents, dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    """The contents, the state and the integers that `pack` was given."""
     decoder, entries = Decoder(saved.files.get(TENSORS, b""), ()), saved.manifest["state"]
-    first, now = ({e["name"]: decoder.value(e[when]) for e in entries} for when in ("first", "now"))
-    return _unpack_contents(saved, first), now
+    first, now, integers = (
+        {entry["name"]: decoder.value(entry[key]) for entry in entries if key in entry}
+        for key in ("first", "now", "integers")
+    )
+    return _unpack_contents(saved, first), now, integers
 
 
 def unpack_errors(saved: Bundle) -> ErrorReport | None:
