@@ -1,12 +1,12 @@
 """Building nodes, with constants folded on the way."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
-from tosa_ref import Array, DType, Node, TosaError, const, evaluate, make
-from tosa_ref.ir.operators import ELEMENTWISE, MOVEMENT, REDUCTIONS, Op
+from tosa_ref import Array, DType, Graph, Node, TosaError, const, evaluate, make
+from tosa_ref.ir.operators import CONTROL_FLOW, ELEMENTWISE, MOVEMENT, REDUCTIONS, Op
 
 _FOLDABLE = (
     ELEMENTWISE
@@ -73,6 +73,18 @@ def rebuilt(node: Node, inputs: tuple[Node, ...], **changes: Any) -> Node:
     new = make(node.op, *inputs, **{**node.attrs, **changes})
     new.origins = node.origins
     return new
+
+
+def in_subgraphs(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
+    """The graph with each of its own branches and loops transformed."""
+    if not any(node.op in CONTROL_FLOW for node in graph.nodes):
+        return graph
+
+    def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
+        graphs = {k: transform(v) for k, v in node.attrs.items() if isinstance(v, Graph)}
+        return rebuilt(node, inputs, **graphs)
+
+    return graph.mapped(visit)
 
 
 def reshape(x: Node, shape: tuple[int, ...]) -> Node:

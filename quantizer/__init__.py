@@ -1,6 +1,7 @@
 """From float IR to integer IR: calibration, the choice of scales, and integer forms."""
 
 from quantizer.calibration.statistics import Statistics
+from quantizer.forms import control  # noqa: F401  (registers its forms)
 from quantizer.grids import Grid
 from quantizer.planning.plan import Plan
 from quantizer.policy import AdderShifts, Policy

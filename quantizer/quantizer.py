@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from lowering.bounds import Interval
-from lowering.registry import Unsupported
+from lowering.build import in_subgraphs
 from quantizer.calibration.ranges import Ranges
 from quantizer.calibration.statistics import Calibrator, Statistics
+from quantizer.calibration.subgraphs import NestedCalibrator
 from quantizer.forms import arithmetic, movement, normalization, ordering, products  # noqa: F401
 from quantizer.forms.builder import FORMS, Builder, touches_float
 from quantizer.forms.fixed_point import Fixed
@@ -17,7 +19,6 @@ from quantizer.precision import Precision, precision_of
 from quantizer.rewrites import quantizable
 from quantizer.weights.rounding import IntegerWeights
 from tosa_ref import Graph, Node, Op, originating
-from tosa_ref.ir.text import all_graphs
 
 # The range that a rehearsal gives every tensor. Any would do, since only the operators matter.
 _REHEARSAL_RANGE = (-1.0, 1.0)
@@ -58,7 +59,9 @@ class Quantizer:
         state: Mapping[int, int] = {},
     ) -> None:
         self.policy, self._precision = policy, precision
-        self.graph = quantizable(graph, policy, lambda node: precision_of(node, precision))
+        self._inner: dict[Graph, Quantizer] = {}
+        graph = quantizable(graph, policy, lambda node: precision_of(node, precision))
+        self.graph = in_subgraphs(graph, partial(self._adopt, _loop_bodies(graph)))
         """The float graph whose nodes the statistics and plans speak of."""
         self.shared = SharedGrids()
         """What every plan must keep to, if the model has other shapes."""
@@ -68,8 +71,16 @@ class Quantizer:
             if self.graph.inputs[source].dtype.is_float
         }
 
+    def _adopt(self, loop_bodies: set[Graph], graph: Graph) -> Graph:
+        """Give a subgraph a quantizer of its own. What a loop carries is state to its body."""
+        ends = enumerate(zip(graph.inputs, graph.outputs)) if graph in loop_bodies else ()
+        carried = {index: index for index, (before, after) in ends if before is not after}
+        inner = Quantizer(graph, self.policy, self._precision, carried)
+        self._inner[inner.graph] = inner
+        return inner.graph
+
     def calibrator(self) -> Calibrator:
-        return Calibrator(self.graph)
+        return (NestedCalibrator if self._inner else Calibrator)(self.graph)
 
     def plan(self, statistics: Statistics, choices: Mapping[Node, Precision] = {}) -> Plan:
         """Choose every grid. `choices` sets the precision of some nodes, in place of the user's."""
@@ -83,9 +94,6 @@ class Quantizer:
         self, statistics: Statistics, choices: Mapping[Node, Precision], rehearsal: bool
     ) -> Plan:
         graph = self.graph
-        for inner in all_graphs(graph)[1:]:
-            if any(node.dtype.is_float for node in inner.nodes):
-                raise Unsupported("floats inside control flow are not quantized")
         precision = {n: choices.get(n) or precision_of(n, self._precision) for n in graph.nodes}
         floats = {
             node
@@ -96,7 +104,15 @@ class Quantizer:
             or (node.op == Op.CAST and node.dtype.is_int)
         }
         ranges = Ranges(graph, statistics, _REHEARSAL_RANGE if rehearsal else None)
-        return Plan(graph, self.policy, ranges, precision, floats, self._state, self.shared)
+        plan = Plan(graph, self.policy, ranges, precision, floats, self._state, self.shared)
+        for subgraph, inner in self._inner.items():
+            own = statistics.subgraphs.get(subgraph, Statistics())
+            plan.subgraphs[subgraph] = inner._plan(own, {}, rehearsal)
+        return plan
+
+
+def _loop_bodies(graph: Graph) -> set[Graph]:
+    return {node.attrs["body_graph"] for node in graph.nodes if node.op == Op.WHILE_LOOP}
 
 
 def build(plan: Plan, rehearsal: bool = False) -> Quantized:

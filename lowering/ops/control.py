@@ -42,7 +42,7 @@ def _subgraph(
         raise Unsupported("TOSA has no empty tensors")
     if reason := excess(graph.nodes, body.importer.bounds, call().target):
         raise Unsupported(reason)
-    return optimize(graph)
+    return graph
 
 
 def _control_flow(op: str, first: list[Value], fixed: list[Any], **graphs: Graph) -> list[Value]:
@@ -70,7 +70,8 @@ def while_loop(test: Subgraph, body: Subgraph, carried: list[Any], fixed: list[A
     if not all(isinstance(v, Value) for v in carried):
         raise Unsupported("it carries a Python number")
     step = _subgraph(body, carried, fixed, is_loop_body=True)
-    for before, after in zip(step.inputs, step.outputs):
+    simplest = optimize(step)
+    for before, after in zip(simplest.inputs, simplest.outputs):
         if before.dtype.is_int and not _is_counter(before, after):
             raise Unsupported("it carries an integer that is not a counter, and may outgrow int32")
     graphs = {"cond_graph": _subgraph(test, carried, fixed), "body_graph": step}

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lowering.build import rebuilt
+from lowering.build import in_subgraphs, rebuilt
 from lowering.composites import EXPANSIONS, KEPT_UNTIL_LEGALIZATION, Composite, expands
 from lowering.value import Value
 from tosa_ref import DType, Graph, Node, Op, ordered, originating
@@ -29,6 +29,7 @@ def _expands_early(node: Node) -> bool:
 
 def expand_early(graph: Graph, choose: Callable[[Node], Node] = expand) -> Graph:
     """The graph without composites other than those that are kept until legalization."""
+    graph = in_subgraphs(graph, lambda inner: expand_early(inner, choose))
     if not any(map(_expands_early, graph.nodes)):
         return graph
     done: dict[Node, Node] = {}

@@ -162,6 +162,7 @@ class Statistics:
 
     summaries: dict[Node, Summary] = field(default_factory=dict)
     patches: dict[Any, PatchStatistics] = field(default_factory=dict)
+    subgraphs: dict[Graph, "Statistics"] = field(default_factory=dict)
 
 
 class Calibrator:
@@ -203,6 +204,9 @@ class Calibrator:
     def allow(self, position: int, value: Array) -> None:
         """Note a value of an integer input that the program must take, without running on it."""
         self._observe(self._graph.inputs[position], value)
+
+    def finish(self) -> None:
+        """Called after the last batch. Only a graph with control flow has anything left to do."""
 
     def _observe(self, node: Node, value: Array) -> None:
         if (summary := self.statistics.summaries.get(node)) is not None:

@@ -21,7 +21,7 @@ from quantizer.forms.fixed_point import (
 from quantizer.grids import Grid, Scale
 from quantizer.planning.plan import Plan
 from quantizer.weights.rounding import IntegerWeights
-from tosa_ref import DType, Node, const, make, objection, originating
+from tosa_ref import DType, Graph, Node, const, make, objection, originating
 from tosa_ref.ir.operators import MOVEMENT, Op
 
 Form: TypeAlias = Callable[["Builder", Node], "Fixed | Node"]
@@ -46,7 +46,11 @@ def form(*ops: str) -> Callable[[SomeForm], SomeForm]:
 
 
 def touches_float(node: Node) -> bool:
-    return any(value.dtype.is_float for value in (node, *node.inputs))
+    inner = [v for v in node.attrs.values() if isinstance(v, Graph)]
+    values = (node, *node.inputs)
+    return any(value.dtype.is_float for value in values) or any(
+        touches_float(step) for graph in inner for step in graph.nodes
+    )
 
 
 class Builder:

@@ -55,6 +55,8 @@ class Plan(ForwardAnalysis):
         """The grid that an operator requests for an operand, by (operator, operand)."""
         self.output_grids: dict[Node, Grid | None] = {}
         """The grid of each float output."""
+        self.subgraphs: dict[Graph, Plan] = {}
+        """The plan of each branch and loop, which the quantizer adds."""
         self._conv_grids: dict[tuple[Node, Precision], Grid] = {}
 
         bits = state_bits(self.target)

@@ -36,7 +36,7 @@ def layer_errors(quantized: Quantized, sample: Iterable[Sequence[Array]]) -> lis
         # Each layer again in float, from what the integer graph really gave it.
         local: dict[Node, Array] = {}
         for node in source.nodes:
-            if not node.inputs or not node.dtype.is_float or node.results is not None:
+            if node.op == Op.RESULT or not node.inputs or not node.dtype.is_float:
                 local[node] = node.array if node.op == Op.CONST else exact.get(node, np.empty(0))
             elif node.op in KERNELS:
                 local[node] = KERNELS[node.op](local[node.inputs[0]], **node.attrs)

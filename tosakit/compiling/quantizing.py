@@ -42,6 +42,7 @@ def calibrate(job: Compilation) -> None:
         for member, own in zip(job.family, calibrators):
             for part, calibrator in zip(member.parts, own):
                 _allow_example(member, part, calibrator)
+                calibrator.finish()
 
 
 def _calibrator(job: Compilation, part: Part) -> Calibrator:

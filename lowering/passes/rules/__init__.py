@@ -1,5 +1,6 @@
 """The rewrite rules, and the two orders in which they run."""
 
+from lowering.build import in_subgraphs
 from lowering.passes.expansions import expand_early
 from lowering.passes.rewrite import RuleSet, rewrite
 from lowering.passes.rules import algebra, folding, layout, movement
@@ -11,7 +12,7 @@ _ALL = RuleSet(_EXACT, movement.sinking, folding.rules)
 
 def optimize(graph: Graph) -> Graph:
     """Simplify float IR, before quantization and legalization."""
-    graph = rewrite(expand_early(graph), _ALL)
+    graph = rewrite(in_subgraphs(expand_early(graph), optimize), _ALL)
     while (moved := layout.relayout(graph)) is not None:
         moved = rewrite(moved, _ALL)
         if layout.cost(moved) >= layout.cost(graph):
@@ -22,4 +23,4 @@ def optimize(graph: Graph) -> Graph:
 
 def tidy(graph: Graph, target: Target) -> Graph:
     """Simplify a graph that is legal for the target, and keep it so."""
-    return rewrite(graph, _EXACT, target)
+    return rewrite(in_subgraphs(graph, lambda inner: tidy(inner, target)), _EXACT, target)
