@@ -56,11 +56,6 @@ def _bitwise_and(node: Node, *operands: Interval) -> Interval:
     return (0, min(tops)) if tops else _bitwise(node, *operands)
 
 
-def _logical_right_shift(_: Node, x: Interval, count: Interval) -> Interval:
-    unsigned = x[1] if x[0] >= 0 else 2**32 - 1
-    return 0, unsigned // 2 ** min(max(count[0], 0), 31)
-
-
 def _quotient(node: Node, a: Interval, b: Interval) -> Interval:
     if b[0] < 1:
         return _symmetric(magnitude(a))
@@ -90,7 +85,6 @@ _FROM_OPERANDS: dict[str, Callable[..., Interval]] = {
     Op.LOGICAL_LEFT_SHIFT: lambda _, a, b: _product(
         a, (1, 2 ** min(max(b[1], 0), _WIDEST_INTEGER_BITS))
     ),
-    Op.LOGICAL_RIGHT_SHIFT: _logical_right_shift,
     Op.MAXIMUM: lambda _, a, b: (max(a[0], b[0]), max(a[1], b[1])),
     Op.MINIMUM: lambda _, a, b: (min(a[0], b[0]), min(a[1], b[1])),
     Op.NEGATE: lambda _, x: (-x[1], -x[0]),

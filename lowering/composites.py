@@ -30,6 +30,8 @@ class Composite(OperatorName):
     """A chain of pointwise operators on one tensor, which the quantizer makes into one TABLE."""
     ANGLE = auto()
     """An integer times frequencies, plus offsets, less whole turns. The quantizer makes it."""
+    FMOD = auto()
+    """The remainder that has the sign of the dividend."""
     ORDER = auto()
     """The positions of the first `count` elements of each row of a matrix, once it is sorted."""
 
@@ -52,6 +54,7 @@ KEPT_UNTIL_LEGALIZATION: frozenset[str] = frozenset(
         Composite.PIN,
         Composite.FUNCTION,
         Composite.ANGLE,
+        Composite.FMOD,
         Composite.ORDER,
     }
 )
@@ -108,6 +111,7 @@ def _order(x: Node, *, count: int, descending: bool) -> TensorType:
     return TensorType(DType.INT32, (x.shape[0], count))
 
 
+define(Composite.FMOD, lambda a, b: inference.binary(a, b))
 define(Composite.ORDER, _order)
 define(Composite.FLOAT_ONLY, lambda x: _float_type(x))
 

@@ -71,8 +71,8 @@ def _one_at_a_time(keys: Keys, count: int, lowest: int) -> Value:
         if len(keys) == 2:
             best = select(keys[0].eq(best), keys[1], lowest).reduce(Op.REDUCE_MAX, [1])
         picked.append(best)
-        is_best = keys[-1].eq(best)
-        keys = tuple(select(is_best, filler, key) for filler, key in zip(removed, keys))
+        stays = keys[0] < best if len(keys) == 1 else ~keys[1].eq(best)
+        keys = tuple(select(stays, key, filler) for filler, key in zip(removed, keys))
     return concat(picked, 1)
 
 

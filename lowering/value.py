@@ -17,6 +17,7 @@ from tosa_ref import Array, DType, Node, const
 from tosa_ref.ir.operators import MOVEMENT, Op
 
 _MAX_CONCAT_OPERANDS = 64  # The longest list of tensors at level 8K.
+_LARGEST_FP8E4M3 = 448.0
 _DIVISOR_RANGE = 2.0**64  # The square root of fp32's range.
 
 
@@ -65,7 +66,15 @@ class Value:
 
     def cast(self, dtype: DType) -> Value:
         """TOSA's cast: float to integer rounds to nearest, where PyTorch truncates."""
-        return Value(build.cast(self.node, dtype))
+        x = self
+        if dtype is DType.FP8E4M3 and x.dtype is not dtype:
+            # PyTorch saturates in this type, where TOSA alone would give NaN.
+            x = x.cast(DType.FP32).clamp(-_LARGEST_FP8E4M3, _LARGEST_FP8E4M3)
+        return Value(build.cast(x.node, dtype))
+
+    def computable(self) -> Value:
+        """In fp32, if this is an 8-bit float. TOSA moves those, but sums them only in fp16."""
+        return self.wide() if self.dtype.bits == 8 else self
 
     def wide(self) -> Value:
         """In fp32, if this is a narrower float."""

@@ -167,7 +167,7 @@ class Importer:
                 self._require_no_wraparound(pytree.tree_leaves(args), torch_type)
             common = ir_type(torch_type)
             args, kwargs = fx.node.map_aggregate(
-                (args, kwargs), lambda v: v.cast(common) if isinstance(v, Value) else v
+                (args, kwargs), lambda v: v.cast(common).computable() if isinstance(v, Value) else v
             )
         try:
             _signature(lowering.function).bind(*args, **kwargs)
@@ -212,7 +212,7 @@ class Importer:
         result = result.cast(ir_type(expected.dtype))
         if expected.dtype in NARROW_INTEGERS:
             info, bounds = torch.iinfo(expected.dtype), self._proven_bounds[result.node]
-            return wrapped(result, bounds, (info.min, info.max), self.target)
+            return wrapped(result, bounds, (info.min, info.max))
         return result
 
     def _require_no_wraparound(self, values: Sequence[Any], dtype: torch.dtype) -> None:

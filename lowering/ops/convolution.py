@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from lowering.build import own_scales, quantized_const
+from lowering.ops.linear import computable
 from lowering.registry import Unsupported, lowers
 from lowering.value import Value, concat, operator, zeros
 from tosa_ref.ir.operators import Op
@@ -104,6 +105,7 @@ def _convolved(
         return _convolved(x.unsqueeze(2), weight.unsqueeze(2), bias, *geometry, groups).without([2])
     if not x.dtype.is_float:
         raise Unsupported("TOSA has no convolution of integers wider than 16 bits")
+    x, weight, bias = computable(x, weight, bias)
     bias = zeros(weight.shape[0], x.dtype) if bias is None else bias
     y = _channels_last(x.move(1, -1), weight.move(1, -1), bias, strides, pads, dilations, groups)
     return y.move(-1, 1)
@@ -154,6 +156,7 @@ def _transposed2d(
         y = _transposed2d(x.unsqueeze(2), weight.unsqueeze(2), bias, [1, *strides], [(0, 0), *ends])
         return y.without([2])
     out_pad = np.maximum(ends, 1 - np.array(weight.shape[2:])[:, None])
+    x, weight, bias = computable(x, weight, bias)
     bias = zeros(weight.shape[1], x.dtype) if bias is None else bias
     operands = x.move(1, -1), weight.permute(1, 2, 3, 0), bias
     y = operator(Op.TRANSPOSE_CONV2D, *operands, out_pad=out_pad.reshape(-1), stride=strides)

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from lowering.composites import Composite, expands
 from lowering.ops.arithmetic import floor, round_half_to_even, trunc
 from lowering.ops.exact import is_power_of_two, last_bit_matters, quotient, residual
 from lowering.registry import call, lowers
@@ -22,6 +23,11 @@ def _as_wide_values(a: Operand, b: Operand) -> list[Value]:
 def _is_small_constant(b: Value) -> bool:
     """Whether a remainder plus this divisor surely fits in int32."""
     return b.array is not None and bool(abs(b.array).max() < 1 << 30)
+
+
+def _is_number(b: Value) -> bool:
+    """Whether a divisor is one constant, which makes a quantized remainder one table."""
+    return b.array is not None and b.size == 1
 
 
 def _has_opposite_sign(remainder: Value, b: Value) -> Value:
@@ -55,14 +61,19 @@ def floor_divide(a: Operand, b: Operand) -> Value:
     return corrected(precise, whole)
 
 
+@expands(Composite.FMOD)
+def _rough_remainder(a: Value, b: Value) -> Value:
+    return a - trunc(a / b) * b
+
+
 @lowers(aten.fmod, prims.fmod, promote=True)
 def fmod(a: Operand, b: Operand) -> Value:
     a, b = _as_wide_values(a, b)
     if a.dtype.is_int:
         return a - operator(Op.INTDIV, a, b) * b
-    simple = a - trunc(a / b) * b
     if is_power_of_two(b):
-        return simple
+        return _rough_remainder(a, b)
+    simple = _rough_remainder(a, b) if _is_number(b) else operator(Composite.FMOD, a, b)
     size, modulus = abs(a), abs(b)
     # Subtracting a multiple twice is exact for quotients up to 2**45. A larger one gives NaN.
     rest = residual(size, floor(quotient(size, modulus)), modulus)
@@ -82,7 +93,8 @@ def remainder(a: Operand, b: Operand) -> Value:
         simple = a - floor(a / b) * b
         if is_power_of_two(b):
             return simple
-        return corrected(select(_has_opposite_sign(rest, b), rest + b, rest), simple)
+        precise = select(_has_opposite_sign(rest, b), rest + b, rest)
+        return corrected(precise, simple) if _is_number(b) else precise
     if call().bounds[a.node][0] >= 0 and call().bounds[b.node][0] >= 0:
         return rest
     return (

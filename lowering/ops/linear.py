@@ -16,9 +16,15 @@ from tosa_ref.ir.operators import Op
 aten = torch.ops.aten
 
 
+def computable(x: Value, weight: Value, bias: Value | None) -> tuple[Value, Value, Value | None]:
+    """A layer's operands, with 8-bit floats widened."""
+    return x.computable(), weight.computable(), None if bias is None else bias.computable()
+
+
 @lowers(aten.linear.default)
 def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     """A 1x1 convolution, because unlike MATMUL that has a bias and per-channel scales."""
+    x, weight, bias = computable(x, weight, bias)
     if weight.rank != 2 or weight.array is None or not x.dtype.is_float:
         y = _product(x, weight.permute(1, 0) if weight.rank == 2 else weight)
         return y if bias is None else y + bias.wide()
@@ -45,6 +51,7 @@ def matmul(a: Value, b: Value) -> Value:
 
 def _product(a: Value, b: Value) -> Value:
     """The matrix product. For floats the result stays in fp32, the accumulator's type."""
+    a, b = a.computable(), b.computable()
     if a.rank == 1:
         y = _product(a.unsqueeze(0), b)
         return y.without([-1 if b.rank == 1 else -2])
@@ -80,10 +87,9 @@ def scaled_mm(
     out_dtype: object = None,
     use_fast_accum: bool = False,
 ) -> Value:
-    """In fp32, because TOSA would sum the products of 8-bit floats in fp16."""
     if result_scale is not None or a_scale.size * b_scale.size > 1:
         raise Unsupported("it has scales other than one for each operand")
-    y = _product(a.wide(), b.wide()) * (a_scale * b_scale).reshape()
+    y = _product(a, b) * (a_scale * b_scale).reshape()
     return as_result(y if bias is None else y + bias.wide())
 
 

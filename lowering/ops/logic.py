@@ -11,14 +11,13 @@ from lowering.bounds import magnitude
 from lowering.frontend.tensors import NARROW_INTEGERS
 from lowering.ops.arithmetic import trunc
 from lowering.registry import Unsupported, call, lowers
-from lowering.value import Operand, Value, constant, elementwise, like, select
+from lowering.value import Operand, Value, constant, elementwise, like, maximum, select
 from lowering.wrapping import wrapped
 from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _LARGEST_SHIFT = 31
-_LARGEST_FP8E4M3 = 448.0
 
 
 def _register_comparison(name: str, compare: Callable[[Value, Value], Value]) -> None:
@@ -87,31 +86,33 @@ for _name in ("and", "or", "xor"):
     _register_logical_and_bitwise(_name)
 
 
-def _shift_count(count: Operand, largest: int) -> tuple[Value, Value | None]:
-    """The count, and where it is from 0 to `largest` unless that is provably everywhere."""
-    count = _shifted_operand(count)
+def _is_within(count: Value, largest: int) -> bool:
     low, high = call().bounds[count.node]
-    return count, None if low >= 0 and high <= largest else (count >= 0) & (count <= largest)
+    return low >= 0 and high <= largest
 
 
 @lowers(aten.bitwise_left_shift, aten.__lshift__)
 def shift_left(x: Operand, count: Operand) -> Value:
     """A count that is negative, or at least the width of the type, gives zero."""
+    x, count = as_result(x), _shifted_operand(count)
     bits = torch.iinfo(call().node.meta["val"].dtype).bits
-    count, valid = _shift_count(count, min(bits - 1, _LARGEST_SHIFT))
-    if valid is None:
-        return elementwise(Op.LOGICAL_LEFT_SHIFT, as_result(x), count)
+    if _is_within(count, min(bits - 1, _LARGEST_SHIFT)):
+        return elementwise(Op.LOGICAL_LEFT_SHIFT, x, count)
     if bits > 32:
         raise Unsupported(f"its shift of int64 is not provably from 0 to {_LARGEST_SHIFT}")
-    shifted = elementwise(Op.LOGICAL_LEFT_SHIFT, as_result(x), count.clamp(0, bits - 1))
-    return select(valid, shifted, 0)
+    # Not every device has booleans, so this tells by arithmetic where the count is valid.
+    count = count.clamp(-1, bits)
+    valid = count.clamp(0, bits - 1)
+    return elementwise(Op.LOGICAL_LEFT_SHIFT, x * (1 - abs(count - valid)), valid)
 
 
 @lowers(aten.bitwise_right_shift, aten.__rshift__)
 def shift_right(x: Operand, count: Operand) -> Value:
     """A count that is negative, or at least the width of the type, leaves only the sign."""
-    count, valid = _shift_count(count, _LARGEST_SHIFT)
-    count = count if valid is None else select(valid, count, _LARGEST_SHIFT)
+    count = _shifted_operand(count)
+    if not _is_within(count, _LARGEST_SHIFT):
+        count = count.clamp(-1, _LARGEST_SHIFT)
+        count = maximum(count, count * -_LARGEST_SHIFT)
     return elementwise(Op.ARITHMETIC_RIGHT_SHIFT, _shifted_operand(x), count)
 
 
@@ -121,16 +122,13 @@ def _shifted_operand(x: Operand) -> Value:
     if dtype not in NARROW_INTEGERS:
         return x
     info = torch.iinfo(dtype)
-    return wrapped(x, call().bounds[x.node], (info.min, info.max), call().target)
+    return wrapped(x, call().bounds[x.node], (info.min, info.max))
 
 
 def converted(x: Operand, dtype: DType) -> Value:
     """A tensor or number in another type, as PyTorch converts it."""
     if isinstance(x, Value):
-        if dtype is DType.FP8E4M3 and x.dtype is not dtype:
-            # PyTorch saturates, where TOSA's cast gives NaN.
-            x = x.cast(DType.FP32).clamp(-_LARGEST_FP8E4M3, _LARGEST_FP8E4M3)
-        return (trunc(x.wide() if x.dtype.bits == 8 else x) if dtype.is_int else x).cast(dtype)
+        return (trunc(x.computable()) if dtype.is_int else x).cast(dtype)
     if dtype.is_int and math.isfinite(x):
         x = int(x)
     return like(x, constant(0, dtype))

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from lowering.build import cast, rebuilt
+from lowering.build import cast, rebuilt, scalar_value
 from lowering.composites import EXPANSIONS
 from lowering.passes.expansions import expand
 from lowering.passes.integers import is_computed_in_float
 from lowering.registry import Unsupported
-from lowering.value import Value, select
+from lowering.value import Value, elementwise, select
 from tosa_ref import DType, Graph, Node, Target, objection, ordered, originating, supports
 from tosa_ref.ir.operators import INDEXING, Op
 
@@ -78,8 +78,36 @@ def _in_another_type(node: Node, target: Target) -> Node | None:
     return cast(rebuilt(node, inputs, **attrs), node.dtype)
 
 
+def _low_bits_by_shifts(node: Node, target: Target) -> Node | None:
+    """An AND with a mask of the lowest bits, which is how a narrow integer wraps around."""
+    if node.op != Op.BITWISE_AND or node.dtype is not DType.INT32:
+        return None
+    x, mask = Value(node.inputs[0]), int(scalar_value(node.inputs[1]) or 0)
+    if mask <= 0 or mask & (mask + 1):
+        return None
+    bits = mask.bit_length()
+    if supports(target, Op.ARITHMETIC_RIGHT_SHIFT, DType.INT32):
+        high_bits = elementwise(Op.ARITHMETIC_RIGHT_SHIFT, x, bits)
+        return (x - elementwise(Op.LOGICAL_LEFT_SHIFT, high_bits, bits)).node
+    at_the_top = elementwise(Op.LOGICAL_LEFT_SHIFT, x, 32 - bits)
+    return elementwise(Op.LOGICAL_RIGHT_SHIFT, at_the_top, 32 - bits).node
+
+
+def _arithmetic_by_logical_shift(node: Node, target: Target) -> Node | None:
+    """A negative number has its bits inverted before the shift, and again after it."""
+    if node.op != Op.ARITHMETIC_RIGHT_SHIFT or target.has_integer or node.attrs["round"]:
+        return None
+    x, count = map(Value, node.inputs)
+    is_negative = elementwise(Op.LOGICAL_RIGHT_SHIFT, x, x.dtype.bits - 1)
+    sign = 1 - is_negative * 2
+    shifted = elementwise(Op.LOGICAL_RIGHT_SHIFT, (x + is_negative) * sign, count)
+    return (shifted * sign - is_negative).node
+
+
 _REPLACEMENTS: tuple[Callable[[Node, Target], Node | None], ...] = (
     _composite,
     _indirect_cast,
     _in_another_type,
+    _low_bits_by_shifts,
+    _arithmetic_by_logical_shift,
 )

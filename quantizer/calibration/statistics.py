@@ -46,6 +46,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
         np.float32
     ),
     Composite.MEAN: lambda x, axes: _tensor(x).mean(axes, keepdim=True).numpy(),
+    Composite.FMOD: np.fmod,
     Composite.NORM: _norm,
     Composite.ORDER: lambda x, count, descending: (
         _tensor(x).argsort(stable=True, descending=descending)[:, :count].int().numpy()

@@ -89,6 +89,16 @@ def compare(builder: Builder, node: Node) -> Node:
     return make(node.op, x.node, y.node)
 
 
+@form(Composite.FMOD)
+def remainder(builder: Builder, node: Node) -> Fixed:
+    """On one scale, the integers' own remainder is exact, however large the quotient."""
+    a, b = builder.aligned(node.inputs)
+    is_zero = make(Op.EQUAL, b.node, int32_scalar(0, b.node))
+    divisor = make(Op.ADD, b.node, cast(is_zero, DType.INT32))
+    multiple = make(Op.MUL, make(Op.INTDIV, a.node, divisor), divisor)
+    return b.with_node(make(Op.SUB, a.node, multiple))
+
+
 @form(Op.ABS)
 def absolute(builder: Builder, node: Node) -> Fixed:
     x = as_int32(builder.full_precision(node.inputs[0]))

@@ -34,3 +34,12 @@ def test_scaled_product():
 def test_the_reason_names_the_missing_extension():
     program = tosakit.compile(module_of(lambda x: x.to(torch.float8_e5m2)), (torch.randn(3),))
     assert "needs +fp8e5m2" in program.fallbacks[0].reason
+
+
+def test_products_are_summed_in_fp32_and_rounded_once():
+    dtype, convolve = torch.float8_e4m3fn, torch.nn.functional.conv1d
+    x, weight = (torch.randint(-12, 13, (2, 4, 4)).to(dtype) for _ in range(2))
+    model = module_of(lambda x, weight: (x @ weight, convolve(x, weight), x * weight))
+    program = tosakit.compile(model, (x, weight), f"{FP}+fp8e4m3", whole=True)
+    for actual, expected in zip(program(x, weight), model(x.float(), weight.float())):
+        assert torch.equal(actual.float(), expected.to(dtype).float())

@@ -8,7 +8,7 @@ from torch import randn, tensor
 import tosakit
 from lowering.bounds import Bounds
 from lowering.value import Value, operator
-from tests.support import FP, INT, MI, check_float, module_of
+from tests.support import FP, INT, MI, U55, check_float, module_of
 from tosa_ref import DType, Node
 
 TARGETS = [FP, MI, f"{FP}+INT"]
@@ -143,3 +143,12 @@ def test_a_cast_wraps_beyond_the_range_of_its_example():
 
 def test_floats_cast_to_bytes():
     check_float(lambda x: x.byte().int(), tensor([-3.5, 0.9, 255.9, 256, 1000.2]))
+
+
+@pytest.mark.parametrize("target", [FP, U55])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16])
+def test_shifts_without_booleans_or_bitwise_operators(dtype, target):
+    count = torch.arange(-2, 34).reshape(4, 9).to(dtype)
+    check_float(
+        lambda a, n: (a << n, a >> n, a >> 2, a & 15), spanning(dtype), count, target=target
+    )

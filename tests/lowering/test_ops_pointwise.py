@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import randn, special, tensor
 
 import tosakit
-from tests.support import FP, MI, check_float, counts, module_of, operators
+from tests.support import FP, MI, check_float, check_integer, counts, module_of, operators
 
 INF, NAN = math.inf, math.nan
 EDGES = tensor([0.0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 3, -3, 2.5, INF, -INF, NAN])
@@ -154,3 +154,10 @@ def test_polygamma(order):
         [torch.logspace(-2, 3, 200), torch.arange(-9, 0) + 0.2, torch.arange(-9, 0) + 0.9]
     )
     check_float(lambda x: x.polygamma(order), x, atol=0)
+
+
+@pytest.mark.parametrize("function", [torch.fmod, torch.remainder])
+def test_quantized_remainder_of_two_tensors(function):
+    # The grids of their ports hold these whole numbers exactly.
+    a, b = torch.randint(-50, 51, (200,)) * 2.0 + 1, torch.randint(1, 5, (200,)) * 2.0
+    check_integer(function, a, b, calibration=[(a.flip(0), b)] * 16, decibels=35)

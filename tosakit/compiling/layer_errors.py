@@ -39,7 +39,7 @@ def layer_errors(quantized: Quantized, sample: Iterable[Sequence[Array]]) -> lis
             if node.op == Op.RESULT or not node.inputs or not node.dtype.is_float:
                 local[node] = node.array if node.op == Op.CONST else exact.get(node, np.empty(0))
             elif node.op in KERNELS:
-                local[node] = KERNELS[node.op](local[node.inputs[0]], **node.attrs)
+                local[node] = KERNELS[node.op](*map(local.get, node.inputs), **node.attrs)
             else:
                 local[node] = evaluate(node, *(local[operand] for operand in node.inputs))
             if node in layers:
