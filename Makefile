@@ -3,7 +3,7 @@ BIN := .venv/bin
 VELA_4 := .venv-vela4/bin/vela
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-system lint conformance opinfo fuzz bench package-check
+.PHONY: demo test test-system lint conformance npu-conformance opinfo fuzz bench package-check
 
 demo: .venv/.runtime
 	$(BIN)/tosakit demo
@@ -23,6 +23,9 @@ lint: .venv/.dev
 
 conformance: .venv/.dev
 	$(BIN)/python -m tests.tosa_ref.conformance $(SUITE)
+
+npu-conformance: .venv/.dev
+	$(BIN)/python -m tests.simulator.conformance $(SUITE) $(NPUS)
 
 opinfo: .venv/.dev
 	$(BIN)/python -m tests.opinfo_sweep $(or $(ARGS),--samples 5 --seeds 0 1 2)

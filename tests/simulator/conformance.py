@@ -1,7 +1,7 @@
 """Checks the simulator against Arm: `python -m tests.simulator.conformance SUITE [NPU ...]`.
 
 Vela compiles each valid integer case of a TOSA conformance suite, and the simulator must give the
-expected outputs. A difference passes only if a known fault of Vela's predicts it exactly.
+expected outputs. A difference passes only if allowing for a known fault of Vela's removes it.
 """
 
 import sys
@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 
 import tosa_ref
-from tests.simulator.forked_vela import Refused, compile_stream
+from tests.simulator.plain_vela import compile_stream
 from tests.tosa_ref.building import graph_of
 from tests.tosa_ref.conformance import Case, cases
 from tosakit.backends.ethos_u.simulator import MemoryFault, SimulationError, execute, simulate
+from tosakit.backends.ethos_u.vela import VelaFailure
 
 NPUS = ("u55-128", "u65-512", "u85-256")
 EXACT, REFUSED, UNEXPLAINED = "exact", "refused by Vela", "UNEXPLAINED"
@@ -32,7 +33,7 @@ def integer_cases(suite: Path) -> list[Case]:
 def verdict(case: Case, npu: str) -> str:
     try:
         stream = compile_stream(case.tosa, npu)
-    except Refused:
+    except VelaFailure:
         return REFUSED
     inputs, expected = list(case.inputs.values()), list(case.expected.values())
     try:
@@ -41,6 +42,8 @@ def verdict(case: Case, npu: str) -> str:
         writes_weights = isinstance(error, MemoryFault) and "read-only" in str(error)
         if writes_weights and _equal(_with_writable_weights(stream, inputs), expected):
             return "Vela writes to the weights"
+        if "core 1 has 0 bytes of scales" in str(error) and verdict(case, "u65-256") == EXACT:
+            return "Vela gives the second core no scales"
         return f"{UNEXPLAINED}: {case.name}: {error}"
     if _equal(outputs, expected):
         return EXACT

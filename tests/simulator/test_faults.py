@@ -9,8 +9,8 @@ import pytest
 from ethosu import mlw_codec
 
 import tosa_ref
-from tests.simulator.forked_vela import compile_stream
 from tests.simulator.layers import I32, Layers
+from tests.simulator.plain_vela import compile_stream
 from tests.tosa_ref.building import countdown, graph_of, tensor
 from tosakit.backends.ethos_u.simulator import (
     MemoryFault,
@@ -58,7 +58,7 @@ def with_registers(stream, operation="CONV", **values):
         ({"IFM_REGION": 5}, MemoryFault, "region 5, which was not given"),
         ({"OFM_REGION": 0, "OFM_BASE0": 0, "OFM_HEIGHT_M1": 0}, MemoryFault, "read-only"),
         ({"OFM_HEIGHT_M1": 2}, MemoryFault, "output 0 reads .* which nothing wrote"),
-        ({"SCALE0_LENGTH": 16}, MemoryFault, "too few biases"),
+        ({"SCALE0_LENGTH": 16}, MemoryFault, "16 bytes of scales, and needs 40"),
         ({"WEIGHT0_LENGTH": 32}, SimulationError, "weight stream does not hold"),
         ({"IFM_UPSCALE": 3}, NotModelled, "upscale mode 3"),
         ({"ACTIVATION": 3}, NotModelled, "tanh|activation function 3"),

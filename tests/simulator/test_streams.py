@@ -5,8 +5,8 @@ import pytest
 
 import tosa_ref
 from tests.simulator import conformance
-from tests.simulator.forked_vela import compile_stream
 from tests.simulator.layers import I8, I16, I32, Layers
+from tests.simulator.plain_vela import compile_stream
 from tests.tosa_ref.building import SHARED, countdown, graph_of, tensor
 from tosakit.backends.ethos_u import NAMES
 from tosakit.backends.ethos_u.simulator import commands, execute, simulate
@@ -109,6 +109,12 @@ def test_memory_modes_and_buffered_weights(npu, mode, weights_region):
     layers = Layers(0)
     stream = check(layers, widening_network(layers), npu, f"--memory-mode={mode}")
     assert weights_region in settings(stream, "WEIGHT_REGION")
+
+
+def test_a_row_too_long_to_multiply_at_once():
+    layers = Layers(0)
+    y = layers.conv(layers.input(1, 3, 3000, 64), 4, (3, 3), (1, 1), (1, 1), "normal")
+    check(layers, y, "u55-128")
 
 
 def test_chained_operations():

@@ -69,8 +69,9 @@ def _channel_scales(machine: Machine, op: Operation) -> tuple[Array, Scale]:
     lists = 1 if op.npu.is_u85 else op.npu.weight_streams
     for index in range(min(lists, depth)):
         part = records[index::lists]
-        if part.size > op.bits(f"SCALE{index}_LENGTH", 0, 20):
-            raise MemoryFault(f"has too few biases and scales for its {depth} channels")
+        length = op.bits(f"SCALE{index}_LENGTH", 0, 20)
+        if length < part.size:
+            raise MemoryFault(f"core {index} has {length} bytes of scales, and needs {part.size}")
         view = View.flat(op[f"SCALE{index}_BASE"], part.size)
         part[...] = machine.region(op["SCALE_REGION"]).read(view).reshape(part.shape)
 

@@ -3,20 +3,24 @@
 The sums are taken in float64 for its speed. That is exact, since they stay below 2**53.
 """
 
+from itertools import product
+
 import numpy as np
 
+from tosa_ref.ir.dtypes import Array
 from tosakit.backends.ethos_u.simulator import accumulators, feature_maps, weights, windows
 from tosakit.backends.ethos_u.simulator.commands import Operation
 from tosakit.backends.ethos_u.simulator.errors import NotModelled
 from tosakit.backends.ethos_u.simulator.machine import Machine
 from tosakit.backends.ethos_u.simulator.windows import Kernel
 
+_PIECE_ELEMENTS = 1 << 20
+
 
 def convolve(machine: Machine, op: Operation) -> None:
     kernel, depth = Kernel.of(op), op.size("IFM_DEPTH")
-    height, width, channels = op.output_shape
+    height, _, channels = op.output_shape
     values = windows.read_input(machine, op, kernel, depth).astype(np.float64)
-    patches = windows.slide(op, kernel, values).reshape(height * width, -1)
     weights_are_ifm2 = op.npu.is_u85 and op.mode & 1
     if weights_are_ifm2:
         if kernel.taps != (1, 1) or height != 1:
@@ -24,8 +28,21 @@ def convolve(machine: Machine, op: Operation) -> None:
         filters = feature_maps.read(machine, op, "IFM2", (1, channels, depth))
     else:
         filters = weights.read(machine, op, kernel)
-    sums = patches @ filters.astype(np.float64).reshape(channels, -1).T
-    accumulators.finish(machine, op, sums.astype(np.int64).reshape(op.output_shape))
+    matrix = filters.astype(np.float64).reshape(channels, -1).T
+    accumulators.finish(machine, op, _multiply(windows.slide(op, kernel, values), matrix))
+
+
+def _multiply(patches: Array, matrix: Array) -> Array:
+    """Works in pieces, because a copy of all the windows is many times the size of the input."""
+    (height, width), (terms, channels) = patches.shape[:2], matrix.shape
+    columns = max(_PIECE_ELEMENTS // terms, 1)
+    rows = max(columns // width, 1)
+    sums = np.empty((height, width, channels), np.int64)
+    for y, x in product(range(0, height, rows), range(0, width, columns)):
+        piece = patches[y : y + rows, x : x + columns]
+        products = piece.reshape(-1, terms) @ matrix
+        sums[y : y + rows, x : x + columns] = products.reshape(*piece.shape[:2], channels)
+    return sums
 
 
 def convolve_depthwise(machine: Machine, op: Operation) -> None:
