@@ -18,8 +18,9 @@ Keys: TypeAlias = tuple[Value, ...]
 LONGEST_ROW = 1 << 16
 # Up to this many, the greatest are picked one at a time.
 _MOST_PICKED = 8
-# In rows this short, comparing every pair is no more work than a sorting network.
-_LONGEST_ROW_BY_PAIRS = 128
+# In rows this short, comparing every pair is no more work than a sorting network. It takes
+# more memory, though, so the pairs of all the rows together are limited too.
+_LONGEST_ROW_BY_PAIRS, _MOST_PAIRS = 128, 1 << 20
 
 
 @expands(Composite.ORDER)
@@ -45,7 +46,8 @@ def greatest(keys: Keys, count: int, lowest: int) -> Value:
     """The last key of each row's greatest elements, greatest first. `lowest` is below them all."""
     if count <= _MOST_PICKED:
         return _one_at_a_time(keys, count, lowest)
-    if keys[0].shape[1] <= _LONGEST_ROW_BY_PAIRS:
+    length = keys[0].shape[1]
+    if length <= _LONGEST_ROW_BY_PAIRS and keys[0].size * length <= _MOST_PAIRS:
         return _by_pairs(keys, count)
     return _by_network(keys, count, lowest)
 

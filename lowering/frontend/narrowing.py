@@ -18,7 +18,7 @@ aten = torch.ops.aten
 # call is checked against the widest range over which its delegate is provably exact.
 _ASSUMED_MAGNITUDE = 1 << 20
 _ASSUMED_MASK_MAGNITUDE = 1 << 4  # Leaves room to sum them in fp32.
-_INDEX_ARGUMENTS = frozenset({"index", "indices", "target", "offsets", "sorter", "lengths"})
+_INDEX_ARGUMENTS = frozenset({"index", "indices", "target", "offsets", "sorter"})
 _COPYING_OPERATORS = frozenset(
     {aten.cat, aten.stack, aten.clone, aten.repeat, aten.flip, aten.roll, aten.pad}
     | {aten.constant_pad_nd, aten._to_copy, aten._unsafe_view}

@@ -146,22 +146,7 @@ def _interpolated(ascending: Value, places: Value, how: str) -> Value:
     return corrected(select(weight < 0.5, simple, above - gap * (1 - weight)), simple)
 
 
-def _quantile(x: Value, q: Operand, dim: int | None, how: str, ignore_nan: bool) -> Value:
-    rows = _rows(x, dim)
-    length, q = rows.shape[1], like(q, rows).reshape(1, -1)
-    if q.array is not None and not ((q.array >= 0) & (q.array <= 1)).all():
-        raise Unsupported("a quantile is not from 0 to 1")
-    ascending, numbers = _at(rows, _positions(rows, length)), _count_of_numbers(rows)
-    places = q * (length - 1)
-    if ignore_nan:
-        places_among_nan = q * (numbers - 1).clamp(0)
-    else:
-        places_among_nan = select(numbers < length, length - 1, places)
-    y = corrected(*(_interpolated(ascending, at, how) for at in (places_among_nan, places)))
-    return y.permute(1, 0).reshape(*call().shape)
-
-
-@lowers(aten.quantile.default, aten.quantile.scalar)
+@lowers(aten.quantile, aten.nanquantile)
 def quantile(
     x: Value,
     q: Operand,
@@ -170,19 +155,20 @@ def quantile(
     *,
     interpolation: str = "linear",
 ) -> Value:
-    return _quantile(x, q, dim, interpolation, ignore_nan=False)
-
-
-@lowers(aten.nanquantile.default, aten.nanquantile.scalar)
-def nanquantile(
-    x: Value,
-    q: Operand,
-    dim: int | None = None,
-    keepdim: bool = False,
-    *,
-    interpolation: str = "linear",
-) -> Value:
-    return _quantile(x, q, dim, interpolation, ignore_nan=True)
+    rows = _rows(x, dim)
+    length, q = rows.shape[1], like(q, rows).reshape(1, -1)
+    if q.array is not None and not ((q.array >= 0) & (q.array <= 1)).all():
+        raise Unsupported("a quantile is not from 0 to 1")
+    ascending, numbers = _at(rows, _positions(rows, length)), _count_of_numbers(rows)
+    places = q * (length - 1)
+    if call().node.target in (aten.nanquantile.default, aten.nanquantile.scalar):
+        places_among_nan = q * (numbers - 1).clamp(0)
+    else:
+        places_among_nan = select(numbers < length, length - 1, places)
+    y = corrected(
+        *(_interpolated(ascending, at, interpolation) for at in (places_among_nan, places))
+    )
+    return y.permute(1, 0).reshape(*call().shape)
 
 
 @lowers(aten.mode.default)
