@@ -138,12 +138,15 @@ def _inherit_origins(old: Node, parts: list[Node], replacement: Node) -> None:
 
     Data movement inherits from data movement, and arithmetic from arithmetic.
     """
+    if not any(part.inputs for part in parts):
+        return
     kept = {replacement, *(operand for part in parts for operand in part.inputs)}
-    replaced, frontier = [old], [old]
+    replaced, frontier = {old: None}, [old]
     # A pattern is a tree over the operands that its replacement keeps, and constants.
     while frontier and not kept.intersection(v for node in frontier for v in node.inputs):
-        frontier = [v for node in frontier for v in node.inputs if v.inputs and v not in kept]
-        replaced += frontier
+        operands = dict.fromkeys(v for node in frontier for v in node.inputs)
+        frontier = [v for v in operands if v.inputs and v not in kept and v not in replaced]
+        replaced |= dict.fromkeys(frontier)
     for moves in (True, False):
         origins = _union(node for node in reversed(replaced) if (node.op in MOVEMENT) == moves)
         for part in parts:

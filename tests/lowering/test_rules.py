@@ -267,3 +267,12 @@ def test_random_graphs_keep_results_and_gain_no_movement(seed):
     before, after = simplified(function, (2, 3, 4, 2))
     assert layout.cost(after) <= layout.cost(before)
     assert layout.cost(optimize(after)) == layout.cost(after)
+
+
+def test_a_slice_that_folds_to_a_constant_ends_a_deep_residual_network():
+    def function(x):
+        for _ in range(60):
+            x = x + x.tanh()
+        return torch.cat([x, torch.ones(4)])[4:] + x
+
+    check_float(function, torch.randn(4))
