@@ -7,6 +7,8 @@ tensors are matched by what they stand for in the PyTorch model, never by positi
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
+import numpy as np
+
 from lowering.bounds import Interval, hull
 from lowering.composites import Composite
 from quantizer.calibration.patches import PatchStatistics, window_key
@@ -109,6 +111,26 @@ def _roles(
 def _alike(node: Node, summary: Summary, other_node: Node, other: Summary) -> bool:
     same_channels = not summary.by_channel or node.shape[-1] == other_node.shape[-1]
     return summary.records_like(other) and same_channels
+
+
+def share_float_weights(graphs: Iterable[Graph]) -> None:
+    """Make equal weights one array. Each graph has folded its own copy of them."""
+    first: dict[Hashable, Node] = {}
+    for graph in graphs:
+        for node, names in identities(graph).items():
+            if node.op in CONVOLUTIONS and (weight := node.inputs[1]).op == Op.CONST:
+                other = next((first[name] for name in names if name in first), weight)
+                if other is not weight and _equal_constants(weight, other):
+                    weight.attrs = other.attrs
+                first |= dict.fromkeys(names, other)
+
+
+def _equal_constants(a: Node, b: Node) -> bool:
+    return (
+        a.op == b.op == Op.CONST
+        and a.attrs.keys() == b.attrs.keys()
+        and all(v is b.attrs[k] or np.array_equal(v, b.attrs[k]) for k, v in a.attrs.items())
+    )
 
 
 def state_grids(

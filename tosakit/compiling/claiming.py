@@ -46,6 +46,7 @@ def capture(job: Compilation) -> None:
     for member in job.family if job.variants else ():
         member.captured = with_state(member.captured, state)
         member.traces = [other.captured.graph for other in job.family]
+        member.weight_copies = job.weight_copies
     align_names(job.traces)
 
 

@@ -86,6 +86,8 @@ class Compilation:
     """Calls from the calibration data, if there was any."""
     widened: list[Widening] = field(default_factory=list)
     """The layers that were given more bits than their default, to reach `min_sqnr`."""
+    weight_copies: dict[int, Array] = field(default_factory=dict)
+    """The model's tensors that the program keeps for its error report. Variants share them."""
     program: Program = field(init=False)
 
     @property

@@ -47,7 +47,9 @@ def link(job: Compilation) -> None:
     variants = {name: program.contents for name, program in programs.items()}
     contents = Contents(job.target, signature, module, delegates, fallbacks(job), builds, variants)
     job.program = Program(
-        contents, KeptForMeasuring(job.parts) if job.quantizes else None, programs
+        contents,
+        KeptForMeasuring(job.parts, job.weight_copies) if job.quantizes else None,
+        programs,
     )
 
 

@@ -53,9 +53,8 @@ def _work(graph: Graph) -> float:
 class KeptForMeasuring:
     """Each region's float and integer graphs, and the few batches to compare them on."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[Part], copies: dict[int, Array]) -> None:
         self._regions = [(part.quantized, part.samples) for part in parts if part.samples]
-        copies: dict[int, Array] = {}
         for quantized, _ in self._regions:
             _copy_weights(quantized.source, copies)
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import fx
 
-from quantizer.sharing import Pool, state_grids
+from quantizer.sharing import Pool, share_float_weights, state_grids
 from tosa_ref import Node
 from tosakit.compiling.compilation import Compilation, Part
 
@@ -17,6 +17,7 @@ def sharing_statistics(job: Compilation) -> Iterator[None]:
         yield
         return
     parts = [(part, _state_nodes(member, part)) for member in job.family for part in member.parts]
+    share_float_weights(part.graph for part, _ in parts)
     pool = Pool()
     for part, _ in parts:
         pool.join(part.graph, part.statistics, {node: host.name for node, host in _ports(part)})
