@@ -14,6 +14,7 @@ from lowering.ops.linear import matmul
 from lowering.passes.expansions import expand, expand_early
 from lowering.registry import Unsupported
 from lowering.value import Value, constant
+from quantizer.unit_vectors import with_unit_vectors_as_norms
 from tosa_ref import Array, DType, Graph, Node, Op
 from tosa_ref.ir.dtypes import NARROW_FLOATS
 
@@ -26,7 +27,8 @@ def simplify_for_integers(graph: Graph, stays_float: Callable[[Node], bool]) -> 
     """The graph with every float in fp32, and with composites in forms that quantize well."""
     if any(node.dtype in NARROW_FLOATS for node in graph.nodes):
         graph = _in_fp32(graph)
-    return expand_early(graph, lambda n: expand(n) if stays_float(n) else expand(n, _FORMS))
+    graph = expand_early(graph, lambda n: expand(n) if stays_float(n) else expand(n, _FORMS))
+    return with_unit_vectors_as_norms(graph, stays_float)
 
 
 def _in_fp32(graph: Graph) -> Graph:

@@ -12,6 +12,7 @@ from partitioner.selection import Selector
 from quantizer import Precision
 from tosakit import pipeline
 from tosakit.backends import Backend, Target
+from tosakit.compiling.calibration_checks import check_calibration, warn_of_unseen_inputs
 from tosakit.compiling.compilation import Compilation, Options
 from tosakit.compiling.debugging import naming_variant
 from tosakit.compiling.judging import MinSqnr, check_min_sqnr, judge
@@ -88,8 +89,12 @@ def compile(
     for name, call in calls.items():
         with naming_variant(name):
             job.variants[name] = compilation(*call)
+    pipeline.run(job, through="calibrate")
+    if min_sqnr is not None:
+        check_calibration(job)
     program = pipeline.run(job).program
-    if job.quantizes:
+    if job.quantizes and min_sqnr is not None:
+        warn_of_unseen_inputs(job)
         judge(program, min_sqnr)
         for name, variant in program.variants.items():
             judge(variant, min_sqnr, f"variant {name!r}: ")

@@ -1,18 +1,22 @@
 """Masks: huge values that only mean "leave this out", and must never set a scale."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from lowering.bounds import Interval, magnitude
-from lowering.build import scalar_value, unbroadcast
+from lowering.build import behind, scalar_value, split_constant
 from lowering.composites import Composite
+from quantizer.calibration.finite_masks import (
+    MASK_MARGIN,
+    MASK_THRESHOLD,
+    FiniteMask,
+    constants_in_result,
+)
 from tosa_ref import Graph, Node
 from tosa_ref.ir.operators import MOVEMENT, Op
 
-# A value counts as a mask from this magnitude up, or from the second on the way into a softmax.
-_MASK_THRESHOLD, _SOFTMAX_MASK_THRESHOLD = 1e30, 5e3
-# A logit this far below the others has a probability that rounds to zero.
-_SOFTMAX_MARGIN = 32
+# On the way into a softmax, a value counts as a mask from this magnitude up.
+_SOFTMAX_MASK_THRESHOLD = 5e3
 # The operators that can pass a mask from an operand to their result.
 _MASK_CARRIERS = MOVEMENT | {
     Op.ADD,
@@ -25,10 +29,12 @@ _MASK_CARRIERS = MOVEMENT | {
     Op.CLAMP,
     Op.MAXIMUM,
 }
-DEFAULT_INTERVAL = (-_MASK_THRESHOLD, _MASK_THRESHOLD)
+# Their results hold masks only where all their operands do, which calibration shows.
+_LEAVE_MASKS_OUT = (Op.REDUCE_MAX, Op.REDUCE_MIN, Op.MAX_POOL2D, Op.MINIMUM)
+DEFAULT_INTERVAL = (-MASK_THRESHOLD, MASK_THRESHOLD)
 
 
-def unmasked_intervals(graph: Graph) -> dict[Node, Interval]:
+def unmasked_intervals(graph: Graph, finite: Iterable[FiniteMask] = ()) -> dict[Node, Interval]:
     """For each tensor, the open interval outside which a value is a mask.
 
     On the way into a softmax, models also mask with -1e4 or -1e9.
@@ -36,7 +42,7 @@ def unmasked_intervals(graph: Graph) -> dict[Node, Interval]:
     unmasked: dict[Node, Interval] = defaultdict(lambda: DEFAULT_INTERVAL)
     for node in reversed(graph.nodes):
         low, high = (
-            (-_SOFTMAX_MASK_THRESHOLD, _MASK_THRESHOLD)
+            (-_SOFTMAX_MASK_THRESHOLD, MASK_THRESHOLD)
             if node.op == Composite.SOFTMAX
             else unmasked[node]
         )
@@ -46,7 +52,37 @@ def unmasked_intervals(graph: Graph) -> dict[Node, Interval]:
             if operand.op in _MASK_CARRIERS or operand.op in (Op.CONST, Op.INPUT):
                 subtracted = node.op == Op.SUB and position == 1
                 unmasked[operand] = (-high, -low) if subtracted else (low, high)
+    for mask in finite:
+        for node in mask.values:
+            (low, high), (least, greatest) = unmasked[node], mask.unmasked(node)
+            unmasked[node] = max(low, least), min(high, greatest)
     return unmasked
+
+
+def attention_mask_inputs(
+    graph: Graph, observed_range: Callable[[Node], Interval | None]
+) -> set[Node]:
+    """The inputs that are added to a softmax's logits. They may hold masks that were never seen."""
+    found, unmasked = set(), unmasked_intervals(graph)
+    for node in graph.nodes:
+        if node.op == Op.ADD and unmasked[node] != DEFAULT_INTERVAL:
+            for term, logits in (node.inputs, node.inputs[::-1]):
+                term = behind(term, MOVEMENT)
+                if term.op == Op.SELECT:  # Attention first clears the rows that are wholly masked.
+                    term = behind(term.inputs[1], MOVEMENT)
+                if term.op == Op.INPUT and (observed_range(term) == (0, 0) or _is_product(logits)):
+                    found.add(term)
+    return found
+
+
+def _is_product(node: Node) -> bool:
+    """Whether a tensor is a matrix product, perhaps scaled, and with biases or masks added."""
+    node = behind(node, MOVEMENT)
+    if node.op in (Op.MUL, Op.ADD) and (pair := split_constant(node)):
+        return _is_product(pair[0])
+    if node.op in (Op.ADD, Op.SELECT):
+        return any(behind(operand, MOVEMENT).op == Op.MATMUL for operand in node.inputs)
+    return node.op == Op.MATMUL
 
 
 def find_mask_magnitudes(
@@ -61,11 +97,13 @@ def find_mask_magnitudes(
         if not node.dtype.is_float:
             continue
         least, greatest = unmasked[node]
+        if node.op in _LEAVE_MASKS_OUT:
+            continue
         if (node.op in MOVEMENT and node.inputs[0] in masked) or (
             (least, greatest) != DEFAULT_INTERVAL
             and (
                 not masked.isdisjoint(node.inputs)
-                or not all(least < value < greatest for value in _constants_in_result(node))
+                or not all(least < value < greatest for value in constants_in_result(node))
             )
         ):
             masked.add(node)
@@ -75,7 +113,7 @@ def find_mask_magnitudes(
             # A masked logit must stay far below the rest, even after an observed value is added.
             mask_magnitudes[node] = max(
                 mask_magnitudes[node],
-                3 * magnitude(observed_range(node) or (0, 0)) + _SOFTMAX_MARGIN,
+                3 * magnitude(observed_range(node) or (0, 0)) + MASK_MARGIN,
             )
             factor = min(abs(scalar_value(v) or 1) for v in node.inputs) if node.op == Op.MUL else 1
             for operand in masked.intersection(node.inputs):
@@ -83,14 +121,3 @@ def find_mask_magnitudes(
                     mask_magnitudes[operand], mask_magnitudes[node] / factor
                 )
     return dict(mask_magnitudes)
-
-
-def _constants_in_result(node: Node) -> list[float]:
-    """The constants that a node itself can put into its result."""
-    if node.op == Op.CONST:
-        values = unbroadcast(node.array)
-        return [float(values.min()), float(values.max())]
-    if node.op == Composite.FUNCTION:
-        steps = [step for step in node.attrs["chain"].steps if step.op in (Op.SELECT, Op.MUL)]
-        return [scalar_value(v) or 0 for step in steps for v in step.inputs]
-    return [node.attrs.get("pad_const", 0)]

@@ -6,8 +6,14 @@ import numpy as np
 
 from lowering.bounds import Bounds, Interval, hull
 from lowering.build import unbroadcast
+from quantizer.calibration.finite_masks import finite_masks
 from quantizer.calibration.integers import IntegerRanges
-from quantizer.calibration.masks import DEFAULT_INTERVAL, find_mask_magnitudes, unmasked_intervals
+from quantizer.calibration.masks import (
+    DEFAULT_INTERVAL,
+    attention_mask_inputs,
+    find_mask_magnitudes,
+    unmasked_intervals,
+)
 from quantizer.calibration.statistics import Statistics, Summary
 from quantizer.grids import TYPES, Grid
 from tosa_ref import Array, Graph, Node
@@ -37,13 +43,14 @@ class Ranges:
         self._assumed = assumed
         self.is_rehearsal = assumed is not None
         self._bounds = Bounds()
-        self._unmasked = unmasked_intervals(graph)
+        self._unmasked = self._settle_finite_masks(graph)
         self.integers = IntegerRanges(graph, self.summaries)
         covering = self.integers.covering_summaries().items()
         self.summaries = self.summaries | {
             node: summary for node, summary in covering if self._unmasked[node] == DEFAULT_INTERVAL
         }
         observed = {node for node, summary in self.summaries.items() if summary.masked}
+        observed |= attention_mask_inputs(graph, self.observed) if self.summaries else set()
         self.mask_magnitudes = find_mask_magnitudes(graph, self._unmasked, observed, self.observed)
         """For each tensor that may hold a mask, the magnitude that stands for it."""
         self.lookups = {
@@ -52,6 +59,17 @@ class Ranges:
             if self._unmasked[node] == DEFAULT_INTERVAL and node not in self.mask_magnitudes
         }
         """For each function that is looked up exactly, the integers that its table holds."""
+
+    def _settle_finite_masks(self, graph: Graph) -> dict[Node, Interval]:
+        """Keep the masks that calibration bears out, and put other large values back in range."""
+        seen = {node: (summary.low, summary.high) for node, summary in self.summaries.items()}
+        masks = [mask for mask in finite_masks(graph) if mask.is_confirmed(seen)] if seen else []
+        reached = {node for mask in masks for node in mask.values}
+        self.summaries = {
+            node: summary if node in reached else summary.without_doubtful_masks()
+            for node, summary in self.summaries.items()
+        }
+        return unmasked_intervals(graph, masks)
 
     def summary(self, node: Node) -> Summary | None:
         while node not in self.summaries and node.op in VIEWS:

@@ -12,6 +12,7 @@ import torch
 from lowering.bounds import Interval, hull
 from lowering.composites import Composite
 from quantizer.angles import wrapped
+from quantizer.calibration.finite_masks import finite_masks
 from quantizer.calibration.masks import unmasked_intervals
 from quantizer.calibration.patches import PatchStatistics, window_key
 from quantizer.precision import CalibrationError
@@ -21,6 +22,10 @@ from tosa_ref.ir.operators import CONVOLUTIONS, VIEWS, Op
 # A summary keeps a sample of about this many elements from each of this many batches.
 _KEPT_BATCHES = 16
 _KEPT_ELEMENTS = 1024
+MAX_RANK_OF_SCORES = 3
+"""An output of a higher rank is a picture or a volume, rather than rows of scores."""
+# An output with rows up to this long is summarized by column, since its columns may be unlike.
+_MAX_OUTPUT_COLUMNS = 256
 
 
 def _tensor(x: Array) -> torch.Tensor:
@@ -64,10 +69,11 @@ KERNELS: dict[str, Callable[..., Any]] = {
 class Summary:
     """What one tensor held, masks aside. Channels are along its last axis."""
 
-    def __init__(self, by_channel: bool, unmasked: Interval) -> None:
+    def __init__(self, by_channel: bool, unmasked: Interval, certain: Interval) -> None:
+        """Values outside `certain` are masks. Those outside `unmasked` may be."""
         self.low, self.high = math.inf, -math.inf
         self.count = self.batches = 0
-        self.masked = False
+        self.masked = self.holds_nan = False
         self.all_integers = True
         """Whether every value seen in the sample was an integer."""
         self.may_clip = True
@@ -75,6 +81,9 @@ class Summary:
         self.channel_low: Array | None = None
         self.channel_high: Array | None = None
         self.by_channel, self._unmasked = by_channel, unmasked
+        self._certain, self._holds_certain_masks = certain, False
+        self._doubtful: Interval = (0, 0)
+        """The range of the values that were left out as masks, but might not be."""
         self._rows: list[Array] = []
         self._extremes: list[Array] = []
 
@@ -84,8 +93,15 @@ class Summary:
         low, high = float(extremes[0].min()), float(extremes[1].max())
         least, greatest = self._unmasked
         if not least < low <= high < greatest:
+            self.holds_nan |= math.isnan(low)
             masks = (rows <= least) | (rows >= greatest)
             self.masked |= bool(masks.any())
+            certain = (rows <= self._certain[0]) | (rows >= self._certain[1])
+            self._holds_certain_masks |= bool(certain.any())
+            if len(doubtful := rows[masks & ~certain]):
+                self._doubtful = hull(
+                    self._doubtful, (float(doubtful.min()), float(doubtful.max()))
+                )
             rows = np.where(masks | np.isnan(rows), np.float32(0), rows)
             extremes = _extremes(rows)
             low, high = float(extremes[0].min()), float(extremes[1].max())
@@ -119,6 +135,14 @@ class Summary:
         if least < other.low and other.high < greatest:
             self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.all_integers &= other.all_integers
+
+    def without_doubtful_masks(self) -> "Summary":
+        """The summary, if the values that might have been masks turn out to be ordinary."""
+        if self._doubtful == (0, 0):
+            return self
+        new = self.covering(self._doubtful, all_integers=False)
+        new.masked = self._holds_certain_masks
+        return new
 
     def covering(self, interval: Interval, all_integers: bool) -> "Summary":
         """A copy for a tensor of which any element may take any value of an interval."""
@@ -163,6 +187,8 @@ class Statistics:
 
     summaries: dict[Node, Summary] = field(default_factory=dict)
     patches: dict[Any, PatchStatistics] = field(default_factory=dict)
+    nan_sources: list[Node] = field(default_factory=list)
+    """The tensors that held NaN, in the order in which they first did."""
     subgraphs: dict[Graph, "Statistics"] = field(default_factory=dict)
 
 
@@ -175,21 +201,27 @@ class Calibrator:
         self._graph = graph
         self._random = np.random.default_rng(0)
         self._readers: dict[Node, list[tuple[Hashable, Node]]] = {}
-        unmasked, outputs = unmasked_intervals(graph), set(graph.outputs)
+        unmasked, outputs = unmasked_intervals(graph, finite_masks(graph)), set(graph.outputs)
+        certain = unmasked_intervals(graph)
         for node in graph.nodes:
             users = graph.users[node]
             by_channel = any(
                 user.op == Composite.NORM or (user.op in CONVOLUTIONS and user.inputs[0] is node)
                 for user in users
             )
+            by_channel |= (
+                node in outputs
+                and 0 < node.rank <= MAX_RANK_OF_SCORES
+                and node.shape[-1] <= _MAX_OUTPUT_COLUMNS
+            )
             # A view has its source's range, and a convolution that only a clamp reads has the
             # clamp's, so neither needs a summary.
             clamped = node.op in CONVOLUTIONS and [user.op for user in users] == [Op.CLAMP]
             needed = by_channel or node in outputs or not (clamped or node.op in VIEWS)
             if needed and node.dtype.is_float and node.op != Op.CONST and node.results is None:
-                self.statistics.summaries[node] = Summary(by_channel, unmasked[node])
+                self.statistics.summaries[node] = Summary(by_channel, unmasked[node], certain[node])
             elif node.op == Op.INPUT and node.dtype.is_int:
-                self.statistics.summaries[node] = Summary(False, unmasked[node])
+                self.statistics.summaries[node] = Summary(False, unmasked[node], certain[node])
             if (key := window_key(node, graph)) and key not in self.statistics.patches:
                 self.statistics.patches[key] = PatchStatistics(node)
                 self._readers.setdefault(node.inputs[0], []).append((key, node))
@@ -211,6 +243,9 @@ class Calibrator:
 
     def _observe(self, node: Node, value: Array) -> None:
         if (summary := self.statistics.summaries.get(node)) is not None:
+            had_nan = summary.holds_nan
             summary.add(np.asarray(value), self._random)
+            if summary.holds_nan and not had_nan:
+                self.statistics.nan_sources.append(node)
             for key, conv in self._readers.get(node, ()):
                 self.statistics.patches[key].add(conv, value, self._random)

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from lowering.bounds import hull
-from lowering.build import own_scales, scalar_value
+from lowering.build import behind, own_scales, scalar_value
 from lowering.composites import Composite
 from lowering.passes.views import behind_views
 from quantizer.calibration.ranges import Ranges
@@ -19,6 +19,7 @@ from quantizer.grids import Grid, SharedGrids
 from quantizer.pins import keeps_grid
 from quantizer.planning.analysis import ForwardAnalysis, clamp_ceiling
 from quantizer.planning.balancing import Balance
+from quantizer.planning.outputs import wide_output_grid
 from quantizer.policy import Policy
 from quantizer.precision import Precision
 from tosa_ref import DType, Graph, Node, Target, supports
@@ -134,6 +135,9 @@ class Plan(ForwardAnalysis):
 
     def _output_grid(self, node: Node) -> Grid | None:
         source = behind_views(node)
+        is_chosen = self.pins or self.precision[source].bits == 8
+        if not is_chosen and (grid := wide_output_grid(node, self.graph, self.ranges, self.policy)):
+            return grid
         return self.own_grid(
             node, 16 if self.joins_unequal_ranges(source) else self.bits(source), False
         )
@@ -142,6 +146,10 @@ class Plan(ForwardAnalysis):
         """A port is wider than the target's default only where the model or the user says so."""
         readers, common = list(self._readers(node)), _common_grid(requests)
         bits = max(map(self.bits, readers))
+        summary = self.ranges.summary(node)
+        if node in self.ranges.mask_magnitudes and summary:
+            # Only a mask of nothing but zeros and masked places fits in 8 bits beside its stand-in.
+            bits = bits if summary.masked and summary.low == summary.high else 16
         pinned = any(reader.op in (Composite.PIN, Composite.QUANTIZE) for reader in readers)
         if common and not common.per_channel and (pinned or common.bits <= bits):
             return common
@@ -166,8 +174,13 @@ class Plan(ForwardAnalysis):
         if common and self.joins_unequal_ranges(node) and (common.bits == 8 or common.per_channel):
             common, requests = None, [None]
         has_int16 = supports(self.target, node.op, DType.INT16) and node.op != Op.CONCAT
+        moves = node.op in MOVEMENT or node.op == Op.CONCAT
+        is_wide_output = moves and common and common.bits == 32 and not self.pins
         if common and (
-            common.bits == 8 or has_int16 or not (keeps_grid(node) or node.op in JOINING)
+            common.bits == 8
+            or is_wide_output
+            or has_int16
+            or not (keeps_grid(node) or node.op in JOINING)
         ):
             return common
         lacks_int32_form = node.op in (Op.MAX_POOL2D, Op.RESIZE) or node.attrs.get("pad_const")
@@ -177,13 +190,16 @@ class Plan(ForwardAnalysis):
             return self.required_grid(node, 8)
         # The device fuses an operator with the one RESCALE that reads it.
         bits = max((grid.bits if grid else 16 for grid in requests), default=8)
-        return self.own_grid(node, bits, clip=node not in self.output_grids)
+        return self.own_grid(node, min(bits, 16), clip=node not in self.output_grids)
 
     def _request(self, node: Node, x: Node) -> Grid | None:
         """The grid that an operator needs its operand `x` on, or None for full precision."""
         result_grid, first = self.grids.get(node), x is node.inputs[0]
         if node.op in (Composite.PIN, Composite.QUANTIZE):
             return Grid.of_pin(node)
+        if node.op == Op.CONCAT and result_grid and result_grid.bits == 32 and not self.pins:
+            # The parts of a 32-bit output are widened only where they are joined.
+            return result_grid if behind(x, MOVEMENT).op == Op.CONCAT else None
         if keeps_grid(node) or node.op in JOINING:
             return result_grid
         if first and (grid := self.shared_input_grid(node)):

@@ -162,7 +162,7 @@ def test_integer_inputs_and_outputs():
     (source,), (result,) = program.delegates[0].inputs, program.delegates[0].outputs
     levels = ((X / source.scale).round() + source.zero_point).to(torch.int8)
     check_with_arm(program, levels)
-    assert program(levels).dtype == torch.int8
+    assert (levels.dtype, program(levels).dtype) == (torch.int8, torch.int16)
     assert sqnr(eager(model, X), (program(levels).float() - result.zero_point) * result.scale) > 30
 
 

@@ -16,7 +16,6 @@ from tests.support import (
     Net,
     check_integer,
     check_with_arm,
-    draws_like,
     eager,
     module_of,
     operators,
@@ -54,22 +53,9 @@ MODELS = {
 
 @pytest.mark.parametrize("target", [INT, INT16, BI, U55, U85])
 @pytest.mark.parametrize("name", MODELS)
-def test_accurate_in_range_and_defined_outside_it(name, target, request):
-    if name == "long_softmax" and target != INT16:
-        reason = "an int8 output rounds most of 5,000 probabilities to zero"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_accurate_in_range_and_defined_outside_it(name, target):
     model, x = MODELS[name]()
     program = check_integer(model.eval(), x, target=target, decibels=35 if target == INT16 else 25)
-    check_defined_at_extremes(program, x)
-
-
-@pytest.mark.parametrize("target", [INT, BI, U55, U85])
-def test_a_long_softmax_loses_only_what_its_int8_output_must(target):
-    model, x = MODELS["long_softmax"]()
-    program = tosakit.compile(model, (x,), target, calibration=draws_like((x,)), whole=True)
-    step, exact = program.delegates[0].outputs[0].scale, model(x)
-    assert sqnr(exact, program(x)) > sqnr(exact, (exact / step).round() * step) - 1
-    check_with_arm(program, x)
     check_defined_at_extremes(program, x)
 
 

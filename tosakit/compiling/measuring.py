@@ -1,6 +1,7 @@
 """Measures a quantized program against its float model: as a whole now, by layer when asked."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from tosa_ref import Array, Graph, Op
 from tosa_ref.ir.operators import CONSTANTS, CONVOLUTIONS
 from tosakit.compiling.compilation import Compilation, Part
 from tosakit.compiling.layer_errors import layer_errors
-from tosakit.runtime.accuracy import ErrorReport
+from tosakit.runtime.accuracy import AccuracyWarning, ErrorReport
 from tosakit.runtime.evaluation import Runner, compare, flat_runner
 
 # Work is counted in multiply-accumulates. The budget is about a second of one core's time.
@@ -25,7 +26,8 @@ def measure(job: Compilation) -> None:
         return
     work = sum(_work(part.quantized.source) for part in job.parts)
     count = min(max(int(_WORK_BUDGET / max(work, 1)), _MIN_CALLS), _MAX_CALLS)
-    with torch.random.fork_rng(devices=[]):
+    quietly = warnings.catch_warnings(action="ignore", category=AccuracyWarning)
+    with quietly, torch.random.fork_rng(devices=[]):
         accuracy = compare(job.program.contents, float_model(job), job.kept_calls.calls(count))
     job.program.accuracy = replace(accuracy, widened=list(job.widened))
 

@@ -104,6 +104,11 @@ def quantize(job: Compilation) -> None:
         part.graph = graph = quantized.graph
         part.inputs = tuple(map(_on_grid, part.inputs, graph.inputs, quantized.inputs))
         part.inputs = tuple(map(_limited, part.inputs, quantized.limits))
+        masks = part.plan.ranges.mask_magnitudes
+        part.inputs = tuple(
+            replace(port, holds_masks=node in masks)
+            for port, node in zip(part.inputs, quantized.source.inputs)
+        )
         part.outputs = tuple(map(_on_grid, part.outputs, graph.outputs, quantized.outputs))
 
 

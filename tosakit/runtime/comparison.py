@@ -18,6 +18,9 @@ _PART_GAP = 100
 _MIN_PART_SHARE, _MIN_VALUES_PER_SLICE = 0.1, 8
 # An output of a higher rank is an image or a volume, whose last axis does not hold classes.
 _MAX_RANK_OF_LOGITS = 3
+# Values from here down are a mask if they are within this factor of each other, and this many
+# times as large as all the rest.
+_LEAST_FINITE_MASK, _SAME_MASK, _MASK_GAP = -5e3, 0.75, 8
 
 
 class Comparison:
@@ -78,7 +81,7 @@ class _OutputComparison:
 
     def _add_energies(self, expected: torch.Tensor, actual: torch.Tensor) -> None:
         expected, actual = torch.atleast_2d(expected.double(), actual.double())
-        ordinary = expected.abs() < MASK_MAGNITUDE
+        ordinary = ~_masks(expected, actual)
         signal = expected.where(ordinary, 0)
         noise = (expected - actual).where(ordinary, 0).nan_to_num(MASK_MAGNITUDE)
         energies = torch.stack([signal, noise.clamp(-MASK_MAGNITUDE, MASK_MAGNITUDE)]).square()
@@ -107,6 +110,18 @@ class _OutputComparison:
         for slices in self._slice_energies.values():
             if self._values >= _MIN_VALUES_PER_SLICE * slices.shape[1]:
                 yield from _smaller_parts(slices)
+
+
+def _masks(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+    """Where the model gives a mask, for which any value below all the others will do."""
+    infinite = ~(expected.abs() < MASK_MAGNITUDE)
+    lowest = float(expected.where(~infinite, 0).min())
+    if lowest > _LEAST_FINITE_MASK:
+        return infinite
+    masks = infinite | (expected < _SAME_MASK * lowest)
+    if masks.all() or expected[~masks].abs().max() * _MASK_GAP > -lowest:
+        return infinite
+    return infinite | (masks & (actual < actual[~masks].min()))
 
 
 def _with_large_samples_scaled_down(samples: Array) -> Array:

@@ -1,5 +1,7 @@
 """A delegate's ports, and how PyTorch's tensors pass through them."""
 
+import math
+import warnings
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 
 from lowering.frontend.arrays import as_pairs, from_numpy, to_numpy
 from tosa_ref import Array
+from tosakit.runtime.accuracy import AccuracyWarning
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Port:
     limits: tuple[int, int] | None = None
     """The values for which a narrowed integer input gives exact results."""
     nhwc: bool = False
+    holds_masks: bool = False
+    """Whether values far beyond its range are expected, since they only mean "leave this out"."""
 
     @property
     def host_shape(self) -> tuple[int, ...]:
@@ -40,9 +45,11 @@ class Port:
         if self._converts:
             assert self.scale is not None and self.zero_point is not None
             levels = to_numpy(tensor.float() * (1 / self.scale))
-            if np.isnan(levels).any():
+            lowest, highest = float(levels.min()), float(levels.max())
+            if math.isnan(lowest):
                 raise ValueError(f"input {self.name!r} holds NaN, which has no integer form")
             info = np.iinfo(self.dtype)
+            self._warn_if_far_outside(lowest + self.zero_point, highest + self.zero_point, info)
             return np.asarray(
                 np.clip(np.rint(levels) + self.zero_point, info.min, info.max), self.dtype
             )
@@ -56,6 +63,21 @@ class Port:
                 )
         return to_numpy(tensor).astype(self.dtype, copy=False)
 
+    def _warn_if_far_outside(self, lowest: float, highest: float, info: "np.iinfo[Any]") -> None:
+        """Calibration may clip a rare value on purpose, but hardly by the whole range's width."""
+        if (
+            max(info.min - lowest, highest - info.max) > info.max - info.min
+            and not self.holds_masks
+        ):
+            assert self.scale is not None and self.zero_point is not None
+            low, high = ((end - self.zero_point) * self.scale for end in (info.min, info.max))
+            warnings.warn(
+                f"input {self.name!r} holds values far outside its calibrated range, {low:.3g} to "
+                f"{high:.3g}, and they saturate: prepare it as the calibration data was prepared",
+                AccuracyWarning,
+                stacklevel=2,
+            )
+
     def to_tensor(self, array: Array) -> torch.Tensor:
         if self._converts:
             array = (array.astype(np.float32) - np.float32(self.zero_point)) * np.float32(
@@ -67,7 +89,10 @@ class Port:
         return (tensor.permute(0, 3, 1, 2) if self.nhwc else tensor).contiguous()
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "dtype": self.dtype.name, "host_dtype": dtype_name(self.host_dtype)}
+        fields = asdict(self)
+        if not self.holds_masks:
+            del fields["holds_masks"]
+        return {**fields, "dtype": self.dtype.name, "host_dtype": dtype_name(self.host_dtype)}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Port":

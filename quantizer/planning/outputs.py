@@ -1,0 +1,103 @@
+"""Finds the outputs that an 8-bit port with their calibrated range would not serve."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from lowering.bounds import magnitude
+from lowering.build import behind, split_constant
+from lowering.composites import Composite
+from quantizer.calibration.ranges import Ranges
+from quantizer.calibration.statistics import MAX_RANK_OF_SCORES
+from quantizer.grids import Grid
+from quantizer.policy import Policy
+from tosa_ref import DType, Graph, Node
+from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT, Op
+
+# Scores may be this many times as large as any in calibration. That leaves them 13 of 16 bits.
+_SCORE_HEADROOM = 8
+# Parts whose magnitudes differ by more than these factors need 16 bits, and then 32.
+_RATIO_FOR_16_BITS, _RATIO_FOR_32_BITS = 8, 64
+# A 32-bit port has this many steps over its calibrated range, so float32 still holds each exactly.
+_STEPS_OF_32_BITS = 2**23
+# Columns form a small part only if they are this share of all, and each was seen this many times.
+_MIN_PART_SHARE, _MIN_ROWS = 0.1, 16
+# Probabilities get 16 bits if rounding them to 8 would leave less than this SQNR, in decibels.
+_LEAST_PORT_SQNR = 30
+# Where wide tensors are slow to move, only an output up to this size is widened as a precaution.
+_MAX_SIZE_WIDENED_FREELY = 4096
+
+
+def wide_output_grid(node: Node, graph: Graph, ranges: Ranges, policy: Policy) -> Grid | None:
+    """A wider grid for an output, if it needs one."""
+    summary, seen = ranges.summary(node), ranges.observed(node)
+    if summary is None or seen is None or not magnitude(seen):
+        return None
+    ratio = _ratio_of_parts(node, ranges)
+    if ratio > _RATIO_FOR_32_BITS:
+        return Grid(DType.INT32, magnitude(ranges.with_masks(node, seen)) / _STEPS_OF_32_BITS)
+    if ratio > _RATIO_FOR_16_BITS or node in ranges.mask_magnitudes:
+        return ranges.grid(node, 16)
+    source = behind(node, MOVEMENT)
+    is_softmax = source.op == Composite.SOFTMAX and not source.attrs["log"]
+    if not (is_softmax or _holds_scores(node)):
+        return None
+    is_free = not policy.narrow_between_operators or (
+        node.size <= _MAX_SIZE_WIDENED_FREELY and not any(map(_slides, graph.nodes))
+    )
+    if not (is_free and node.rank <= MAX_RANK_OF_SCORES):
+        narrow = Grid.spanning(*seen, 8)
+        noise = np.square(narrow.dequantize(narrow.quantize(summary.sample)) - summary.sample).sum()
+        signal = max(np.square(summary.sample).mean(), seen[1] ** 2 / summary.count)
+        if not is_softmax or signal * summary.sample.size >= noise * 10 ** (_LEAST_PORT_SQNR / 10):
+            return None
+    top = _SCORE_HEADROOM * magnitude(seen)
+    return Grid.spanning(0, min(top, 1) if is_softmax else top, 16)
+
+
+def _slides(node: Node) -> bool:
+    """Whether a node is a convolution over a picture or a signal, rather than a linear layer."""
+    if node.op not in CONVOLUTIONS:
+        return False
+    shape = node.inputs[1].shape
+    return math.prod(shape[:2] if node.op == Op.DEPTHWISE_CONV2D else shape[1:-1]) > 1
+
+
+def _holds_scores(node: Node) -> bool:
+    """Whether a tensor is logits or similarities: dot products, perhaps scaled and shifted.
+
+    Only their order may matter, and two that saturate are tied.
+    """
+    node = behind(node, MOVEMENT)
+    while node.op in (Op.ADD, Op.MUL) and (pair := split_constant(node)):
+        node = behind(pair[0], MOVEMENT)
+    if node.op == Op.REDUCE_SUM:
+        product = behind(node.inputs[0], MOVEMENT)
+        return product.op == Op.MUL and not split_constant(product)
+    return node.op == Op.MATMUL or (node.op == Op.CONV2D and not _slides(node))
+
+
+def _ratio_of_parts(node: Node, ranges: Ranges) -> float:
+    """How many times larger than its smallest part an output is."""
+    sizes = [magnitude(ranges.observed(part) or (0, 0)) for part in _joined_parts(node)]
+    summary = ranges.summaries.get(node)
+    if summary and summary.channel_low is not None and summary.channel_high is not None:
+        # One layer may give boxes in some columns and scores in others.
+        columns = np.sort(np.maximum(-summary.channel_low, summary.channel_high))
+        fewest, columns = _MIN_PART_SHARE * len(columns), columns[columns > 0]
+        counts = np.flatnonzero(columns[1:] > _RATIO_FOR_16_BITS * columns[:-1]) + 1
+        if summary.count >= _MIN_ROWS * node.shape[-1]:
+            sizes += [columns[count - 1] for count in counts if count >= fewest]
+    return max(sizes) / min(filter(None, sizes), default=math.inf)
+
+
+def _joined_parts(node: Node) -> Iterator[Node]:
+    pending, seen = [node], set()
+    while pending:
+        if (node := behind(pending.pop(), MOVEMENT)) not in seen:
+            seen.add(node)
+            if node.op == Op.CONCAT:
+                pending += node.inputs
+            else:
+                yield node
