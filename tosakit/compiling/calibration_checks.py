@@ -2,10 +2,12 @@
 
 import warnings
 
+import numpy as np
 import torch
 
 from quantizer import CalibrationError
 from tosa_ref import Node
+from tosa_ref.ir.operators import CONVOLUTIONS, Op
 from tosakit.compiling.compilation import Compilation
 from tosakit.compiling.measuring import float_model
 from tosakit.runtime.accuracy import AccuracyWarning
@@ -22,7 +24,8 @@ def check_calibration(job: Compilation) -> None:
             "range: calibrate on real samples, or pass min_sqnr=None if accuracy does not matter"
         )
     sources = [node for part in job.parts for node in part.statistics.nan_sources]
-    if sources and _gives_nan(job):
+    # NaN in a weight is not the data's fault, and is reported when the weight is quantized.
+    if sources and not _has_nan_weights(sources[0]) and _gives_nan(job):
         raise CalibrationError(
             f"the model makes NaN from the calibration data, first in {_place(sources[0])}, and "
             "integers have no NaN: calibrate on inputs for which the model is defined"
@@ -63,6 +66,11 @@ def _gives_nan(job: Compilation) -> bool:
     with torch.random.fork_rng(devices=[]):
         outputs = (output for tensors in job.kept_calls.calls() for output in run(tensors))
         return any(torch.is_tensor(output) and bool(output.isnan().any()) for output in outputs)
+
+
+def _has_nan_weights(node: Node) -> bool:
+    constants = (operand.array for operand in node.inputs if operand.op == Op.CONST)
+    return node.op in CONVOLUTIONS and not all(np.isfinite(array).all() for array in constants)
 
 
 def _place(node: Node) -> str:
