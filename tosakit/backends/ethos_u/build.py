@@ -73,9 +73,11 @@ class NpuBuild:
         cls,
         chosen: Schedule,
         tosa: bytes,
+        graph: Graph,
         ports: Mapping[str, Sequence[PortDescription]],
         state: Mapping[str, str],
     ) -> Self:
+        """`graph` is the file, as it was read."""
         return cls(
             chosen.cycles,
             chosen.sram_bytes,
@@ -85,7 +87,7 @@ class NpuBuild:
             tosa,
             ports,
             state,
-            layers=_layers(tosa_ref.read(tosa, level="none").graph, chosen.output.steps),
+            layers=_layers(graph, chosen.output.steps),
             warnings=chosen.output.warnings,
             vela_config=chosen.board.ini(),
             vela_arguments=chosen.arguments,

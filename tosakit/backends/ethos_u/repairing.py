@@ -5,6 +5,7 @@ fusing it with its neighbours. If that fails, Vela's scheduling features are swi
 fails too, the operator is refused, and the compiler leaves it on the host.
 """
 
+import logging
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,6 +27,7 @@ from tosakit.backends.ethos_u.schedules import Schedule, best_schedule, schedule
 from tosakit.backends.ethos_u.vela import NpuWarning, VelaError, VelaFailure
 from tosakit.runtime.delegate import Delegate
 
+_log = logging.getLogger(__name__)
 _VERSION = "1.0"
 _MAX_REPAIRS = 32
 _CAUTIOUS = tuple(f"--disable-{name}" for name in ("chaining", "cascading", "ifm-reuse", "fwd"))
@@ -37,11 +39,11 @@ def build_and_check(
     """The delegate, perhaps in a safer form, and its commands. Raises `Refusal` if all fail."""
     ports, builder = delegate.ports_json(), _Builder(npu, delegate.tosa)
     try:
-        builder.make_right(checking.trials(checking.load(delegate.tosa), ports["inputs"], samples))
+        builder.make_right(checking.trials(builder.model, ports["inputs"], samples))
         doubts = []
     except CannotCheck as reason:
         doubts = [f"the NPU's commands are not verified, because {reason}"]
-    build = NpuBuild.of(builder.chosen or builder.best(), builder.tosa, ports, state)
+    build = NpuBuild.of(builder.chosen or builder.best(), builder.tosa, builder.model.graph, ports, state)
     build = replace(build, verified=not doubts, warnings=(*doubts, *build.warnings))
     for message in build.warnings:
         warnings.warn(f"{npu}: {message}", NpuWarning, stacklevel=2)
@@ -53,7 +55,7 @@ class _Builder:
         self._npu, self._board = npu, npu.board
         self._arguments: Sequence[str] = [f"--accelerator-config={npu.accelerator}"]
         self._trials: Sequence[Trial] = ()
-        self.tosa = tosa
+        self.tosa, self.model = tosa, checking.load(tosa)
         self.chosen: Schedule | None = None
         """The latest commands for `tosa`, if Vela gave any."""
 
@@ -65,11 +67,13 @@ class _Builder:
         self._trials = trials
         repairs = 0
         while fault := self._build():
-            graph = replace(tosa_ref.read(self.tosa, level="none").graph, effects=())
+            graph = replace(self.model.graph, effects=())
             culprits = self._culprits(graph)
             safer = self._mended(graph, culprits) if repairs < _MAX_REPAIRS else None
+            _log.info("%s at %s: %s", "mended" if safer else "not mended", _forms(culprits), fault)
             if safer:
                 self.tosa, repairs = tosa_ref.write(safer, _VERSION), repairs + 1
+                self.model = checking.load(self.tosa)
                 continue
             with suppress(VelaError):
                 if not self._build(*_CAUTIOUS):
@@ -88,8 +92,7 @@ class _Builder:
             trivial = tosa_ref.write(Graph((x,), (idle(x),)), _VERSION)
             schedule(trivial, self._board, self._arguments)
             return str(failure)
-        graph = tosa_ref.read(self.tosa, level="none").graph
-        return checking.fault(self.chosen.stream, graph, self._trials)
+        return checking.fault(self.chosen.stream, self.model.graph, self._trials)
 
     def _is_wrong(self, part: Graph) -> bool:
         """Whether Vela gets part of the graph wrong, with the options that it had for the whole."""
@@ -138,6 +141,14 @@ class _Builder:
 
 def _operators(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.inputs]
+
+
+def _forms(nodes: list[Node], depth: int = 3) -> str:
+    """The operators with a few of those before them, as in `PAD int8(TABLE int8(...))`."""
+    if not depth:
+        return "..." if nodes else ""
+    shown = (node for node in nodes if node.op != Op.CONST)
+    return ", ".join(f"{n.op} {n.dtype}({_forms(list(n.inputs), depth - 1)})" for n in shown)
 
 
 def _prefix(graph: Graph, operators: list[Node]) -> Graph:

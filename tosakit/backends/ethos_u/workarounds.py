@@ -120,9 +120,12 @@ def minimum_beside_a_reshape(node: Node, readers: Readers) -> Node | None:
 def wide_rescale_of_a_slice(node: Node, _: Readers) -> Node | None:
     """A RESCALE from or to int32 becomes a MUL, which forgets the offset of a SLICE before it.
 
-    See RewriteRescale in compiler/graphir_optimiser.cpp.
+    After a CONCAT or PAD, it is first split into one for each piece, with the same result. See
+    RewriteRescale and MakeSinglePathRescale in compiler/graphir_optimiser.cpp.
     """
-    return _with_barriers(node, lambda x: x.op == Op.SLICE) if _is_wide_rescale(node) else None
+    if not _is_wide_rescale(node):
+        return None
+    return _with_barriers(node, lambda x: x.op in (Op.SLICE, *_WRITE_SLICES))
 
 
 @_fault(_U55, *_WRITE_SLICES)
