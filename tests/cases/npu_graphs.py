@@ -111,7 +111,9 @@ class Lines(torch.nn.Module):
         values = self.values(*inputs)
         outputs = [values[-1], *([] if self.other_output is None else [values[self.other_output]])]
         if self.state is not None:
-            fitting = [value for value in values[len(inputs) + 1 :] if value.shape == inputs[0].shape]
+            fitting = [
+                value for value in values[len(inputs) + 1 :] if value.shape == inputs[0].shape
+            ]
             outputs = [output.clone() for output in outputs]
             self.state.copy_((fitting or inputs)[-1].clamp(-3, 3))
         return outputs
@@ -147,7 +149,9 @@ def graph(seed, length=5):
         form = draw.choice(BINARY if draw.random() < 0.35 else unary)
         axes = {name: draw.randint(1, 3) for name in "de"}
         window = {"s": draw.choice([1, 1, 2, 3, 4]), "p": draw.randint(0, 1)}
-        model.lines.append(form.format(a=f"v{last}", b=f"v{draw.randint(0, last)}", **axes, **window))
+        model.lines.append(
+            form.format(a=f"v{last}", b=f"v{draw.randint(0, last)}", **axes, **window)
+        )
         try:
             result = model.values(*calls[0])[-1]
             fits = 0 < result.numel() < MAX_ELEMENTS and result.abs().max() < MAX_MAGNITUDE

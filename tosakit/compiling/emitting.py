@@ -63,10 +63,9 @@ def build(job: Compilation) -> None:
         read = {port.name for port in part.delegate.inputs}
         pairs = ((part.inputs[i].name, part.outputs[j].name) for i, j in part.region.state.items())
         state = {source: update for source, update in pairs if source in read}
-        samples = [_as_file_inputs(part, sample) for sample in part.samples[:1]]
         try:
             part.delegate, part.build = job.target.backend.build_and_check(
-                part.delegate, samples, state
+                part.delegate, _samples(job, part), state
             )
         except Refusal as refusal:
             names = (origin.node for origin in refusal.culprits if origin.node not in job.vetoes)
@@ -76,12 +75,18 @@ def build(job: Compilation) -> None:
             raise
 
 
-def _as_file_inputs(part: Part, sample: list[Array]) -> dict[str, Array]:
-    return {
-        port.name: np.array(grid.quantize(array) if grid else array)
-        for port, grid, array in zip(part.inputs, part.quantized.inputs, sample)
-        if port in part.delegate.inputs
-    }
+def _samples(job: Compilation, part: Part) -> list[dict[str, Array]]:
+    """A file's inputs for the first calibration batch, or else for the example, if that is known."""
+    examples = dict(zip(job.captured.placeholders, job.captured.examples or ()))
+    if part.samples:
+        floats = zip(part.quantized.inputs, part.samples[0])
+        arrays = [np.array(grid.quantize(array) if grid else array) for grid, array in floats]
+    elif all(node in examples for node in part.region.inputs):
+        given = zip(part.inputs, part.region.inputs)
+        arrays = [port.to_array(examples[node].nan_to_num()) for port, node in given]
+    else:
+        return []
+    return [{p.name: array for p, array in zip(part.inputs, arrays) if p in part.delegate.inputs}]
 
 
 def _with_variables(graph: Graph, variables: dict[int, Variable], pairs: dict[int, int]) -> Graph:

@@ -110,7 +110,7 @@ class EthosU(Backend):
         from tosakit.backends.ethos_u.tuning import tune
         from tosakit.backends.ethos_u.workarounds import avoid_faults
 
-        return avoid_faults(tune(graph, target, self.is_u85), self.family)
+        return avoid_faults(tune(graph, target, self.is_u85), self.accelerator)
 
     def fits(self, graph: Graph) -> bool:
         from lowering import optimize

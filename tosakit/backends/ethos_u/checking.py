@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 import tosa_ref
-from tosa_ref import Array, Graph, Model, UnpredictableError
+from tosa_ref import Array, DType, Graph, Model, Op, UnpredictableError
 from tosakit.backends.ethos_u.stream import Stream
 
 PortDescription: TypeAlias = Mapping[str, Any]
@@ -16,7 +16,8 @@ Arrays: TypeAlias = Mapping[str, Array]
 _LIMITS = tosa_ref.Limits(tensor_bytes=1 << 62, live_bytes=1 << 62, work=1 << 62)
 # TOSA leaves overflow, bad indices and division by zero undefined. So an input that is not
 # quantized is drawn from the first of these ranges on which the file's result is defined.
-_INTEGER_RANGES = ((-(2**31), 2**31), (-(2**15), 2**15), (-99, 99), (0, 15), (1, 3), (0, 1), (0, 0))
+_WIDE_RANGES = ((-(2**31), 2**31), (-(2**15), 2**15))
+_ORDINARY_RANGES = ((-99, 99), (0, 15), (1, 3), (0, 1), (0, 0))
 # One run says little about a graph with few outputs, and costs little if the graph is small.
 _RANDOM_TRIALS, _RANDOM_TRIALS_IF_SMALL, _SMALL_GRAPH_ELEMENTS = 1, 3, 1 << 17
 
@@ -44,7 +45,7 @@ def trials(
     small = sum(node.size for node in model.graph.nodes) <= _SMALL_GRAPH_ELEMENTS
     generator = np.random.default_rng(0)
     for index in range(_RANDOM_TRIALS_IF_SMALL if small else _RANDOM_TRIALS):
-        draws = _draws(ports, samples[0] if samples else None, generator, narrowing=index)
+        draws = _draws(model, ports, samples[0] if samples else None, generator, narrowing=index)
         if trial := next(filter(None, (_trial(model, inputs) for inputs in draws)), None):
             found.append(trial)
     if not found:
@@ -89,6 +90,7 @@ def _trial(model: Model, inputs: Arrays) -> Trial | None:
 
 
 def _draws(
+    model: Model,
     ports: Sequence[PortDescription],
     sample: Arrays | None,
     generator: np.random.Generator,
@@ -97,10 +99,36 @@ def _draws(
     """Random inputs, from the widest to the tamest. Quantized ports always span their range."""
     quantized = {p["name"]: _random(p, generator) for p in ports if p["scale"] is not None}
     plain = [port for port in ports if port["scale"] is None]
-    for bounds in _INTEGER_RANGES[narrowing:] if plain else [None]:
-        yield quantized | {port["name"]: _random(port, generator, bounds) for port in plain}
-        if sample and bounds == (-99, 99):
+    if not plain:
+        yield quantized
+        return
+    for bounds in (*_WIDE_RANGES[narrowing:], *_ORDINARY_RANGES):
+        inputs = quantized | {port["name"]: _random(port, generator, bounds) for port in plain}
+        if bounds in _ORDINARY_RANGES or not _overflows(model, inputs):
+            yield inputs
+        if sample and bounds == _ORDINARY_RANGES[0]:
             yield {**sample, **quantized}
+
+
+def _overflows(model: Model, inputs: Arrays) -> bool:
+    """Whether an int32 product overflows, which TOSA wraps and a U55 saturates.
+
+    Nearly every product does on huge inputs, so that is a fault only on ordinary ones.
+    """
+    products = [
+        node.inputs
+        for node in model.graph.nodes
+        if node.op == Op.MUL and node.inputs[0].dtype is DType.INT32 and not node.attrs["shift"]
+    ]
+    if not products:
+        return False
+    try:
+        traced = model.trace(inputs, keep={x.name for pair in products for x in pair}).tensors
+    except UnpredictableError:
+        return True
+    known = {**inputs, **traced}
+    operands = ([x.array if x.op == Op.CONST else known[x.name] for x in p] for p in products)
+    return any(np.abs(a.astype(np.int64) * b).max() >= 2**31 for a, b in operands)
 
 
 def _random(

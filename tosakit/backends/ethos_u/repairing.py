@@ -43,7 +43,9 @@ def build_and_check(
         doubts = []
     except CannotCheck as reason:
         doubts = [f"the NPU's commands are not verified, because {reason}"]
-    build = NpuBuild.of(builder.chosen or builder.best(), builder.tosa, builder.model.graph, ports, state)
+    build = NpuBuild.of(
+        builder.chosen or builder.best(), builder.tosa, builder.model.graph, ports, state
+    )
     build = replace(build, verified=not doubts, warnings=(*doubts, *build.warnings))
     for message in build.warnings:
         warnings.warn(f"{npu}: {message}", NpuWarning, stacklevel=2)

@@ -10,24 +10,30 @@ Vela removes every RESHAPE before it does anything else, so patterns look throug
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from lowering.build import behind, cast, rebuilt
 from lowering.value import Value, elementwise, maximum, minimum
 from tosa_ref import DType, Graph, Node, Op, originating
-from tosa_ref.ir.operators import BROADCASTING, CONVOLUTIONS
-from tosakit.backends.ethos_u.barriers import idle
+from tosa_ref.ir.operators import BROADCASTING, CONVOLUTIONS, POOLS
+from tosakit.backends.ethos_u.barriers import copied, idle
 from tosakit.backends.ethos_u.limits import MAX_STRIDE
 
 Readers: TypeAlias = Mapping[Node, Sequence[Node]]
 Rewrite: TypeAlias = Callable[[Node, Readers], Node | None]
 
 # The U65 has the U55's operators, and Vela treats the two alike.
-_U55, _U85 = frozenset({"u55", "u65"}), frozenset({"u85"})
+_U55, _U85 = ("ethos-u55", "ethos-u65"), ("ethos-u85",)
+_WITHOUT_TABLE_RAM = ("ethos-u55-32", "ethos-u55-64")
 _WRITE_SLICES = (Op.CONCAT, Op.PAD)
+# Vela splits a window that is larger or more dilated than this into several.
+_MAX_KERNEL, _MAX_DILATION = 8, 2
 _ACTIVATIONS = (Op.TABLE, Op.CLAMP)
 
 
 class Workaround(NamedTuple):
-    families: frozenset[str]
+    npus: tuple[str, ...]
+    """How the names of the NPUs that need it begin."""
     ops: frozenset[str]
     rewrite: Rewrite
 
@@ -35,9 +41,9 @@ class Workaround(NamedTuple):
 WORKAROUNDS: dict[str, Workaround] = {}
 
 
-def avoid_faults(graph: Graph, family: str) -> Graph:
+def avoid_faults(graph: Graph, accelerator: str) -> Graph:
     for workaround in WORKAROUNDS.values():
-        if family in workaround.families:
+        if accelerator.startswith(workaround.npus):
             graph = _applied(workaround, graph)
     return graph
 
@@ -57,9 +63,9 @@ def _applied(workaround: Workaround, graph: Graph) -> Graph:
     return graph.mapped(visit)
 
 
-def _fault(families: frozenset[str], *ops: str) -> Callable[[Rewrite], Rewrite]:
+def _fault(npus: tuple[str, ...], *ops: str) -> Callable[[Rewrite], Rewrite]:
     def register(rewrite: Rewrite) -> Rewrite:
-        WORKAROUNDS[rewrite.__name__] = Workaround(families, frozenset(ops), rewrite)
+        WORKAROUNDS[rewrite.__name__] = Workaround(npus, frozenset(ops), rewrite)
         return rewrite
 
     return register
@@ -128,6 +134,13 @@ def wide_rescale_of_a_slice(node: Node, _: Readers) -> Node | None:
     return _with_barriers(node, lambda x: x.op in (Op.SLICE, *_WRITE_SLICES))
 
 
+@_fault(_U55, Op.RESCALE)
+def wide_rescale_before_slices(node: Node, readers: Readers) -> Node | None:
+    """One with several readers is repeated for each, and then forgets the offsets of their SLICEs."""
+    sliced = len(readers[node]) > 1 and any(r.op in (Op.SLICE, Op.RESHAPE) for r in readers[node])
+    return idle(node) if sliced and _is_wide_rescale(node) else None
+
+
 @_fault(_U55, *_WRITE_SLICES)
 def wide_rescale_into_a_slice(node: Node, readers: Readers) -> Node | None:
     """That MUL also forgets where in a CONCAT or PAD it writes, and may leave the arena."""
@@ -149,7 +162,7 @@ def transposed_table_into_a_slice(node: Node, _: Readers) -> Node | None:
     )
 
 
-@_fault(_U55 | _U85, *CONVOLUTIONS)
+@_fault(_U55 + _U85, *CONVOLUTIONS)
 def zero_padding_before_a_convolution(node: Node, _: Readers) -> Node | None:
     """A PAD with the integer 0 becomes the convolution's own padding, which is the zero point.
 
@@ -162,6 +175,38 @@ def zero_padding_before_a_convolution(node: Node, _: Readers) -> Node | None:
         return None
     harmless = not node.attrs["input_zp"] and max(node.attrs["stride"]) <= MAX_STRIDE
     return None if harmless else rebuilt(node, (idle(x), *constants))
+
+
+@_fault(_U55 + _U85, *CONVOLUTIONS, *POOLS)
+def split_window_over_a_slice(node: Node, _: Readers) -> Node | None:
+    """A window that Vela has to split loses its top and left padding if it reads a SLICE.
+
+    See the uses of ifmSlice.Initialize in compiler/scheduler_decompose.cpp.
+    """
+    attrs = node.attrs
+    if node.op != Op.TRANSPOSE_CONV2D:
+        is_split = (
+            node.shape[0] > 1
+            or max(attrs["stride"]) > MAX_STRIDE
+            or max(attrs.get("dilation", (1,))) > _MAX_DILATION
+            or max(attrs.get("kernel", (1,))) > _MAX_KERNEL
+            or (node.op == Op.DEPTHWISE_CONV2D and node.inputs[1].shape[-1] > 1)
+        )
+        if not is_split or not any(attrs["pad"][::2]):
+            return None
+    return _with_barriers(node, lambda x: x.op == Op.SLICE)
+
+
+@_fault(_WITHOUT_TABLE_RAM, Op.TABLE)
+def table_lost_in_a_transpose(node: Node, _: Readers) -> Node | None:
+    """A TRANSPOSE or MATMUL overwrites the table's RAM, but an equal table is not loaded again.
+
+    See PrepareCommand in architecture/ethosu55/ethos_u55_register_cs_generator.cpp.
+    """
+    before = behind(node.inputs[0], (Op.RESHAPE, Op.TRANSPOSE, Op.MATMUL, Op.RESCALE))
+    if before.op != Op.TABLE or not np.array_equal(before.attrs["table"], node.attrs["table"]):
+        return None
+    return rebuilt(node, (copied(node.inputs[0]),))
 
 
 @_fault(_U85, Op.RESCALE)
