@@ -57,6 +57,9 @@ package-check: .venv/.runtime
 	$(BIN)/pip install -q -e ".[dev,bench]"
 	touch $@
 
+npu-fuzz: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.npu_fuzz --field-cases $(ARGS)
+
 # The last Vela that reads TOSA 0.80 cannot share a venv with the current one.
 $(VELA_4):
 	$(PYTHON) -m venv .venv-vela4

@@ -22,7 +22,8 @@ def quantizable(graph: Graph, policy: Policy, precision: Callable[[Node], Any]) 
 
 
 def _substituted(graph: Graph, policy: Policy) -> Graph:
-    pinned = any(node.op == Composite.PIN for node in graph.nodes)
+    # A PIN with no origin is a port's, and says nothing of how the model was trained.
+    pinned = any(node.op == Composite.PIN and node.origins for node in graph.nodes)
 
     def convert(node: Node, inputs: tuple[Node, ...]) -> Node:
         new = rebuilt(node, inputs)

@@ -20,6 +20,7 @@ from tests.cases.npu_graphs import graph
 from tosakit.backends.ethos_u import NAMES
 
 FAMILIES = ("u55", "u65", "u85")
+PROGRESS_EVERY = 50
 GOOD = ("verified", "verified after a repair", "verified with a new fallback")
 
 
@@ -75,6 +76,11 @@ def cases(seeds, with_field_cases):
         yield f"seed {seed} {case}", *case, seed
 
 
+def show(tally):
+    for family, counts in tally.items():
+        print(f"{family}, of {counts.total()}: {dict(counts)}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--first", type=int, default=0, help="the first seed")
@@ -85,21 +91,20 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     seeds, tally = range(options.first, options.first + options.count), defaultdict(Counter)
-    try:
-        for label, model, calls, settings, seed in cases(seeds, options.field_cases):
-            exported = torch.export.export(model, calls[1])
-            if getattr(model, "state", None) is not None:
-                # Otherwise each of the compiles would trace the writes to state again.
-                exported = exported.run_decompositions({})
-            for family in options.families:
-                target = target_for(family, seed)
-                verdict, notes = outcome(exported, calls, target, **settings)
-                tally[family][verdict] += 1
-                if verdict != GOOD[0]:
-                    print(f"{target} {verdict}: {notes}\n    {label}", flush=True)
-    finally:
-        for family, counts in tally.items():
-            print(family, dict(counts))
+    for done, (label, model, calls, settings, seed) in enumerate(cases(seeds, options.field_cases)):
+        if done and done % PROGRESS_EVERY == 0:
+            show(tally)
+        exported = torch.export.export(model, calls[1])
+        if getattr(model, "state", None) is not None:
+            # Otherwise each of the compiles would trace the writes to state again.
+            exported = exported.run_decompositions({})
+        for family in options.families:
+            target = target_for(family, seed)
+            verdict, notes = outcome(exported, calls, target, **settings)
+            tally[family][verdict] += 1
+            if verdict != GOOD[0]:
+                print(f"{target} {verdict}: {notes}\n    {label}", flush=True)
+    show(tally)
     sys.exit(any(verdict not in GOOD for counts in tally.values() for verdict in counts))
 
 

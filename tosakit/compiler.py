@@ -13,7 +13,7 @@ from quantizer import Precision
 from tosakit import pipeline
 from tosakit.backends import Backend, Target
 from tosakit.compiling.calibration_checks import check_calibration, warn_of_unseen_inputs
-from tosakit.compiling.compilation import Compilation, Options
+from tosakit.compiling.compilation import Compilation, Options, PortScales
 from tosakit.compiling.debugging import naming_variant
 from tosakit.compiling.judging import MinSqnr, check_min_sqnr, judge
 from tosakit.compiling.variants import variant_calls
@@ -33,6 +33,7 @@ def compile(
     precision: Mapping[Selector, Precision | int | str] | None = None,
     integer_io: bool = False,
     nhwc_io: bool = False,
+    port_scales: PortScales | None = None,
     min_sqnr: MinSqnr = "auto",
 ) -> Program:
     """Compile a model, in the mode that it is in, and leave it as it was.
@@ -51,6 +52,8 @@ def compile(
         precision: 8, 16, "float" or a `Precision`, for each submodule, class, path or operator.
         integer_io: The program takes and gives its ports' integers rather than floats.
         nhwc_io: The file's 4-D float inputs and outputs are channels-last.
+        port_scales: A fixed (scale, zero_point) for an input by its name, or for "output_0" and so
+            on. Such a port is int8, or int16 if a third item is 16.
         min_sqnr: The decibels that a quantized program must reach, or `AccuracyError` is raised.
             "auto" aims at 20, warns below that and raises below 10. None widens no layer and
             refuses nothing.
@@ -71,7 +74,9 @@ def compile(
     if module is not None:
         target.backend.review(module)
     kept = keep_on_host if isinstance(keep_on_host, list | tuple | set) else [keep_on_host]
-    options = Options(list(kept), whole, precision or {}, integer_io, nhwc_io, min_sqnr)
+    options = Options(
+        list(kept), whole, precision or {}, integer_io, nhwc_io, min_sqnr, port_scales or {}
+    )
 
     def compilation(args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None) -> Compilation:
         exported = (

@@ -9,7 +9,7 @@ from lowering.build import is_broadcast
 from lowering.composites import Composite
 from lowering.ops.logic import as_result
 from lowering.registry import Unsupported, lowers
-from lowering.value import Value, constant, operator, select, zeros
+from lowering.value import Value, constant, corrected, operator, select, zeros
 from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
@@ -147,11 +147,15 @@ def attention(
     else:
         bias = select(row_has_keys, attn_mask.cast(scores.dtype), 0)
     y = weighted(scores + bias)
-    return (
-        y
-        if row_has_keys.array is not None and row_has_keys.array.all()
-        else y * row_has_keys.cast(y.dtype)
-    )
+    if row_has_keys.array is not None:
+        return y if row_has_keys.array.all() else y * row_has_keys.cast(y.dtype)
+    y = y * row_has_keys.cast(y.dtype)
+    if attn_mask.dtype is DType.BOOL:
+        return y
+    # In integers every mask is finite, so an additive one needs no booleans, which an NPU may lack.
+    mask = attn_mask.cast(scores.dtype)
+    has_keys = select(mask.eq(-math.inf), 0, 1, y.dtype).reduce(Op.REDUCE_MAX, [-1])
+    return corrected(y, weighted(scores + mask) * has_keys)
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)

@@ -225,6 +225,8 @@ def function(builder: Builder, node: Node) -> Fixed:
         node.attrs["chain"],
         builder.plan.table_output_grid(node),
     )
+    if mask_magnitude := builder.ranges.mask_magnitudes.get(node.inputs[0]):
+        chain = chain.with_infinite_masks(0.9 * mask_magnitude)
     interpolates = node in builder.plan.interpolated
     if interpolates and x.dtype is DType.INT8:
         x = on_grid(x, Grid(DType.INT16, x.scale / 128))

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
+from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 @click.option("--whole", is_flag=True, help="Fail rather than leave anything in PyTorch.")
 @click.option("--nhwc", is_flag=True, help="Make the file's 4-D ports channels-last.")
 @click.option("--integer-io", is_flag=True, help="Take and give the ports' integers.")
+@click.option("--port-scale", multiple=True, metavar="PORT=SCALE,ZERO", help="Fix this port.")
 @click.option("--system-config", help="Vela's system, for an Ethos-U.")
 @click.option("--memory-mode", help="Vela's memory mode, for an Ethos-U.")
 @click.option("--config", metavar="FILE", help="A board's own .ini file for Vela.")
@@ -62,6 +64,7 @@ def compile(
     whole: bool,
     nhwc: bool,
     integer_io: bool,
+    port_scale: tuple[str, ...],
     system_config: str | None,
     memory_mode: str | None,
     config: str | None,
@@ -93,7 +96,7 @@ def compile(
     chosen = Target.parse(
         target, **{k: value for k, value in settings.items() if value is not None}
     )
-    precisions = dict(map(_precision, precision))
+    precisions, port_scales = dict(map(_precision, precision)), dict(map(_port_scale, port_scale))
     least_sqnr = _min_sqnr(min_sqnr)
     with working(f"Loading {model}"):
         exported = _load(model)
@@ -120,6 +123,7 @@ def compile(
                 precision=precisions,
                 integer_io=integer_io,
                 nhwc_io=nhwc,
+                port_scales=port_scales,
                 min_sqnr=least_sqnr,
             )
         except tosakit.AccuracyError as error:
@@ -170,6 +174,17 @@ def _min_sqnr(argument: str) -> Any:
 def _with_command_line_options(advice: str) -> str:
     advice = re.sub(r'precision=\{name: "?(\w+)"?\}', r"--precision NAME=\1", advice)
     return advice.replace("min_sqnr=None", "--min-sqnr none")
+
+
+def _port_scale(argument: str) -> tuple[str, tuple[float, int, int]]:
+    name, _, numbers = argument.partition("=")
+    try:
+        scale, zero_point, *bits = numbers.split(",", 2)
+        return name, (float(Fraction(scale)), int(zero_point), int(bits[0]) if bits else 8)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(
+            f"--port-scale takes PORT=SCALE,ZERO_POINT, such as x=1/255,-128, not {argument!r}"
+        ) from None
 
 
 def _check_is_exported(path: Path, file: BinaryIO) -> None:

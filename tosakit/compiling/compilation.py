@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import fx
@@ -21,6 +21,8 @@ from tosakit.runtime.delegate import Delegate
 from tosakit.runtime.ports import Port
 from tosakit.runtime.program import Program
 
+PortScales: TypeAlias = Mapping[str, tuple[float, int] | tuple[float, int, int]]
+
 
 @dataclass(frozen=True)
 class Options:
@@ -32,6 +34,7 @@ class Options:
     integer_io: bool = False
     nhwc_io: bool = False
     min_sqnr: MinSqnr = "auto"
+    port_scales: PortScales = field(default_factory=dict)
 
 
 @dataclass

@@ -76,7 +76,7 @@ def build(job: Compilation) -> None:
 
 
 def _samples(job: Compilation, part: Part) -> list[dict[str, Array]]:
-    """A file's inputs for the first calibration batch, or else for the example, if that is known."""
+    """A file's inputs for the first calibration batch, or else for the example, if known."""
     examples = dict(zip(job.captured.placeholders, job.captured.examples or ()))
     if part.samples:
         floats = zip(part.quantized.inputs, part.samples[0])

@@ -65,13 +65,12 @@ def _with_integer_io(captured: Captured, part: Part) -> tuple[Signature, Delegat
     names = {spec.name for spec in specs}
     names.update(region.graph.output_names[: sum(node in region.outputs for node in results)])
 
-    inputs, outputs = (
-        tuple(
-            bare(port) if port.name in names and port.scale is not None else port for port in kind
-        )
-        for kind in (delegate.inputs, delegate.outputs)
-    )
-    dtypes = {port.name: bare(port).host_dtype for port in part.inputs}
+    def given(port: Port) -> Port:
+        is_float = port.host_dtype.to_real().is_floating_point
+        return bare(port) if port.name in names and port.scale is not None and is_float else port
+
+    inputs, outputs = tuple(map(given, delegate.inputs)), tuple(map(given, delegate.outputs))
+    dtypes = {port.name: given(port).host_dtype for port in part.inputs}
     leaves = tuple(
         replace(spec, dtype=dtypes.get(spec.name, spec.dtype))
         if isinstance(spec, TensorSpec)

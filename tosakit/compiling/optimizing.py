@@ -10,6 +10,8 @@ from lowering.passes.integers import input_limits, narrowed
 from quantizer import precision_of, simplify_for_integers
 from tosa_ref import Graph, Node
 from tosakit.compiling.compilation import Compilation, Part
+from tosakit.compiling.input_folding import fold_normalization
+from tosakit.compiling.port_grids import pin_ports
 from tosakit.runtime.ports import Port
 
 
@@ -19,12 +21,14 @@ def simplify_for_quantizing(job: Compilation) -> None:
         part.graph = simplify_for_integers(
             part.graph, lambda node: precision_of(node, chosen).bits == "float"
         )
+    pin_ports(job)
 
 
 def optimize(job: Compilation) -> None:
     for part in job.parts:
         images_in, images_out = _images(part) if job.options.nhwc_io else ((), ())
         graph = lowering.optimize(_with_nhwc(part.graph, images_in, images_out))
+        graph = fold_normalization(graph) if job.quantizes else graph
         limits = input_limits(graph, job.target)
         read = {node for node in graph.inputs if graph.users[node] or node in graph.outputs}
         ranges = [limits.get(node) if node in read else None for node in graph.inputs]
@@ -53,6 +57,7 @@ def _images(part: Part) -> tuple[tuple[int, ...], tuple[int, ...]]:
         index
         for index, (host, node) in enumerate(zip(region.inputs, graph.inputs))
         if _is_image(node, host) and host.op == "placeholder" and index not in region.state
+        if host.meta["val"].is_floating_point()
     )
     outputs = tuple(
         index

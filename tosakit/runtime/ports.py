@@ -37,7 +37,8 @@ class Port:
 
     @property
     def _converts(self) -> bool:
-        return self.scale is not None and self.host_dtype.to_real().is_floating_point
+        """False where the caller has the port's own integers."""
+        return self.scale is not None and dtype_name(self.host_dtype) != self.dtype.name
 
     def to_array(self, tensor: torch.Tensor) -> Array:
         tensor = tensor.detach().permute(0, 2, 3, 1) if self.nhwc else tensor.detach()

@@ -9,6 +9,7 @@ from lowering.build import rebuilt, reshape, scalar, transpose
 from lowering.passes.views import Step, applied, at_lowest_rank, shortest
 from tosa_ref import DType, Graph, Node, Target, const, make, objection, ordered, originating
 from tosa_ref.ir.operators import CONVOLUTIONS, VIEWS, Op
+from tosakit.backends.ethos_u.strides import with_short_strides
 
 # Below this many elements, a rewrite's extra operator costs more than it saves.
 _MIN_ELEMENTS = 1024
@@ -46,6 +47,8 @@ def tune(graph: Graph, target: Target, is_u85: bool) -> Graph:
 
 
 def _tuned(node: Node, is_u85: bool) -> Node | None:
+    if shortened := with_short_strides(node):
+        return shortened
     if node.op == Op.CONV2D:
         return _pixels_folded_into_channels(
             node, min_taps=_MIN_TAPS_TO_FOLD_U85 if is_u85 else _MIN_TAPS_TO_FOLD
@@ -95,7 +98,7 @@ def _reshaped_transpose(node: Node, is_u85: bool) -> Node | None:
     """Vela unrolls axes beyond the fourth, even of length one, and a U85 is slow on long rows."""
     x, perms = node.inputs[0], node.attrs["perms"]
     shape = x.shape
-    if x.rank > _NATIVE_RANK or (is_u85 and max(shape) >= _MIN_ELEMENTS):
+    if x.rank > _NATIVE_RANK or max(shape) >= _MIN_ELEMENTS:
         (_, shape), (_, perms) = at_lowest_rank(shape, perms)
     last = len(shape) - 1
     if is_u85 and 0 < last < _NATIVE_RANK - 1 and perms[-1] != last and shape[-1] >= _MIN_ELEMENTS:
@@ -114,7 +117,15 @@ def _pixels_folded_into_channels(conv: Node, min_taps: int) -> Node | None:
     That fills more of each channel block, as in a network's first layer on an RGB image.
     """
     x, weight, bias = conv.inputs
-    (stride_y, fold), (top, bottom, left, _) = conv.attrs["stride"], conv.attrs["pad"]
+    (stride_y, fold), (top, bottom, left, right) = conv.attrs["stride"], conv.attrs["pad"]
+    if x.op == Op.SLICE and not right and not any(x.attrs["start"]):
+        # Columns that were cut off on the right would meet only weights of zero.
+        whole = x.inputs[0]
+        x = (
+            whole
+            if whole.shape == (*x.shape[:2], x.shape[2] + -x.shape[2] % fold, x.shape[3])
+            else x
+        )
     outputs, height, width, channels = weight.shape
     fits = 1 < fold <= _CHANNEL_BLOCK // channels and x.shape[2] % fold == 0
     constant_and_undilated = weight.op == Op.CONST and conv.attrs["dilation"] == (1, 1)

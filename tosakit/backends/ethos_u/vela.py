@@ -65,11 +65,13 @@ def compile_raw(tosa: bytes, config: str, arguments: Sequence[str]) -> VelaOutpu
         folder = Path(name)
         log = run(folder, tosa, config, [*arguments, "--output-format=raw", "--enable-debug-db"])
         (summary,) = csv.DictReader(next(folder.glob("*summary*.csv")).read_text().splitlines())
+        warnings = dict.fromkeys(re.findall(r"^Warning\b\W*(.+)", log, re.MULTILINE))
         return VelaOutput(
             (folder / "model_vela.npz").read_bytes(),
             round(float(summary["cycles_total"])),
             _steps((folder / "model_debug.xml").read_text(encoding="utf-8")),
-            tuple(dict.fromkeys(re.findall(r"^Warning\b\W*(.+)", log, re.MULTILINE))),
+            # Users cannot act on a warning about an option that we chose.
+            tuple(text for text in warnings if not any(option in text for option in arguments)),
         )
 
 

@@ -12,10 +12,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from lowering.build import behind, cast, rebuilt
+from lowering.build import behind, cast, rebuilt, transpose
 from lowering.value import Value, elementwise, maximum, minimum
-from tosa_ref import DType, Graph, Node, Op, originating
-from tosa_ref.ir.operators import BROADCASTING, CONVOLUTIONS, POOLS
+from tosa_ref import DType, Graph, Node, Op, originating, placeholder
+from tosa_ref.ir.operators import BROADCASTING, CONVOLUTIONS, POOLS, REDUCTIONS
 from tosakit.backends.ethos_u.barriers import copied, idle
 from tosakit.backends.ethos_u.limits import MAX_STRIDE
 
@@ -28,6 +28,10 @@ _WITHOUT_TABLE_RAM = ("ethos-u55-32", "ethos-u55-64")
 _WRITE_SLICES = (Op.CONCAT, Op.PAD)
 # Vela splits a window that is larger or more dilated than this into several.
 _MAX_KERNEL, _MAX_DILATION = 8, 2
+_REDUCING = (*REDUCTIONS, Op.ARGMAX)
+_REORDERING = (Op.RESHAPE, Op.TRANSPOSE, Op.REVERSE)
+# Among the readers of a graph's output, this stands for whoever runs the graph.
+_OUTSIDE = placeholder("outside", DType.INT8, ())
 _ACTIVATIONS = (Op.TABLE, Op.CLAMP)
 
 
@@ -53,11 +57,11 @@ def _applied(workaround: Workaround, graph: Graph) -> Graph:
 
     def visit(old: Node, inputs: tuple[Node, ...]) -> Node:
         node = rebuilt(old, inputs)
-        readers[node] = graph.users[old]
+        readers[node] = own = graph.users[old] + [_OUTSIDE] * (old in graph.outputs)
         if node.op in workaround.ops:
             with originating(old.origins):
                 node = workaround.rewrite(node, readers) or node
-            readers[node] = graph.users[old]
+            readers[node] = own
         return node
 
     return graph.mapped(visit)
@@ -78,6 +82,17 @@ def _source(x: Node) -> Node:
 def _with_barriers(node: Node, needs_one: Callable[[Node], bool]) -> Node:
     """The node with a barrier before each operand whose source needs one."""
     return rebuilt(node, tuple(idle(x) if needs_one(_source(x)) else x for x in node.inputs))
+
+
+def _before_movement(table: Node) -> Node:
+    """A TABLE, moved to before the operators that only reorder its operand."""
+    moves = [table.inputs[0]]
+    while moves[-1].op in _REORDERING:
+        moves.append(moves[-1].inputs[0])
+    result = rebuilt(table, (moves.pop(),))
+    for move in reversed(moves):
+        result = rebuilt(move, (result,))
+    return result
 
 
 def _is_wide_rescale(node: Node) -> bool:
@@ -136,7 +151,7 @@ def wide_rescale_of_a_slice(node: Node, _: Readers) -> Node | None:
 
 @_fault(_U55, Op.RESCALE)
 def wide_rescale_before_slices(node: Node, readers: Readers) -> Node | None:
-    """One with several readers is repeated for each, and then forgets the offsets of their SLICEs."""
+    """One with several readers is repeated for each, and forgets the offsets of their SLICEs."""
     sliced = len(readers[node]) > 1 and any(r.op in (Op.SLICE, Op.RESHAPE) for r in readers[node])
     return idle(node) if sliced and _is_wide_rescale(node) else None
 
@@ -197,16 +212,45 @@ def split_window_over_a_slice(node: Node, _: Readers) -> Node | None:
     return _with_barriers(node, lambda x: x.op == Op.SLICE)
 
 
-@_fault(_WITHOUT_TABLE_RAM, Op.TABLE)
-def table_lost_in_a_transpose(node: Node, _: Readers) -> Node | None:
-    """A TRANSPOSE or MATMUL overwrites the table's RAM, but an equal table is not loaded again.
+@_fault(_U55 + _U85, *_REDUCING)
+def reduction_of_a_slice(node: Node, _: Readers) -> Node | None:
+    """A reduction that Vela has to reshape forgets the offset of a SLICE before it.
 
-    See PrepareCommand in architecture/ethosu55/ethos_u55_register_cs_generator.cpp.
+    See DecomposeReduce in compiler/scheduler_decompose.cpp.
     """
-    before = behind(node.inputs[0], (Op.RESHAPE, Op.TRANSPOSE, Op.MATMUL, Op.RESCALE))
-    if before.op != Op.TABLE or not np.array_equal(before.attrs["table"], node.attrs["table"]):
+    return _with_barriers(node, lambda x: x.op == Op.SLICE)
+
+
+@_fault(_U55 + _U85, *_WRITE_SLICES)
+def reduction_into_a_slice(node: Node, _: Readers) -> Node | None:
+    """Such a reduction also forgets where in a CONCAT or PAD it writes."""
+    return _with_barriers(node, lambda x: x.op in _REDUCING)
+
+
+@_fault(_WITHOUT_TABLE_RAM, Op.TABLE)
+def table_after_a_transpose(node: Node, _: Readers) -> Node | None:
+    """The two smallest U55s keep tables in RAM that a TRANSPOSE or MATMUL uses too.
+
+    A TABLE that is fused into one of those is loaded past the RAM's end, and one that was loaded
+    before it is not loaded again. See PrepareCommand in
+    architecture/ethosu55/ethos_u55_register_cs_generator.cpp.
+    """
+    if behind(node.inputs[0], (Op.RESHAPE, Op.TRANSPOSE, Op.RESCALE)).op == Op.MATMUL:
+        return rebuilt(node, (copied(node.inputs[0]),))
+    return _before_movement(node) if _source(node.inputs[0]).op == Op.TRANSPOSE else None
+
+
+@_fault(_U55 + _U85, Op.TRANSPOSE)
+def transpose_of_a_transposed_output(node: Node, readers: Readers) -> Node | None:
+    """Two TRANSPOSEs become one even if the first is an output, which is then lost.
+
+    See MergeTransposes in compiler/graphir_optimiser.cpp.
+    """
+    first = node.inputs[0]
+    if first.op != Op.TRANSPOSE or _OUTSIDE not in readers[first]:
         return None
-    return rebuilt(node, (copied(node.inputs[0]),))
+    perms = tuple(first.attrs["perms"][axis] for axis in node.attrs["perms"])
+    return transpose(first.inputs[0], perms)
 
 
 @_fault(_U85, Op.RESCALE)
@@ -216,7 +260,11 @@ def widening_after_a_narrow_result(node: Node, _: Readers) -> Node | None:
     See QuantAfterOFMFusing in compiler/graphir_optimiser.cpp.
     """
     x = node.inputs[0]
-    fuses = _source(x).op in (Op.MAX_POOL2D, Op.AVG_POOL2D, Op.REDUCE_MAX, Op.REDUCE_MIN)
+    producer = _source(x)
+    fuses = producer.op in (*POOLS, Op.REDUCE_MAX, Op.REDUCE_MIN) or (
+        producer.op == Op.RESCALE
+        and np.all(producer.attrs["multiplier"] == 2.0 ** producer.attrs["shift"])
+    )
     if not fuses or node.attrs["input_zp"] or node.dtype.bits <= x.dtype.bits:
         return None
     return rebuilt(node, (cast(x, DType.INT32),))
@@ -229,13 +277,13 @@ def tables_around_a_transpose(node: Node, _: Readers) -> Node | None:
     See EthosU85OpGroup::Fuse in architecture/ethosu85/ethos_u85.cpp. Vela does not fuse two tables
     that are neighbours, so the second goes before the movement.
     """
-    moves = [node.inputs[0]]
-    while moves[-1].op in (Op.RESHAPE, Op.TRANSPOSE, Op.REVERSE):
-        moves.append(moves[-1].inputs[0])
-    first = moves.pop()
-    if first.op not in _ACTIVATIONS or all(move.op == Op.RESHAPE for move in moves):
-        return None
-    result = rebuilt(node, (first,))
-    for move in reversed(moves):
-        result = rebuilt(move, (result,))
-    return result
+    x = node.inputs[0]
+    around = behind(x, _REORDERING).op in _ACTIVATIONS and _source(x).op in _REORDERING
+    return _before_movement(node) if around else None
+
+
+@_fault(_U85, Op.TABLE)
+def wide_table_after_a_transpose(node: Node, _: Readers) -> Node | None:
+    """Fused into a TRANSPOSE, a TABLE with an int32 result gives wrong values."""
+    wide = node.dtype is DType.INT32
+    return _with_barriers(node, lambda x: wide and x.op == Op.TRANSPOSE)

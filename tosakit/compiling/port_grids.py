@@ -1,0 +1,118 @@
+"""Ports whose scale is known before calibration: 8-bit frames, and those that the user fixes.
+
+Each becomes a PIN beside the port, so the quantizer treats it as a scale that the model brought.
+"""
+
+import math
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from lowering.build import rebuilt
+from lowering.composites import Composite
+from tosa_ref import DType, Graph, Node, Op, make
+from tosa_ref.ir.operators import MOVEMENT
+from tosakit.compiling.compilation import Compilation, Part
+
+
+class _Grid(NamedTuple):
+    scale: float
+    zero_point: int
+    low: int
+    high: int
+
+
+_FRAME_GRIDS = {torch.uint8: _Grid(1.0, 0, 0, 255), torch.int8: _Grid(1.0, 0, -128, 127)}
+
+
+def pin_ports(job: Compilation) -> None:
+    if job.options.port_scales and not job.quantizes:
+        raise ValueError(f"port_scales is for quantized models, and this is float in {job.target}")
+    fixed = _fixed_grids(job)
+    for part in job.parts if job.quantizes else ():
+        part.graph = _with_pins(part, fixed)
+
+
+def _fixed_grids(job: Compilation) -> dict[fx.Node, _Grid]:
+    captured, regions = job.captured, [part.region for part in job.parts]
+    signature = captured.signature
+    nodes = {node.name: node for node in captured.placeholders[: len(signature.tensors)]}
+    results = captured.results[: signature.out_spec.num_leaves]
+    nodes = {f"output_{index}": node for index, node in enumerate(results)} | nodes
+    ports = {node for region in regions for node in (*region.inputs, *region.outputs)}
+    known = {
+        name: node
+        for name, node in nodes.items()
+        if isinstance(node, fx.Node) and node in ports and node.meta["val"].is_floating_point()
+    }
+    if unknown := [name for name in job.options.port_scales if name not in known]:
+        raise ValueError(
+            f"port_scales names {unknown[0]!r}, but the model's float inputs and outputs that are "
+            f"ports of a delegate are {list(known)}"
+        )
+    return {known[n]: _checked(n, given) for n, given in job.options.port_scales.items()}
+
+
+def _checked(name: str, given: object) -> _Grid:
+    match given:
+        case (Real() as scale, Integral() as zero_point, *rest) if rest in ([], [8], [16]):
+            bits = rest[0] if rest else 8
+        case _:
+            raise ValueError(
+                f"port {name!r} takes (scale, zero_point) or (scale, zero_point, 16), not {given!r}"
+            )
+    low, high = (DType.INT8 if bits == 8 else DType.INT16).limits
+    if not 0 < float(scale) < math.inf:
+        raise ValueError(f"the scale of port {name!r} must be above zero, not {scale}")
+    if not low <= int(zero_point) <= high or (bits == 16 and zero_point):
+        raise ValueError(
+            f"port {name!r} cannot have the zero point {zero_point}: TOSA takes -128 to 127 for "
+            "int8 (subtract 128 from a uint8's), and only 0 for int16"
+        )
+    return _Grid(float(scale), int(zero_point), low, high)
+
+
+def _with_pins(part: Part, fixed: Mapping[fx.Node, _Grid]) -> Graph:
+    graph, grids = part.graph, {}
+    for node, host in zip(graph.inputs, part.region.inputs):
+        if host in fixed:
+            grids[node] = fixed[host]
+        elif host.meta["val"].dtype in _FRAME_GRIDS and _is_only_read_as_float(node, graph):
+            grids[node] = _FRAME_GRIDS[host.meta["val"].dtype]
+    if not grids and fixed.keys().isdisjoint(part.region.outputs):
+        return graph
+    ports = {node: Node(Op.INPUT, (), {}, DType.FP32, node.shape, name=node.name) for node in grids}
+
+    def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if node in grids:
+            return _pinned(ports[node], grids[node])
+        if node.op == Op.CAST and inputs[0].dtype is node.dtype:
+            return inputs[0]
+        return rebuilt(node, inputs)
+
+    outputs = tuple(
+        _pinned(node, fixed[host]) if host in fixed else node
+        for node, host in zip(graph.mapped(visit).outputs, part.region.outputs)
+    )
+    return Graph(tuple(ports.get(node, node) for node in graph.inputs), outputs, graph.output_names)
+
+
+def _pinned(x: Node, grid: _Grid) -> Node:
+    return make(Composite.PIN, x, **grid._asdict())
+
+
+def _is_only_read_as_float(port: Node, graph: Graph) -> bool:
+    """Whether integers are at most moved about before they are cast to float."""
+    pending = [port]
+    for node in pending:
+        if node in graph.outputs:
+            return False
+        for reader in graph.users[node]:
+            if reader.op in MOVEMENT:
+                pending.append(reader)
+            elif reader.op != Op.CAST or not reader.dtype.is_float:
+                return False
+    return bool(graph.users[port])
