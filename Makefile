@@ -3,7 +3,7 @@ BIN := .venv/bin
 VELA_4 := .venv-vela4/bin/vela
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-system lint conformance npu-conformance opinfo fuzz bench package-check
+.PHONY: demo test test-system lint conformance npu-conformance opinfo fuzz npu-fuzz bench package-check
 
 demo: .venv/.runtime
 	$(BIN)/tosakit demo
@@ -57,7 +57,7 @@ package-check: .venv/.runtime
 	$(BIN)/pip install -q -e ".[dev,bench]"
 	touch $@
 
-npu-fuzz: $(INSTALLED)
+npu-fuzz: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.npu_fuzz --field-cases $(ARGS)
 
 # The last Vela that reads TOSA 0.80 cannot share a venv with the current one.

@@ -17,6 +17,7 @@ from tosakit.compiling.measuring import KeptForMeasuring
 from tosakit.runtime.contents import Contents
 from tosakit.runtime.delegate import Delegate, add_delegate_call
 from tosakit.runtime.integer_state import bare
+from tosakit.runtime.ports import Port
 from tosakit.runtime.program import Program
 
 

@@ -19,7 +19,7 @@ _BYTES_PER_TRANSPOSE_SLICE, _BYTES_PER_MATMUL_COLUMN = 64, 270
 _MAX_STREAM_BYTES = 16 << 20
 _MAX_ARGMAX_AXIS = 127
 _MAX_PADDED_AVERAGE = 8
-MAX_STRIDE = 3
+MAX_STRIDE, MAX_DILATION = 3, 2
 _U55_LACKS = frozenset(
     {
         Op.BITWISE_AND,
@@ -55,6 +55,10 @@ def lacked_by_all(node: Node) -> str | None:
         return f"{node.op} with more than {_MAX_AXIS} weights for an output"
     if node.op in (Op.CONV3D, Op.TRANSPOSE_CONV2D) and node.inputs[1].op != Op.CONST:
         return f"{node.op} with computed weights"
+    # For a U85, Vela accepts this and then sometimes emits tiles of negative height.
+    dilated = max(node.attrs.get("dilation", (1,))) > MAX_DILATION
+    if dilated and max(node.attrs["stride"]) > MAX_STRIDE:
+        return f"{node.op} with a dilation above {MAX_DILATION} and a stride above {MAX_STRIDE}"
     # For a U85, Vela accepts this and then counts the padding in the divisor.
     padded_average = node.op == Op.AVG_POOL2D and any(node.attrs["pad"])
     if padded_average and max(node.attrs["kernel"]) > _MAX_PADDED_AVERAGE:

@@ -17,7 +17,7 @@ from lowering.value import Value, elementwise, maximum, minimum
 from tosa_ref import DType, Graph, Node, Op, originating, placeholder
 from tosa_ref.ir.operators import BROADCASTING, CONVOLUTIONS, POOLS, REDUCTIONS
 from tosakit.backends.ethos_u.barriers import copied, idle
-from tosakit.backends.ethos_u.limits import MAX_STRIDE
+from tosakit.backends.ethos_u.limits import MAX_DILATION, MAX_STRIDE
 
 Readers: TypeAlias = Mapping[Node, Sequence[Node]]
 Rewrite: TypeAlias = Callable[[Node, Readers], Node | None]
@@ -26,8 +26,9 @@ Rewrite: TypeAlias = Callable[[Node, Readers], Node | None]
 _U55, _U85 = ("ethos-u55", "ethos-u65"), ("ethos-u85",)
 _WITHOUT_TABLE_RAM = ("ethos-u55-32", "ethos-u55-64")
 _WRITE_SLICES = (Op.CONCAT, Op.PAD)
-# Vela splits a window that is larger or more dilated than this into several.
-_MAX_KERNEL, _MAX_DILATION = 8, 2
+# Vela splits a window that is larger than this into several.
+_MAX_KERNEL = 8
+_LONGEST_SHIFT = 31
 _REDUCING = (*REDUCTIONS, Op.ARGMAX)
 _REORDERING = (Op.RESHAPE, Op.TRANSPOSE, Op.REVERSE)
 # Among the readers of a graph's output, this stands for whoever runs the graph.
@@ -112,6 +113,19 @@ def shift_that_rounds(node: Node, _: Readers) -> Node | None:
     half = elementwise(Op.LOGICAL_LEFT_SHIFT, minimum(shift, 1), maximum(shift - 1, 0))
     lowered = maximum(x, half + DType.INT32.limits[0]) - half
     return elementwise(Op.ARITHMETIC_RIGHT_SHIFT, lowered, shift, round=True).cast(node.dtype).node
+
+
+@_fault(_U55, Op.MUL)
+def product_that_rounds_twice(node: Node, _: Readers) -> Node | None:
+    """A MUL with a shift above 31 rounds twice, so about 3% of its results are off by one.
+
+    The file then rounds twice too, in two operators. Only quantized values have such a shift, so
+    this costs no exactness, though it is the one form here that is not equal to the last bit.
+    """
+    if (excess := node.attrs["shift"] - _LONGEST_SHIFT) <= 0:
+        return None
+    product = Value(rebuilt(node, node.inputs, shift=_LONGEST_SHIFT))
+    return elementwise(Op.ARITHMETIC_RIGHT_SHIFT, product, excess, round=True).node
 
 
 @_fault(_U55, *BROADCASTING)
@@ -203,7 +217,7 @@ def split_window_over_a_slice(node: Node, _: Readers) -> Node | None:
         is_split = (
             node.shape[0] > 1
             or max(attrs["stride"]) > MAX_STRIDE
-            or max(attrs.get("dilation", (1,))) > _MAX_DILATION
+            or max(attrs.get("dilation", (1,))) > MAX_DILATION
             or max(attrs.get("kernel", (1,))) > _MAX_KERNEL
             or (node.op == Op.DEPTHWISE_CONV2D and node.inputs[1].shape[-1] > 1)
         )
