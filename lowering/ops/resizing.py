@@ -149,10 +149,14 @@ def _linear_points(old: int, new: int, align_corners: bool, scale: float | None)
     return ((outputs.astype(np.float64) + 0.5) * ratio - 0.5).astype(np.float32).clip(0, old - 1)
 
 
+def _require_floats(x: Value) -> None:
+    if not x.dtype.is_float:
+        raise Unsupported("PyTorch interpolates bytes in a fixed-point form that has no lowering")
+
+
 @lowers(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d)
 def linear(x: Value, output_size: Any, align_corners: bool, *scales: Any, **named: Any) -> Any:
-    if not x.dtype.is_float:
-        return NotImplemented
+    _require_floats(x)
     sizes = zip(x.shape[2:], call().shape[2:], _scales(x, scales, named))
     points = [_linear_points(old, new, align_corners, scale) for old, new, scale in sizes]
     if call().shape != x.shape and (y := _resized(x, "BILINEAR", points)) is not None:
@@ -167,8 +171,7 @@ def linear(x: Value, output_size: Any, align_corners: bool, *scales: Any, **name
 
 @lowers(aten.upsample_bicubic2d, aten._upsample_bicubic2d_aa, aten._upsample_bilinear2d_aa)
 def filtered(x: Value, output_size: Any, align_corners: bool, *scales: Any, **named: Any) -> Any:
-    if not x.dtype.is_float:
-        return NotImplemented
+    _require_floats(x)
     if "_aa" in str(call().node.target) and call().shape[3] == 1 < call().shape[2] != x.shape[2]:
         raise Unsupported("PyTorch's antialiasing to a width of one is not separable")
     for axis, scale in enumerate(_scales(x, scales, named), start=2):

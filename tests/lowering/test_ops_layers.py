@@ -188,3 +188,9 @@ def test_narrow_groups_share_a_convolution(channels, groups, convolutions):
     layer, x = nn.Conv2d(channels, 2 * channels, 3, groups=groups), randn(1, channels, 5, 5)
     assert counts(check_float(layer, x))["CONV2D"] == convolutions
     check_integer(layer, x, decibels=30)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_interpolating_bytes_stays_on_the_host(mode):
+    x, host = torch.randint(256, (2, 3, 4, 4), dtype=torch.uint8), [f"aten.upsample_{mode}2d.vec"]
+    check_float(partial(F.interpolate, size=(3, 7), mode=mode), x, target=MI, host=host)
