@@ -9,7 +9,7 @@ import numpy as np
 
 from tosa_ref.errors import TosaError
 from tosa_ref.interpreter.kernels import ARITHMETIC, KERNELS, KERNELS_0_80, Kernel, products
-from tosa_ref.interpreter.segments import is_native, new_segment
+from tosa_ref.interpreter.segments import ON_FLOATS, is_native, new_segment
 from tosa_ref.ir.dtypes import NARROW_FLOATS, Array, DType
 from tosa_ref.ir.nodes import Node, const, placeholder
 from tosa_ref.ir.operators import CONSTANTS, Op
@@ -25,8 +25,8 @@ def bind(node: Node, overrides: Mapping[str, Kernel] = {}, version: str = "1.0")
         return lambda: node.array
     if is_native(node):
         return _native(node, version)
-    if node.op == Op.DEPTHWISE_CONV2D and node.dtype.is_float:
-        return _narrow_depthwise(node)
+    if node.op in ON_FLOATS and node.dtype.is_float:
+        return _native_widened(node)
     if node.op not in KERNELS:
         raise TosaError("there is no kernel for this operator")
     kernel = (KERNELS_0_80 if version == "0.80" else KERNELS)[node.op]
@@ -46,12 +46,13 @@ def _native(node: Node, version: str = "1.0") -> Kernel:
     return lambda *arrays: segment.run(arrays)[0]
 
 
-def _narrow_depthwise(node: Node) -> Kernel:
+def _native_widened(node: Node) -> Kernel:
     inputs = tuple([placeholder("", DType.FP32, operand.shape) for operand in node.inputs])
-    convolve = _native(replace(node, inputs=inputs, dtype=DType.FP32))
-    return lambda x, w, bias: products.with_bias(
-        convolve(x, w, np.zeros(1, np.float32)), bias
-    ).astype(node.dtype.numpy)
+    kernel = _native(replace(node, inputs=inputs, dtype=DType.FP32))
+    if node.op != Op.DEPTHWISE_CONV2D:
+        return partial(_run_widened, kernel, node)
+    zero, dtype = np.zeros(1, np.float32), node.dtype.numpy
+    return lambda x, w, bias: products.with_bias(kernel(x, w, zero), bias).astype(dtype)
 
 
 def _is_fixed(node: Node) -> bool:

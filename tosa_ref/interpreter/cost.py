@@ -16,6 +16,8 @@ _PASSES: dict[str, int] = dict.fromkeys(
 _PASSES |= dict.fromkeys((Op.AVG_POOL2D, Op.FFT2D, Op.RFFT2D), 16)
 # Narrow floats are converted to float32 and back.
 _NARROW_FLOAT_PASSES = 3
+# The right factor of a product is copied, and padded by up to this much.
+_PADDING_COLUMNS, _PADDING_DEPTH = 16, 8
 # A transposed convolution plans each position of its kernel, which is worth this many calls.
 _CALLS_PER_KERNEL_POSITION = 128
 
@@ -46,7 +48,11 @@ def steps(node: Node) -> int:
     if node.op == Op.TRANSPOSE_CONV2D:
         total += _CALLS_PER_KERNEL_POSITION * _STEPS_PER_CALL * math.prod(node.inputs[1].shape[1:3])
     if count := macs(node):
-        # BLAS is fast only where many channels share each window.
+        # Products are fast only where many channels share each window.
         macs_per_step = 1 if node.op == Op.DEPTHWISE_CONV2D else min(node.shape[-1], _MACS_PER_STEP)
         total += count // macs_per_step
+    if node.op in (Op.MATMUL, Op.CONV2D, Op.CONV3D, Op.FULLY_CONNECTED, Op.TRANSPOSE_CONV2D):
+        matrices = node.shape[0] if node.op == Op.MATMUL else 1
+        depths = node.inputs[1].size // max(1, node.shape[-1])
+        total += _PADDING_COLUMNS * (depths + _PADDING_DEPTH * matrices)
     return total

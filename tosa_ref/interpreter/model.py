@@ -79,6 +79,15 @@ class Model:
         self._executor.variables = values
 
     @property
+    def threads(self) -> int:
+        """The most threads that compiled kernels use. It starts as OMP_NUM_THREADS, or all cores."""
+        return self._executor.threads
+
+    @threads.setter
+    def threads(self, count: int) -> None:
+        self._executor.threads = count
+
+    @property
     def requirements(self) -> Target:
         """The target with the fewest profiles and extensions that can run this model."""
         return requirements(self.graph, self.version)
@@ -139,9 +148,10 @@ class Model:
     def _result(self, name: str, dtype: DType, value: Array, copy: bool = True) -> Array:
         if name in self.graph.unsigned:
             value = value.view(f"u{value.itemsize}")
-        result_type = np.float32 if dtype in NOT_IN_NUMPY else value.dtype
+        if dtype not in NOT_IN_NUMPY:
+            return value.astype(value.dtype, order="C", copy=copy)
         with np.errstate(invalid="ignore"):
-            return value.astype(result_type, order="C", copy=copy)
+            return value.astype(np.float32, order="C")
 
 
 def _owner(array: Array) -> Array:
@@ -152,13 +162,19 @@ def _owner(array: Array) -> Array:
 def _argument(name: str, type_: TensorType, given: ArrayLike) -> Array:
     """Convert an array to an input's type. Floats are rounded, and integers must fit.
 
-    A uint8 for an int8 input, or a uint16 for an int16 one, is used_memory as a bit pattern.
+    A uint8 for an int8 input, or a uint16 for an int16 one, is taken as a bit pattern.
     """
     dtype = type_.dtype
     try:
         value = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
         raise TosaError(f"input {name!r} is not an array ({error})") from None
+    if (
+        value.dtype == dtype.numpy
+        and value.shape == type_.shape
+        and dtype.bits == 8 * value.itemsize
+    ):
+        return value
     kind = "f" if any(value.dtype == t.numpy for t in NOT_IN_NUMPY) else value.dtype.kind
     allowed_kinds = "f" if dtype.is_float else "b" if dtype is DType.BOOL else "iu"
     if value.shape != type_.shape or kind not in allowed_kinds:

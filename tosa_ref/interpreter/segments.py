@@ -30,9 +30,16 @@ _ON_INTEGERS = _ON_BOOLEANS | _operators(
     "INTDIV LOGICAL_LEFT_SHIFT LOGICAL_RIGHT_SHIFT MAXIMUM MAX_POOL2D MINIMUM MUL NEGATE "
     "REDUCE_MAX REDUCE_MIN REDUCE_SUM RESCALE SUB TABLE"
 )
-_ON_FLOAT32 = _operators("DEPTHWISE_CONV2D")
+ON_FLOATS = _operators("AVG_POOL2D DEPTHWISE_CONV2D ERF EXP MAX_POOL2D REDUCE_SUM SIGMOID")
+"""Compiled kernels do these in float32, to which narrower floats are converted."""
+# These give the same float32 results compiled as in NumPy, which does them where fusing is no gain.
+_FUSIBLE = _operators(
+    "ABS ADD CLAMP EQUAL GREATER GREATER_EQUAL MAXIMUM MINIMUM MUL NEGATE RECIPROCAL REDUCE_MAX "
+    "REDUCE_MIN RSQRT SELECT SUB"
+)
+_LEAST_FUSED_SIZE = 1 << 13
 _VIEWS = _operators("IDENTITY RESHAPE REVERSE SLICE TRANSPOSE")
-_MOVES = _VIEWS | _operators("CONCAT PAD TILE")
+_MOVES = _VIEWS | _operators("CONCAT GATHER PAD SCATTER TILE")
 # Placing a segment's buffers takes time that grows faster than their number.
 _MOST_MEMBERS = 2048
 
@@ -48,7 +55,12 @@ def is_native(node: Node) -> bool:
         return False
     if dtype.is_int:
         return node.op in _ON_INTEGERS
-    return node.op in {DType.BOOL: _ON_BOOLEANS, DType.FP32: _ON_FLOAT32}.get(dtype, ())
+    return node.op in {DType.BOOL: _ON_BOOLEANS, DType.FP32: ON_FLOATS}.get(dtype, ())
+
+
+def _is_fusible(node: Node) -> bool:
+    plain = node.op in _FUSIBLE and not node.dynamic and node.attrs.get("nan_mode") != "IGNORE"
+    return plain and node.inputs[-1].dtype is DType.FP32
 
 
 def constant_values(graph: Graph) -> dict[Node, Array]:
@@ -68,10 +80,14 @@ def segmented(
     """The nodes in an order in which they can run. Each list of several is a segment."""
 
     def computes(node: Node) -> bool:
-        return node.op not in replaced and is_native(node)
+        if node.op in replaced:
+            return False
+        return is_native(node) or (_is_fusible(node) and node.size >= _LEAST_FUSED_SIZE)
 
     def moves(node: Node) -> bool:
-        return node.op in _MOVES and node.op not in replaced and not node.dynamic
+        if node.op not in _MOVES or node.op in replaced or node.dynamic:
+            return False
+        return all(x.size for x in (node, *node.inputs))
 
     # NumPy moves values well, so a move joins a segment only if that segment needs its result.
     feeds: set[Node] = set()
@@ -81,7 +97,9 @@ def segmented(
     members: dict[Node, None] = {}
     for node in nodes:
         follows = any(operand in members for operand in node.operands)
-        joins = node in feeds or (follows and moves(node))
+        joins = node in feeds or (
+            follows and (moves(node) or (_is_fusible(node) and node.op not in replaced))
+        )
         ends = len(members) >= _MOST_MEMBERS if joins else follows or node.op in stateful
         if members and ends:
             yield list(members)

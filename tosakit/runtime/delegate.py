@@ -69,6 +69,7 @@ def _run(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[t
     if tosa not in _models:
         _models[tosa] = tosa_ref.load(tosa.numpy(), limits=_LIMITS, level="none")
     model, delegate = _models[tosa], ports_of(ports)
+    model.threads = torch.get_num_threads()
     inputs = {port.name: port.to_array(x) for port, x in zip(delegate.inputs, operands)}
     with _variables_lock if delegate.variables else nullcontext():
         for port, tensor in zip(delegate.variables, operands[len(delegate.inputs) :]):

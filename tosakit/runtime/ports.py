@@ -45,15 +45,17 @@ class Port:
         tensor = as_pairs(tensor)
         if self._converts:
             assert self.scale is not None and self.zero_point is not None
-            levels = to_numpy(tensor.float() * (1 / self.scale))
+            with np.errstate(all="ignore"):
+                levels = np.atleast_1d(to_numpy(tensor.float()) * np.float32(1 / self.scale))
             lowest, highest = float(levels.min()), float(levels.max())
             if math.isnan(lowest):
                 raise ValueError(f"input {self.name!r} holds NaN, which has no integer form")
             info = np.iinfo(self.dtype)
             self._warn_if_far_outside(lowest + self.zero_point, highest + self.zero_point, info)
-            return np.asarray(
-                np.clip(np.rint(levels) + self.zero_point, info.min, info.max), self.dtype
-            )
+            np.rint(levels, out=levels)
+            levels += self.zero_point
+            levels.clip(np.float32(info.min), np.float32(info.max), out=levels)
+            return levels.astype(self.dtype).reshape(tensor.shape)
         if self.limits:
             (low, high), least, greatest = self.limits, int(tensor.min()), int(tensor.max())
             if least < low or greatest > high:
@@ -81,9 +83,9 @@ class Port:
 
     def to_tensor(self, array: Array) -> torch.Tensor:
         if self._converts:
-            array = (array.astype(np.float32) - np.float32(self.zero_point)) * np.float32(
-                self.scale
-            )
+            array = array.astype(np.float32)
+            array -= np.float32(self.zero_point)
+            array *= np.float32(self.scale)
         if self.host_dtype.is_complex:
             return torch.complex(*from_numpy(array).float().unbind(-1)).contiguous()
         tensor = from_numpy(array).to(self.host_dtype)

@@ -13,16 +13,16 @@ from tosa_ref.interpreter.kernels import (
     conversion,
     elementwise,
     movement,
-    pooling,
     products,
     reduction,
+    resizing,
 )
 from tosa_ref.ir.operators import Op
 
 Kernel = Callable[..., Any]
 
 ARITHMETIC: dict[str, Kernel] = (
-    elementwise.KERNELS | reduction.KERNELS | pooling.KERNELS | products.KERNELS
+    elementwise.KERNELS | reduction.KERNELS | resizing.KERNELS | products.KERNELS
 )
 """These see fp16, bf16 and fp8 as float32, and their results are rounded afterwards."""
 

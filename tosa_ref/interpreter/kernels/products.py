@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tosa_ref.interpreter.kernels.pooling import overlap
 from tosa_ref.ir.dtypes import Array, Shape
 from tosa_ref.ir.operators import Op
 
 Cache = list[Array] | None
 _BLOCK_VALUES, _BLOCK_ROWS = 1 << 17, 256
+_FEW_CHANNELS = 64
 
 
 def _widened(x: Array) -> Array:
     """Integers come here only from graphs that TOSA would refuse, such as products of int32."""
-    return np.require(x, np.int64 if x.dtype.kind in "iu" else np.float32, "A")
+    return x.astype(np.int64 if x.dtype.kind in "iu" else np.float32, copy=not x.flags.aligned)
 
 
 def _weights(cache: Cache, prepare: Callable[[], Array]) -> Array:
@@ -39,8 +39,11 @@ def with_bias(sums: Array, bias: Array) -> Array:
 def _add_rows(sums: Array, bias: Array) -> Array:
     """Add in place. Whole image rows make NumPy's inner loop long when there are few channels."""
     width, channels = sums.shape[-2:]
-    rows = sums.reshape(-1, width * channels)
-    rows += np.tile(bias, width) if len(bias) > 1 else bias
+    if 1 < len(bias) < _FEW_CHANNELS:
+        rows = sums.reshape(-1, width * channels)
+        rows += np.tile(bias, width)
+    else:
+        sums += bias
     return sums
 
 
@@ -114,6 +117,9 @@ def conv(
 ) -> Array:
     channels, depth = len(w), math.prod(w.shape[1:])
     weights = _weights(cache, lambda: np.ascontiguousarray(w.reshape(channels, depth)).T)
+    if depth == x.shape[-1] and not any(pad) and math.prod(stride) == 1:
+        products = _for_blas(_widened(x).reshape(-1, depth)) @ weights
+        return with_bias(products.reshape(*x.shape[:-1], channels), bias)
     windows = _windows(x, w.shape[1:-1], pad, stride, dilation)
     positions = windows.shape[: x.ndim - 1]
     sums = np.empty((*positions, channels), weights.dtype)
@@ -128,6 +134,16 @@ def fully_connected(x: Array, w: Array, bias: Array, **attrs: Any) -> Array:
     return conv(x[:, None], w[:, None], bias, pad=(0, 0), stride=(1,), dilation=(1,), **attrs)[:, 0]
 
 
+def _overlap(dense: int, strided: int, stride: int, offset: int) -> tuple[slice, slice]:
+    """Each `i` in `range(dense)` and its `i * stride + offset`, if that is in `range(strided)`."""
+    first = max(0, -(offset // stride))
+    count = min(dense, (strided - 1 - offset) // stride + 1) - first
+    if count <= 0:
+        return slice(0), slice(0)
+    start = first * stride + offset
+    return slice(first, first + count), slice(start, start + (count - 1) * stride + 1, stride)
+
+
 def transpose_conv(
     x: Array, w: Array, bias: Array, out_pad: Shape, stride: Shape, cache: Cache, **_: Any
 ) -> Array:
@@ -140,8 +156,8 @@ def transpose_conv(
     ]
     total = np.zeros((len(x), *extent, channels), taps.dtype)
     for i, j in np.ndindex(height, width):
-        rows_in, rows_out = overlap(x.shape[1], extent[0], stride[0], i + out_pad[0])
-        columns_in, columns_out = overlap(x.shape[2], extent[1], stride[1], j + out_pad[2])
+        rows_in, rows_out = _overlap(x.shape[1], extent[0], stride[0], i + out_pad[0])
+        columns_in, columns_out = _overlap(x.shape[2], extent[1], stride[1], j + out_pad[2])
         part = values[:, rows_in, columns_in]
         product = part.reshape(-1, depth) @ taps[i, j]
         total[:, rows_out, columns_out] += product.reshape(*part.shape[:3], channels)

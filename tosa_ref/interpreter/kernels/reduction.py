@@ -10,17 +10,11 @@ from tosa_ref.ir.dtypes import Array
 from tosa_ref.ir.operators import Op
 
 
-def reduce_sum(x: Array, axis: int) -> Any:
-    # NumPy adds pairwise only along the axis that is contiguous in memory.
-    pairwise = x.strides[axis] == x.itemsize
-    return x.sum(axis, None if pairwise else np.float64, keepdims=True).astype(x.dtype)
-
-
 def reduce_product(x: Array, axis: int) -> Any:
     return x.prod(axis, x.dtype, keepdims=True)
 
 
-def without_nan(reduce: Callable[[Array], Any], x: Array, nan_mode: str, neutral: float) -> Any:
+def _without_nan(reduce: Callable[[Array], Any], x: Array, nan_mode: str, neutral: float) -> Any:
     """Apply a maximum or minimum. One that ignores NaN gives it only where it sees nothing else."""
     if nan_mode != "IGNORE" or not (missing := x != x).any():
         return reduce(x)
@@ -29,11 +23,11 @@ def without_nan(reduce: Callable[[Array], Any], x: Array, nan_mode: str, neutral
 
 
 def reduce_max(x: Array, axis: int, nan_mode: str) -> Any:
-    return without_nan(partial(np.max, axis=axis, keepdims=True), x, nan_mode, -np.inf)
+    return _without_nan(partial(np.max, axis=axis, keepdims=True), x, nan_mode, -np.inf)
 
 
 def reduce_min(x: Array, axis: int, nan_mode: str) -> Any:
-    return without_nan(partial(np.min, axis=axis, keepdims=True), x, nan_mode, np.inf)
+    return _without_nan(partial(np.min, axis=axis, keepdims=True), x, nan_mode, np.inf)
 
 
 def argmax(x: Array, axis: int, nan_mode: str) -> Any:
@@ -62,6 +56,5 @@ KERNELS: dict[str, Callable[..., Any]] = {
     Op.REDUCE_MAX: reduce_max,
     Op.REDUCE_MIN: reduce_min,
     Op.REDUCE_PRODUCT: reduce_product,
-    Op.REDUCE_SUM: reduce_sum,
     Op.RFFT2D: real_fft,
 }

@@ -75,13 +75,17 @@ class Value:
         return matched(self, other)[1] - self
 
     def __neg__(self) -> Value:
-        return 0 - self
+        return self.holding(self.code.builder.fneg(self.llvm)) if self.is_float else 0 - self
 
     def __invert__(self) -> Value:
         return self ^ (1 if self.dtype.kind == "b" else -1)
 
     def __bool__(self) -> bool:
         raise TypeError("a value is known only when the kernel runs: use Code.when or where")
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
 
     @property
     def bits(self) -> int:
@@ -104,7 +108,7 @@ class Value:
         if dtype.kind == "b":
             return ~self.equals(0)
         grows = self.dtype.kind == "b" or dtype.itemsize > self.dtype.itemsize
-        if self.dtype.kind == "f":
+        if self.is_float:
             name = "fptosi" if dtype.kind != "f" else "fpext" if grows else "fptrunc"
         elif dtype.kind == "f":
             name = "sitofp" if self.dtype.kind == "i" else "uitofp"

@@ -114,7 +114,7 @@ class Routine:
 
     def run(self, tensors: Sequence[Array], threads: int = 1) -> None:
         """The arrays must be contiguous, and as large as their buffers."""
-        threads = min(threads, self._most_threads)
+        threads = max(1, min(threads, self._most_threads))
         memory = np.empty(self._arena_bytes + threads * self._scratch_bytes + CACHE_LINE, np.uint8)
         arena = memory.ctypes.data + CACHE_LINE - 1 & -CACHE_LINE
         addresses = [tensor.ctypes.data for tensor in tensors]

@@ -54,7 +54,7 @@ class Segment:
             view = views[node]
             whole = view.dense and view.size * view.dtype.itemsize == view.buffer.size
             if not whole or view.buffer in buffers or view.buffer.constant is not None:
-                view = movement.assign(schedule, View.empty(view.dtype, view.shape), view)
+                view = movement.copied(schedule, view)
             buffers[view.buffer] = None
         self._input_types = [(x.shape, x.dtype.numpy) for x in self.inputs]
         self._output_types = [(y.shape, y.dtype.numpy) for y in outputs]

@@ -9,6 +9,7 @@ import numpy as np
 
 from tosa_ref.interpreter.kernels.checks import require_range
 from tosa_ref.interpreter.native.calling import Matrix, Tile
+from tosa_ref.interpreter.native.kernels import functions
 from tosa_ref.interpreter.native.kernels.movement import as_rows, matrix_size, new_rows
 from tosa_ref.interpreter.native.language import (
     Pointer,
@@ -130,6 +131,23 @@ def _divide(a: Value, b: Value) -> Value:
     return fitted(quotient, DType.INT32) if a.bits == 32 else quotient
 
 
+def greater(a: Value, b: Value) -> Value:
+    """The maximum, or NaN if either is NaN."""
+    return where(b.equals(b), maximum(a, b), b) if a.is_float else maximum(a, b)
+
+
+def lesser(a: Value, b: Value) -> Value:
+    return where(b.equals(b), minimum(a, b), b) if a.is_float else minimum(a, b)
+
+
+def _reciprocal(x: Value) -> Value:
+    return x.code.constant(1, x.dtype) / x
+
+
+def _reciprocal_square_root(x: Value) -> Value:
+    return _reciprocal(x.apply("sqrt"))
+
+
 def _negatable(x: Value) -> Value:
     if x.dtype == np.int32:
         most = DType.INT32.limits[1]
@@ -138,7 +156,7 @@ def _negatable(x: Value) -> Value:
 
 
 def _absolute(x: Value) -> Value:
-    return where(x < 0, -_negatable(x), x)
+    return x.apply("fabs") if x.is_float else where(x < 0, -_negatable(x), x)
 
 
 def _negate(x: Value, zero_points: Value) -> Value:
@@ -176,24 +194,40 @@ def _count_leading_zeros(x: Value) -> Value:
     return x.apply("ctlz", x.code.constant(0, np.bool_)) + (32 - x.bits)
 
 
+def _permuted(table: Pointer, index: Value, entries: int) -> Value:
+    """Look up a whole register of indices with AVX-512, which is much faster than a gather.
+
+    One instruction picks from two registers' worth of entries, and the higher bits choose a pair.
+    """
+    lanes = index.lanes
+    name = f"llvm.x86.avx512.vpermi2var.{'qi' if index.bits == 8 else 'hi'}.512"
+    found = [
+        index.code.call(name, table.dtype, lanes, table[Span(at, lanes)], index, table[Span(at + lanes, lanes)])
+        for at in range(0, entries, 2 * lanes)
+    ]
+    bit = 2 * lanes
+    while len(found) > 1:
+        found = [where((index & bit).equals(0), *pair) for pair in zip(found[::2], found[1::2])]
+        bit *= 2
+    return found[0]
+
+
 def _look_up_int8(x: Value, table: Pointer) -> Value:
     index = x.unsigned() ^ 128
     if "avx512vbmi" not in FEATURES:
         return table.gather(index.to(np.int32))
-    # One instruction picks bytes from two registers, which hold half of the table.
-    wide = index.pick([lane % x.lanes for lane in range(64)])
-    quarters = [table[Span(start, 64)] for start in range(0, 256, 64)]
-    low, high = (
-        x.code.call("llvm.x86.avx512.vpermi2var.qi.512", np.int8, 64, first, wide, second)
-        for first, second in (quarters[:2], quarters[2:])
-    )
-    return where(wide < 128, low, high).pick(range(x.lanes))
+    return _permuted(table, index.pick([*range(x.lanes)] * 4), 256).pick(range(x.lanes))
 
 
 def _interpolate_int16(x: Value, table: Pointer) -> Value:
     x = x.to(np.int32)
-    # One 32-bit load gives an entry and the next.
-    pair = table.moved(0, np.int32).gather(((x >> 7) + 256) * 2)
+    index = (x >> 7) + 256
+    # Each 32-bit lane gets an entry and the next.
+    if "avx512bw" in FEATURES:
+        both = (index | index + 1 << 16).view(np.int16)
+        pair = where(both.equals(512), table[512], _permuted(table, both, 512)).view(np.int32)
+    else:
+        pair = table.moved(0, np.int32).gather(index * 2)
     entry = pair << 16 >> 16
     step = (pair >> 16) - entry
     low, high = DType.INT16.limits
@@ -205,6 +239,12 @@ def _interpolate_int16(x: Value, table: Pointer) -> Value:
 def _table(schedule: Schedule, node: Node, x: View, table: Array) -> View:
     formula = _look_up_int8 if x.dtype == np.int8 else _interpolate_int16
     return apply(schedule, formula, node.dtype.numpy, node.shape, x, table=table)
+
+
+def _even_and_odd(x: Value) -> tuple[Value, Value]:
+    """32-bit lanes as two vectors of 64-bit ones. No value has to move across the register."""
+    pairs = x.to(np.int32).view(np.int64)
+    return pairs << 32 >> 32, pairs >> 32
 
 
 def _scale(
@@ -224,17 +264,21 @@ def _scale(
         sign = value >> minimum(shift.to(value.dtype) - 1, value.bits - 1)
         message = "the value {} is too large for a shift of {}"
         require((sign + 1).unsigned() <= 1, message, value, shift)
-    product = value.to(np.int64) * multiplier.to(np.int32)
-    if double_round:
-        nudge = where(shift > 31, x.code.constant(1 << 30, np.int32), 0)
-        product += where(value < 0, -nudge, nudge)
-    # All but the last bit of the shift comes first, so that adding one rounds.
-    doubled = product >> shift.to(np.int64) - 1
-    if scale32:
-        # The check above makes this fit in 32 bits.
-        result = (doubled.to(np.int32) + 1 >> 1) + output_zp
+    shift = shift.to(np.int32)
+    nudge = where(shift > 31, x.code.constant(1 << 30 if double_round else 0, np.int32), 0)
+    nudge = where(value < 0, -nudge, nudge)
+
+    def doubled(value: Value, multiplier: Value, nudge: Value, shift: Value) -> Value:
+        """All but the last bit of the shift comes first, so that adding one rounds."""
+        return value.to(np.int64) * multiplier.to(np.int32) + nudge >> (shift & 63)
+
+    operands = (value, multiplier, nudge, shift - 1)
+    if scale32 and narrow:
+        # The check above makes each result fit in 32 bits.
+        even, odd = (doubled(*half) for half in zip(*map(_even_and_odd, operands)))
+        result = ((even & 2**32 - 1 | odd << 32).view(np.int32) + 1 >> 1) + output_zp
     else:
-        result = fitted(doubled + 1 >> 1, DType.INT32)
+        result = fitted(doubled(*operands) + 1 >> 1, DType.INT32)
         result = (fitted(result + output_zp, DType.INT32) if limits else result).to(np.int32)
     return clip(result, *limits) if limits else result
 
@@ -298,7 +342,7 @@ def _clamp(schedule: Schedule, node: Node, x: View, min_val: Any, max_val: Any, 
     return _plain(clip, schedule, node, x, *limits)
 
 
-def unchanged(x: Value) -> Value:
+def _unchanged(x: Value) -> Value:
     """Storing a value converts it to the type of the result."""
     return x
 
@@ -313,6 +357,8 @@ _FORMULAS: dict[str, Formula] = {
     Op.BITWISE_XOR: operator.xor,
     Op.CLZ: _count_leading_zeros,
     Op.EQUAL: Value.equals,
+    Op.ERF: functions.erf,
+    Op.EXP: functions.exp,
     Op.GREATER: operator.gt,
     Op.GREATER_EQUAL: operator.ge,
     Op.INTDIV: _divide,
@@ -322,15 +368,18 @@ _FORMULAS: dict[str, Formula] = {
     Op.LOGICAL_OR: operator.or_,
     Op.LOGICAL_RIGHT_SHIFT: _logical_right_shift,
     Op.LOGICAL_XOR: operator.xor,
-    Op.MAXIMUM: maximum,
-    Op.MINIMUM: minimum,
+    Op.MAXIMUM: greater,
+    Op.MINIMUM: lesser,
+    Op.RECIPROCAL: _reciprocal,
+    Op.RSQRT: _reciprocal_square_root,
     Op.SELECT: where,
+    Op.SIGMOID: functions.sigmoid,
     Op.SUB: _subtract,
 }
 
 RULES: dict[str, Callable[..., View]] = {
     **{op: partial(_plain, formula) for op, formula in _FORMULAS.items()},
-    Op.CAST: lambda schedule, node, x, out_type: _plain(unchanged, schedule, node, x),
+    Op.CAST: lambda schedule, node, x, out_type: _plain(_unchanged, schedule, node, x),
     Op.CLAMP: _clamp,
     Op.MUL: _mul,
     Op.NEGATE: lambda schedule, node, x, input_zp, output_zp: _plain(

@@ -9,6 +9,7 @@ import numpy as np
 from tosa_ref.interpreter.native.calling import Matrix, Tensor, Tile
 from tosa_ref.interpreter.native.language import Pointer, Value
 from tosa_ref.interpreter.native.machine import LANES
+from tosa_ref.interpreter.native.runner import precomputed
 from tosa_ref.interpreter.native.schedule import Schedule
 from tosa_ref.interpreter.native.tensors import Rows, View, with_merged_axes
 from tosa_ref.ir.dtypes import Shape
@@ -78,12 +79,30 @@ def assign(schedule: Schedule, out: View, x: View) -> View:
     return out
 
 
+def copied(schedule: Schedule, x: View) -> View:
+    return assign(schedule, View.empty(x.dtype, x.shape), x)
+
+
 def dense(schedule: Schedule, x: View) -> View:
-    return x if x.dense else assign(schedule, View.empty(x.dtype, x.shape), x)
+    return x if x.dense else copied(schedule, x)
+
+
+def _swap_last_axes(x: View) -> View:
+    return x.transposed(*range(len(x.shape) - 2), -1, -2)
 
 
 def reshape(schedule: Schedule, x: View, shape: Shape) -> View:
-    result = x.reshaped(shape) or dense(schedule, x).reshaped(shape)
+    if result := x.reshaped(shape):
+        return result
+    if (
+        len(shape) > 2
+        and x.shape[-2:] == shape[-2:]
+        and x.strides[-2] == x.dtype.itemsize != x.strides[-1]
+    ):
+        # Transposed matrices stay so, since they are then copied a vector at a time.
+        flipped = (*shape[:-2], shape[-1], shape[-2])
+        return _swap_last_axes(reshape(schedule, dense(schedule, _swap_last_axes(x)), flipped))
+    result = dense(schedule, x).reshaped(shape)
     assert result is not None
     return result
 
@@ -116,12 +135,70 @@ def _pad(schedule: Schedule, node: Node, x: View, padding: Shape, pad_const: flo
     return out
 
 
+def _checked_index(tile: Tile, index: Value, length: Value) -> Value:
+    index = index.to(np.int64)
+    message = "the index {} is outside the range 0 to {}"
+    tile.require((index >= 0) & (index < length), message, index, length - 1)
+    return index
+
+
+def _copy_bytes(tile: Tile, target: Pointer, source: Pointer, count: Value) -> None:
+    for span in tile.spans(count, 4 * LANES):
+        target[span] = source[span]
+
+
+def _gather_rows(tile: Tile, out: Matrix, values: Tensor, indices: Tensor) -> None:
+    with tile.loop(0, tile.rows) as row:
+        batch = (tile.first_row + row) // indices.shape[1]
+        index = _checked_index(tile, indices[tile.first_row + row], values.shape[1])
+        source = values.moved(batch * values.strides[0] + index * values.strides[1])
+        _copy_bytes(tile, out.row(row), source, tile.columns)
+
+
+def _scatter_rows(tile: Tile, out: Tensor, seen: Tensor, indices: Tensor, updates: Tensor) -> None:
+    """Each row is a batch. `seen` starts as zeros, one for each index."""
+    with tile.loop(tile.first_row, tile.first_row + tile.rows) as batch:
+        written = seen.moved(batch * seen.strides[0])
+        with tile.loop(batch * indices.shape[1], (batch + 1) * indices.shape[1]) as update:
+            index = _checked_index(tile, indices[update], out.shape[1])
+            tile.require(written[index].equals(0), "the index {} is written twice", index)
+            written[index] = tile.constant(1)
+            target = out.moved(batch * out.strides[0] + index * out.strides[1])
+            _copy_bytes(tile, target, updates.moved(update * out.shape[2]), out.shape[2])
+
+
+def _as_bytes(x: View) -> View:
+    """A tensor whose last axis is contiguous, with that axis counted in bytes."""
+    shape, strides = (*x.shape[:-1], x.shape[-1] * x.dtype.itemsize), (*x.strides[:-1], 1)
+    return View(x.buffer, np.dtype(np.uint8), shape, strides, x.offset)
+
+
+def _gather(schedule: Schedule, node: Node, values: View, indices: View) -> View:
+    if values.strides[-1] != values.dtype.itemsize:
+        values = precomputed(schedule, lambda early: copied(early, values), values)
+    out = View.empty(values.dtype, node.shape)
+    raw = _as_bytes(out)
+    arguments = (as_rows(schedule, raw), _as_bytes(values), dense(schedule, indices))
+    schedule.call(_gather_rows, matrix_size(raw.shape), *arguments)
+    return out
+
+
+def _scatter(schedule: Schedule, node: Node, values: View, indices: View, updates: View) -> View:
+    out = copied(schedule, values)
+    seen = copied(schedule, View.of(np.zeros((), np.uint8)).broadcast(node.shape[:2]))
+    operands = (dense(schedule, indices), _as_bytes(dense(schedule, updates)))
+    schedule.call(_scatter_rows, (node.shape[0], updates.size), _as_bytes(out), seen, *operands)
+    return out
+
+
 RULES: dict[str, Callable[..., View]] = {
     Op.CONCAT: _concat,
+    Op.GATHER: _gather,
     Op.IDENTITY: lambda schedule, node, x: x,
     Op.PAD: _pad,
     Op.RESHAPE: lambda schedule, node, x, shape: reshape(schedule, x, node.shape),
     Op.REVERSE: _reverse,
+    Op.SCATTER: _scatter,
     Op.SLICE: lambda schedule, node, x, start, size: x.sliced(start, node.shape),
     Op.TILE: _tile,
     Op.TRANSPOSE: lambda schedule, node, x, perms: x.transposed(*perms),

@@ -1,4 +1,4 @@
-"""Reductions of integers and booleans."""
+"""Sums, maxima and minima along one axis."""
 
 import math
 from collections.abc import Callable
@@ -8,10 +8,16 @@ from typing import Any
 import numpy as np
 
 from tosa_ref.interpreter.native.calling import Matrix, Tile
-from tosa_ref.interpreter.native.kernels.elementwise import Formula
+from tosa_ref.interpreter.native.kernels.elementwise import Formula, greater, lesser
 from tosa_ref.interpreter.native.kernels.movement import as_rows, new_rows, reshape
-from tosa_ref.interpreter.native.kernels.windows import Window, greater, neutral, pool, running_sum
-from tosa_ref.interpreter.native.language import Variable, maximum, minimum, where
+from tosa_ref.interpreter.native.kernels.windows import (
+    Window,
+    accumulator_of,
+    neutral,
+    pool,
+    running_sum,
+)
+from tosa_ref.interpreter.native.language import Variable, maximum, where
 from tosa_ref.interpreter.native.machine import LANES
 from tosa_ref.interpreter.native.schedule import Schedule
 from tosa_ref.interpreter.native.tensors import View
@@ -21,16 +27,21 @@ from tosa_ref.ir.operators import Op
 
 def _reduce_rows(tile: Tile, out: Matrix, x: Matrix, *, combine: Formula) -> None:
     is_sum, start = combine is running_sum, neutral(combine, x.dtype)
+    wide = accumulator_of(combine, x.dtype)
     with tile.loop(0, tile.rows) as row:
-        total, magnitude = (Variable(tile.constant(n, x.dtype, LANES)) for n in (start, 0))
+        total, magnitude = (Variable(tile.constant(n, wide, LANES)) for n in (start, 0))
         for span in tile.spans(tile.columns):
             values = x.row(row)[span]
             values = values if span.mask is None else where(span.mask, values, start)
             total.value = total.value + values if is_sum else combine(total.value, values)
-            magnitude.value = maximum(magnitude.value, where(values < 0, ~values, values))
-        sign = "s" if x.dtype.kind == "i" else "u"
-        operation = "add" if is_sum else f"{sign}max" if combine is greater else f"{sign}min"
-        out.row(row)[0] = total.value.reduce(operation)
+            if x.dtype == np.int32:
+                magnitude.value = maximum(magnitude.value, values ^ values >> 31)
+        lanes = total.value
+        while lanes.lanes > 1:
+            half = lanes.lanes // 2
+            low, high = lanes.pick(range(half)), lanes.pick(range(half, 2 * half))
+            lanes = low + high if is_sum else combine(low, high)
+        out.row(row)[0] = lanes.lane(tile.constant(0))
         if is_sum and x.dtype == np.int32:
             # Each running sum must fit. They are computed only if the largest value leaves a doubt.
             reach = (magnitude.value.reduce("smax").to(np.int64) + 1) * tile.columns
@@ -56,9 +67,9 @@ def _reduce(combine: Formula, schedule: Schedule, node: Node, x: View, axis: int
 
 
 RULES: dict[str, Callable[..., View]] = {
-    Op.REDUCE_ALL: partial(_reduce, minimum),
+    Op.REDUCE_ALL: partial(_reduce, lesser),
     Op.REDUCE_ANY: partial(_reduce, greater),
     Op.REDUCE_MAX: partial(_reduce, greater),
-    Op.REDUCE_MIN: partial(_reduce, minimum),
+    Op.REDUCE_MIN: partial(_reduce, lesser),
     Op.REDUCE_SUM: partial(_reduce, running_sum),
 }

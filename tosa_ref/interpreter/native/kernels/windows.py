@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tosa_ref.interpreter.kernels.checks import require_range
-from tosa_ref.interpreter.kernels.pooling import window_sizes
 from tosa_ref.interpreter.native.calling import Matrix, Tensor, Tile
 from tosa_ref.interpreter.native.kernels import elementwise
 from tosa_ref.interpreter.native.kernels.bounds import safe_bias, sum_bound
+from tosa_ref.interpreter.native.kernels.elementwise import greater, lesser
 from tosa_ref.interpreter.native.kernels.movement import (
     dense,
     matrix_size,
@@ -32,9 +32,12 @@ from tosa_ref.interpreter.native.machine import LANES
 from tosa_ref.interpreter.native.runner import precomputed
 from tosa_ref.interpreter.native.schedule import Schedule
 from tosa_ref.interpreter.native.tensors import View
-from tosa_ref.ir.dtypes import DType, Shape
+from tosa_ref.ir.dtypes import Array, DType, Shape
 from tosa_ref.ir.nodes import Node
 from tosa_ref.ir.operators import Op
+
+# Up to this many windows may overlap before pooling is done in two passes.
+_MOST_OVERLAP = 9
 
 
 class Window(NamedTuple):
@@ -159,8 +162,9 @@ def _depthwise_conv(
     return sums
 
 
-def greater(a: Value, b: Value) -> Value:
-    return where(b.equals(b), maximum(a, b), b) if a.dtype.kind == "f" else maximum(a, b)
+def _greater_number(a: Value, b: Value) -> Value:
+    """The maximum, which is NaN only if both are."""
+    return where(a.equals(a), maximum(a, b), b)
 
 
 def running_sum(a: Value, b: Value) -> Value:
@@ -171,21 +175,29 @@ def running_sum(a: Value, b: Value) -> Value:
 
 def neutral(combine: elementwise.Formula, dtype: np.dtype[Any]) -> float:
     """The value that changes nothing when it is combined with another."""
-    if combine not in (greater, minimum):
+    if combine is _greater_number:
+        return math.nan
+    if combine not in (greater, lesser):
         return 0
     if dtype.kind == "f":
         return -math.inf if combine is greater else math.inf
     return np.iinfo(dtype).min if combine is greater else np.iinfo(dtype).max
 
 
+def accumulator_of(combine: elementwise.Formula, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Floats are summed in float64, so that a long sum keeps its precision."""
+    return np.dtype(np.float64) if combine is running_sum and dtype.kind == "f" else dtype
+
+
 def _pool(tile: Tile, out: Matrix, x: Tensor, *window: Any, combine: elementwise.Formula) -> None:
+    wide = accumulator_of(combine, out.dtype)
     with tile.loop(0, tile.rows) as row:
         placed = Placed(tile, x, window, row, dilated=False)
         for span in tile.spans(tile.columns, 4 * LANES, LANES):
             tile.span_in_use = span
-            total = Variable(tile.constant(neutral(combine, out.dtype), out.dtype, span.lanes))
+            total = Variable(tile.constant(neutral(combine, wide), wide, span.lanes))
             with placed.taps() as (pixel, _):
-                total.value = combine(total.value, pixel[span].to(out.dtype))
+                total.value = combine(total.value, pixel[span].to(wide))
             out.row(row)[span] = total.value
 
 
@@ -213,7 +225,7 @@ def _pool_2d(
     pad: Shape,
 ) -> View:
     window = Window(node.shape[1:3], kernel, pad[::2], stride, (1, 1))
-    if math.prod(kernel) <= _MOST_TAPS_AT_ONCE * math.prod(stride):
+    if math.prod(kernel) <= _MOST_OVERLAP * math.prod(stride):
         return pool(schedule, combine, dtype, x, window)
     # Windows that overlap a lot are cheaper one axis after the other. The axis that shrinks more
     # goes first, so that no step is larger than both ends.
@@ -227,11 +239,9 @@ def _pool_2d(
     return x
 
 
-_MOST_TAPS_AT_ONCE = 9
-
-
 def _max_pool(schedule: Schedule, node: Node, x: View, nan_mode: str, **window: Shape) -> View:
-    return _pool_2d(schedule, greater, x.dtype, node, x, **window)
+    combine = _greater_number if nan_mode == "IGNORE" and node.dtype.is_float else greater
+    return _pool_2d(schedule, combine, x.dtype, node, x, **window)
 
 
 def _average(
@@ -240,6 +250,15 @@ def _average(
     centred = elementwise.fitted(total.to(np.int64) - offset, DType.INT32, "sum")
     mean = (centred * multiplier >> shift - 1) + 1 >> 1
     return clip(mean + zero_point, *result.limits)
+
+
+def _window_sizes(shape: Shape, kernel: Shape, stride: Shape, pad: Shape) -> Array:
+    """How many elements each window covers without its padding, as [1, height, width, 1]."""
+    lengths = []
+    for length, taps, step, before, after in zip(shape[1:], kernel, stride, pad[::2], pad[1::2]):
+        starts = np.arange(-before, length + after - taps + 1, step)
+        lengths.append(np.minimum(starts + taps, length) - np.maximum(starts, 0))
+    return np.outer(*lengths)[None, :, :, None]
 
 
 def _avg_pool(
@@ -251,7 +270,11 @@ def _avg_pool(
     acc_type: DType,
     **window: Shape,
 ) -> View:
-    counts = window_sizes(x.shape, **window)
+    counts = _window_sizes(x.shape, **window)
+    if node.dtype.is_float:
+        sums = _pool_2d(schedule, Value.__add__, np.float64, node, x, **window)
+        divisors = View.of(counts.astype(np.float64))
+        return elementwise.apply(schedule, Value.__truediv__, x.dtype, node.shape, sums, divisors)
     bits = np.frexp(counts - 1)[1].astype(np.int64)
     require_range(bits, 0, 32, "the logarithm of the window's size")
     narrow = int(counts.max()) << 8 * x.dtype.itemsize < 2**32
