@@ -80,7 +80,7 @@ class Model:
 
     @property
     def threads(self) -> int:
-        """The most threads that compiled kernels use. It starts as OMP_NUM_THREADS, or all cores."""
+        """The most threads that compiled kernels use: at first OMP_NUM_THREADS, or all cores."""
         return self._executor.threads
 
     @threads.setter

@@ -258,7 +258,7 @@ def _window_sizes(shape: Shape, kernel: Shape, stride: Shape, pad: Shape) -> Arr
     for length, taps, step, before, after in zip(shape[1:], kernel, stride, pad[::2], pad[1::2]):
         starts = np.arange(-before, length + after - taps + 1, step)
         lengths.append(np.minimum(starts + taps, length) - np.maximum(starts, 0))
-    return np.outer(*lengths)[None, :, :, None]
+    return np.expand_dims(np.outer(*lengths), (0, 3))
 
 
 def _avg_pool(
