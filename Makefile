@@ -34,9 +34,10 @@ fuzz: .venv/.dev
 	$(BIN)/pip install -q atheris
 	$(BIN)/python -m tests.tosa_ref.fuzz $(CORPUS) -max_total_time=900
 
-# PEER=1 measures ExecuTorch too.
+# PEER=1 measures ExecuTorch too. SPEED=1 measures only how fast programs run.
 bench: .venv/.bench $(if $(PEER),.venv-executorch/.ready)
-	$(BIN)/python -m benchmarks.run $(if $(PEER),--peer .venv-executorch/bin/python) $(MODELS)
+	$(BIN)/python -m benchmarks.run $(if $(PEER),--peer .venv-executorch/bin/python) \
+		$(if $(SPEED),--speed) $(MODELS)
 
 # Installs the last commit as a user would, and runs it outside the checkout.
 package-check: .venv/.runtime

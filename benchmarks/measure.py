@@ -80,7 +80,6 @@ def measure(name):
     # The first export and compile pay for imports.
     tosakit.compile(model, example, INT, calibration=calibration[:1])
     figures = {
-        "eager": timed(lambda: model(*example), 7)[0],
         "eager_calibration": timed(lambda: [model(*batch) for batch in calibration], 3)[0],
         "export": timed(lambda: torch.export.export(model, example), 5)[0],
         "targets": {},

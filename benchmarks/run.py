@@ -8,9 +8,12 @@ import sys
 
 from benchmarks.measure import FP, INT
 from benchmarks.models import MODELS
+from benchmarks.speed import WORKLOADS
 
 PEER_SECONDS = 360
-ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# Other OpenBLAS settings are dropped, since they can hold NumPy to an older processor's kernels.
+ONE_THREAD = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
+ONE_THREAD |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def figures_of(python, module, *args, timeout=None):
@@ -60,18 +63,36 @@ TABLES = [
         },
     ),
     (
-        "Interpreter",
+        "Beside Arm's reference model",
         False,
         {
             "Ours (s)": "{run:.3f}",
             "Arm's (s)": "{arm_run:.2f}",
-            "Eager float (s)": "{eager:.3f}",
             "Arm's / ours": "{speedup:.1f}",
-            "Ours / eager": "{slowdown:.1f}",
             "Peak memory / weights": "{run_memory:.1f}",
         },
     ),
 ]
+
+
+SPEED_COLUMNS = {
+    "ONNX Runtime int8": "{onnx_runtime:.2f}",
+    "Ours, int8": "{int8:.2f}",
+    "Ours / ONNX Runtime": "{over_onnx_runtime:.2f}",
+    "Bare file": "{bare_file:.2f}",
+    "int16 / int8": "{over_int8:.2f}",
+    "Eager float": "{eager:.2f}",
+    "Our float / eager": "{over_eager:.2f}",
+    "Gain from a second thread": "{second_thread:.2f}",
+}
+
+
+def report_speed(names):
+    rows = []
+    for name in names:
+        figures = figures_of(sys.executable, "benchmarks.speed", name)
+        rows.append([name, *(cell(template, figures) for template in SPEED_COLUMNS.values())])
+    table("Running, in milliseconds", ["Model", *SPEED_COLUMNS], rows)
 
 
 def cell(template, figures):
@@ -88,7 +109,6 @@ def report(results):
             rows[name, target] = model | row
             if "run" in row:
                 rows[name, target]["speedup"] = row["arm_run"] / row["run"]
-                rows[name, target]["slowdown"] = row["run"] / model["eager"]
     for title, every_target, columns in TABLES:
         lines = [
             [name, target, *(cell(template, figures) for template in columns.values())]
@@ -100,18 +120,21 @@ def report(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("models", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("--speed", action="store_true", help="measure only how fast programs run")
     parser.add_argument("--peer", metavar="PYTHON", help="a Python that has ExecuTorch")
     options = parser.parse_args()
-    report(
-        {name: figures_of(sys.executable, "benchmarks.measure", name) for name in options.models}
-    )
+    report_speed(options.models)
+    if options.speed:
+        return
+    names = [name for name in options.models if name in MODELS]
+    report({name: figures_of(sys.executable, "benchmarks.measure", name) for name in names})
     tester = figures_of(sys.executable, "benchmarks.pipeline")
     table(
         "Tester and partitioner", ["Work", "Seconds"], [[k, f"{v:.2f}"] for k, v in tester.items()]
     )
     if options.peer:
-        cases = [(name, target) for name in options.models for target in (FP, INT)]
+        cases = [(name, target) for name in names for target in (FP, INT)]
         rows = [[*case, *peer_cells(options.peer, *case)] for case in cases]
         table("ExecuTorch", ["Model", "Target", "Compile (s)", "SQNR (dB)"], rows)
 

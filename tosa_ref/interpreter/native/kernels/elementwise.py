@@ -202,7 +202,9 @@ def _permuted(table: Pointer, index: Value, entries: int) -> Value:
     lanes = index.lanes
     name = f"llvm.x86.avx512.vpermi2var.{'qi' if index.bits == 8 else 'hi'}.512"
     found = [
-        index.code.call(name, table.dtype, lanes, table[Span(at, lanes)], index, table[Span(at + lanes, lanes)])
+        index.code.call(
+            name, table.dtype, lanes, table[Span(at, lanes)], index, table[Span(at + lanes, lanes)]
+        )
         for at in range(0, entries, 2 * lanes)
     ]
     bit = 2 * lanes
