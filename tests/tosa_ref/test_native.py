@@ -1,7 +1,9 @@
 """The compiled kernels at sizes that take many tiles, fused, on threads and on older processors."""
 
+import copy
 import math
 import os
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -218,6 +220,17 @@ def test_indices_are_checked_inside_a_segment(indices, cause):
 def test_an_array_of_the_wrong_size_never_reaches_machine_code():
     with pytest.raises(ValueError, match="broadcast"):
         Executor(graph_of(make("ABS", tensor(I32, 1000)))).run([np.ones(5, np.int32)])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_model_uses_its_own_memory(duplicate):
+    offsets = np.arange(100, dtype=np.int32)
+    executor = Executor(graph_of(make("ADD", tensor(I32, 100), const(offsets, I32))))
+    zeros = [np.zeros(100, np.int32)]
+    executor.run(zeros)
+    other = duplicate(executor)
+    offsets[:] = 0
+    np.testing.assert_array_equal(other.run(zeros)[0], np.arange(100))
 
 
 def test_reading_a_file_does_not_load_the_compiler(tmp_path):

@@ -115,6 +115,10 @@ class Executor:
         self._costs: dict[Graph, int] = {}
         self._plans: dict[tuple[Graph, bool], _Plan] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A plan holds addresses in memory, so a copy must make its own."""
+        return vars(self) | {"_plans": {}}
+
     def reset(self) -> None:
         """Give each variable its initial value."""
         self.variables.clear()

@@ -55,7 +55,7 @@ class Port:
             np.rint(levels, out=levels)
             levels += self.zero_point
             levels.clip(np.float32(info.min), np.float32(info.max), out=levels)
-            return levels.astype(self.dtype).reshape(tensor.shape)
+            return np.asarray(levels, self.dtype).reshape(tensor.shape)
         if self.limits:
             (low, high), least, greatest = self.limits, int(tensor.min()), int(tensor.max())
             if least < low or greatest > high:

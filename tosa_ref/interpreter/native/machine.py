@@ -8,7 +8,11 @@ binding.initialize_native_target()
 binding.initialize_native_asmprinter()
 
 _DISABLED = tuple(os.environ.get("TOSA_REF_DISABLE_CPU_FEATURES", "").replace(",", " ").split())
-_HOST = binding.get_host_cpu_features()
+try:
+    _HOST = binding.get_host_cpu_features()
+except RuntimeError:
+    # Where LLVM cannot list the features, as on macOS with Arm, the processor's name implies them.
+    _HOST = {}
 FEATURES = frozenset(name for name, on in _HOST.items() if on and not name.startswith(_DISABLED))
 
 LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
