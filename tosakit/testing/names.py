@@ -36,6 +36,11 @@ def spelling(target: Any) -> str:
     return f"torch.ops.{target}" if isinstance(target, OpOverload) else target.__name__
 
 
+def is_edge(name: Any) -> bool:
+    """Whether a name is in the spelling of ExecuTorch's Edge dialect."""
+    return "edge" in str(name).partition("_ops")[0]
+
+
 def matcher(name: Any) -> Callable[[Any], bool]:
     """A test of a node's target. The name is of an overload, an operator or a namespace."""
     match = _PREFIX.fullmatch(str(name))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from lowering.frontend.torch_private import quantized_decomposed
+from lowering.frontend.torch_private import pytree, quantized_decomposed
 from quantizer import Grid
 from quantizer.pins import keeps_grid
 from tosa_ref import Node, Op
@@ -62,6 +62,25 @@ def scales_in(module: fx.GraphModule) -> list[Any]:
         (node.op, node.target, str(node.args), str(node.kwargs)) for node in module.graph.nodes
     ]
     return [*nodes, *(value.double().sum().nan_to_num() for value in module.state_dict().values())]
+
+
+def result_steps(module: fx.GraphModule) -> dict[str, float]:
+    """The scale of each output and written tensor that a dequantize node gives, by its name."""
+    graph = module.graph
+    outputs = pytree.tree_leaves(graph.output_node().args[0])
+    results = {f"output {index}": node for index, node in enumerate(outputs)}
+    inputs = [n for n in graph.find_nodes(op="placeholder") if torch.is_tensor(n.meta.get("val"))]
+    for write in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        written, value = write.args[:2]
+        is_input = written in inputs
+        results[f"input {inputs.index(written)}" if is_input else f"state {written.target!r}"] = (
+            value
+        )
+    return {
+        name: float(node.args[1])
+        for name, node in results.items()
+        if getattr(node, "target", None) is quantized.dequantize_per_tensor.default
+    }
 
 
 def _rounded_operands(

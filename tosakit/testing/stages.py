@@ -4,9 +4,9 @@ import copy
 import io
 import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,30 @@ from torch.export import ExportedProgram
 
 import tosakit
 from lowering.frontend.exporting import TRACING
-from lowering.frontend.functionalize import without_pytree_warnings
+from lowering.frontend.functionalize import functionalized, without_pytree_warnings
 from tosakit.runtime.program import Program
 
 
-@dataclass(frozen=True)
 class Stage:
-    artifact: Any
-    graph: fx.Graph
-    fresh: Callable[[], Callable[..., Any]]
-    """Gives something to call like the module, in its first state."""
+    """What a stage leaves. Tracing is slow, so an artifact is made when it is first asked for."""
+
     program: Program | None = None
+
+    @property
+    def artifact(self) -> Any:
+        raise NotImplementedError
+
+    @property
+    def graph(self) -> fx.Graph:
+        raise NotImplementedError
+
+    def fresh(self) -> Callable[..., Any]:
+        """Something to call like the module, in its first state."""
+        raise NotImplementedError
+
+    def views(self, edge: bool) -> Iterator[fx.Graph]:
+        """The graph in each form in which a name may find its operator. `edge` is its spelling."""
+        yield self.graph
 
 
 @dataclass(frozen=True)
@@ -43,26 +56,110 @@ class EdgeProgram:
         return self.exported
 
 
-def _copied(module: torch.nn.Module) -> torch.nn.Module:
+def copied(module: torch.nn.Module) -> torch.nn.Module:
+    # A tensor that a hook computes, such as weight_norm's weight, cannot be deep-copied.
+    computed = {
+        id(value): value.detach().clone()
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
     with without_pytree_warnings():
-        return copy.deepcopy(module)
+        return copy.deepcopy(module, computed)
 
 
-def of_module(module: torch.nn.Module) -> Stage:
-    graph = module.graph if isinstance(module, fx.GraphModule) else fx.Graph()
-    return Stage(module, graph, lambda: _copied(module))
+@dataclass
+class ModuleStage(Stage):
+    module: torch.nn.Module
+
+    @property
+    def artifact(self) -> torch.nn.Module:
+        return self.module
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.module.graph if isinstance(self.module, fx.GraphModule) else fx.Graph()
+
+    def fresh(self) -> torch.nn.Module:
+        return copied(self.module)
 
 
-def of_export(artifact: Any, exported: ExportedProgram) -> Stage:
-    return Stage(artifact, exported.graph, lambda: _copied(exported.module(check_guards=False)))
+@dataclass
+class ExportStage(Stage):
+    traced: ExportedProgram
+    """As `compile` would take it, which is before it is functionalized."""
+    handed_out: bool = False
+
+    @cached_property
+    def _functional(self) -> ExportedProgram:
+        return functionalized(self.traced)
+
+    @property
+    def artifact(self) -> ExportedProgram:
+        self.handed_out = True
+        return self._functional
+
+    @property
+    def exported(self) -> ExportedProgram:
+        """What later stages take. A user who has had the artifact may have edited it."""
+        return self._functional if self.handed_out else self.traced
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self._functional.graph
+
+    def fresh(self) -> torch.nn.Module:
+        return copied(self.exported.module(check_guards=False))
+
+    def views(self, edge: bool) -> Iterator[fx.Graph]:
+        # ExecuTorch 0.5 names the functionalized operators, and later releases the traced ones.
+        yield self.exported.graph
+        yield self.graph
 
 
-def of_program(artifact: Any, program: Program) -> Stage:
-    def fresh() -> Program:
-        program.reset()
-        return program
+@dataclass
+class EdgeStage(Stage):
+    exported: ExportedProgram
 
-    return Stage(artifact, program.module.graph, fresh, program)
+    @property
+    def artifact(self) -> EdgeProgram:
+        return EdgeProgram(self.exported)
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.exported.graph
+
+    def fresh(self) -> torch.nn.Module:
+        return copied(self.exported.module(check_guards=False))
+
+
+class ProgramStage(Stage):
+    program: Program
+
+    def __init__(self, artifact: Any, program: Program) -> None:
+        self._artifact, self.program = artifact, program
+
+    @property
+    def artifact(self) -> Any:
+        return self._artifact
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.program.module.graph
+
+    @cached_property
+    def _core_graph(self) -> fx.Graph:
+        return to_core_aten(self.program.export()).graph
+
+    def fresh(self) -> Program:
+        self.program.reset()
+        return self.program
+
+    def views(self, edge: bool) -> Iterator[fx.Graph]:
+        yield self.graph
+        if edge and self.program.fallbacks:
+            # The host keeps an operator whole, as `linear`, where the Edge dialect has `addmm`.
+            yield self._core_graph
 
 
 @cache
@@ -87,4 +184,4 @@ def serialized(program: Program) -> Stage:
         for path in sorted(Path(folder).iterdir()):
             files.writestr(zipfile.ZipInfo(path.name), path.read_bytes())
         loaded = tosakit.load(folder)
-    return of_program(archive.getvalue(), loaded)
+    return ProgramStage(archive.getvalue(), loaded)

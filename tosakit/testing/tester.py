@@ -1,31 +1,35 @@
 """ArmTester."""
 
-import copy
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import fx
 from torch.export import ExportedProgram
 
 import tosa_ref
 from lowering.frontend.exporting import export
-from lowering.frontend.functionalize import functional, functionalized
+from lowering.frontend.functionalize import functional
 from lowering.frontend.torch_private import pytree
 from quantizer import CalibrationError
 from tosa_ref import Node
 from tosa_ref.ir.operators import BOOKKEEPING
 from tosakit import pipeline
 from tosakit.backends import Backend, Target
-from tosakit.compiling.compilation import Compilation
+from tosakit.compiling.compilation import Compilation, Options
 from tosakit.runtime.program import Program
-from tosakit.testing import compare, names, stages
+from tosakit.testing import checks, culprit, devices, stage_objects, stages
+from tosakit.testing.comparison import Comparison, Quantization, require_similar
+from tosakit.testing.judging import Tolerance
 from tosakit.testing.quantized_graph import quantized_graph, scales_in
-from tosakit.testing.specs import CompileSpec
-from tosakit.testing.stages import EdgeProgram, Stage
+from tosakit.testing.specs import CompileSpec, get_tosa_compile_spec
+from tosakit.testing.stage_objects import Quantize, StageType, refuse, require_stage
+from tosakit.testing.stages import EdgeProgram, ProgramStage, Stage
 
 # Each stage, and those that it may directly follow.
 _FOLLOWS = {
@@ -38,6 +42,8 @@ _FOLLOWS = {
     "to_executorch": ("partition", "to_edge_transform_and_lower"),
     "serialize": ("to_executorch",),
 }
+# The NPU on each of Arm's boards.
+_BOARDS = {"corstone-300": ("ethos-u55", "ethos-u65"), "corstone-320": ("ethos-u85",)}
 File = str | os.PathLike[str] | None
 
 
@@ -55,38 +61,52 @@ class ArmTester:
         compile_spec: CompileSpec | Target | Backend | str = "TOSA-1.0+FP",
         *,
         training: bool = False,
+        dynamic_shapes: object = None,
+        transform_passes: Sequence[Any] | None = None,
+        use_portable_ops: bool = False,
+        timeout: float | None = None,
     ) -> None:
-        if not isinstance(compile_spec, CompileSpec):
+        """`use_portable_ops` and `timeout` are for Arm's board simulator, and change no result."""
+        stage_objects.refuse_dynamic_shapes(dynamic_shapes)
+        narrowing = stage_objects.InsertInt32CastsAfterInt64PlaceholdersPass
+        others = [step for step in transform_passes or () if not isinstance(step, narrowing)]
+        refuse("transform_passes", others, "edit the graph that a stage gives instead")
+        if isinstance(compile_spec, str):
+            compile_spec = get_tosa_compile_spec(compile_spec)
+        elif not isinstance(compile_spec, CompileSpec):
             compile_spec = CompileSpec(Target.parse(compile_spec))
         self.compile_spec, self.example_inputs = compile_spec, _as_tuple(example_inputs)
-        self._calibration: list[Any] | None = None
+        self._quantization: Quantization | None = None
         self._job: Compilation | None = None
         """The compilation that the stages take further, once one of them has begun it."""
         self._planned_scales: list[Any] = []
-        self._stages = {"initial_model": stages.of_module(copy.deepcopy(model).train(training))}
+        self.stages: dict[str, Stage] = {
+            "initial_model": stages.ModuleStage(stages.copied(model).train(training))
+        }
 
     @property
-    def _current(self) -> str:
-        return next(reversed(self._stages))
+    def cur(self) -> StageType:
+        """The last stage that ran."""
+        return StageType(next(reversed(self.stages)))
 
-    def _previous(self, stage: str) -> Stage:
+    def _previous(self, stage: str) -> Any:
         """The stage before this one, which must be the last that ran."""
-        if self._current in _FOLLOWS[stage]:
-            return self._stages[self._current]
-        if stage in self._stages or not self._stages.keys().isdisjoint(_FOLLOWS[stage]):
-            raise StageError(f"{stage}() cannot run after {self._current}()")
+        if self.cur in _FOLLOWS[stage]:
+            return self.stages[self.cur]
+        if stage in self.stages or not self.stages.keys().isdisjoint(_FOLLOWS[stage]):
+            raise StageError(f"{stage}() cannot run after {self.cur}()")
         missing = " or ".join(f"{name}()" for name in _FOLLOWS[stage])
         raise StageError(f"{stage}() needs {missing} to run first")
 
     def _stage(self, name: str | None) -> Stage:
         """A stage by its method's name or ExecuTorch's ("to_edge" or "ToEdge"), or the last."""
         spelled = {stage.replace("_", ""): stage for stage in _FOLLOWS}
-        stage = spelled.get((name or self._current).replace("_", "").lower())
+        stage = spelled.get((name or self.cur).replace("_", "").lower())
         if stage is None:
             raise ValueError(f"there is no stage {name!r}: the stages are {', '.join(_FOLLOWS)}")
-        if stage not in self._stages:
+        if stage not in self.stages:
             raise StageError(f"{stage}() has not run")
-        return self._stages[stage]
+        return self.stages[stage]
 
     def _program(self, stage: str | None = None) -> Program:
         if (program := self._stage(stage).program) is None:
@@ -95,49 +115,80 @@ class ArmTester:
             )
         return program
 
-    def quantize(self, calibration: Iterable[Any] | None = None) -> Self:
+    def quantize(
+        self,
+        calibration: Iterable[Any] | Quantize | None = None,
+        *,
+        quantize_stage: Quantize | None = None,
+    ) -> Self:
         """Quantize as `compile` does, on the calibration data or else the example inputs."""
-        exported, _ = functional(export(self._previous("quantize").artifact, self.example_inputs))
-        self._calibration = [self.example_inputs] if calibration is None else list(calibration)
+        require_stage(quantize_stage, Quantize)
+        settings = (
+            calibration if isinstance(calibration, Quantize) else quantize_stage or Quantize()
+        )
+        if calibration is None or isinstance(calibration, Quantize):
+            calibration = settings.calibration_samples
+        batches = [self.example_inputs] if calibration is None else list(calibration)
+        model = self._previous("quantize").artifact
+        exported, _ = functional(export(model, self.example_inputs))
         target = self.compile_spec.target
         # A float target gets the quantized graph itself, and computes its rounding in float.
         integer = "TOSA-1.0+INT" if target.version == "1.0" else "TOSA-0.80+BI"
+        options = Options(precision=settings.quantizer.precision())
         job = Compilation(
-            exported, Target.parse(target if target.has_integer else integer), self._calibration
+            exported,
+            Target.parse(target if target.has_integer else integer),
+            batches,
+            options,
+            model,
         )
         module = quantized_graph(pipeline.run(job, through="quantize"))
+        _require_scales_above(settings.quantizer.smallest_scale, job)
         self._job, self._planned_scales = job if target.has_integer else None, scales_in(module)
-        self._stages["quantize"] = stages.of_module(module)
+        self._quantization = Quantization(job, batches, module)
+        self.stages["quantize"] = stages.ModuleStage(module)
         return self
 
-    def export(self) -> Self:
+    def is_quantized(self) -> bool:
+        return self._quantization is not None
+
+    def export(self, export_stage: stage_objects.Export | None = None) -> Self:
+        require_stage(export_stage, stage_objects.Export)
         module = self._previous("export").artifact
-        if self._job and scales_in(module) != self._planned_scales:
-            self._job = None  # The user has edited the graph, so it is compiled as it now stands.
-        exported = functionalized(export(module, self.example_inputs))
-        self._stages["export"] = stages.of_export(exported, exported)
+        if self._quantization and scales_in(module) != self._planned_scales:
+            # The user has edited the graph, so it is compiled as it now stands.
+            self._job, self._quantization.edited = None, True
+        self.stages["export"] = stages.ExportStage(export(module, self.example_inputs))
         return self
 
-    def to_edge(self, config: object = None) -> Self:
+    def to_edge(self, to_edge_stage: object = None, config: object = None) -> Self:
         """Decompose to Core ATen. ExecuTorch's `config` has nothing to configure here."""
-        exported = stages.to_core_aten(self._previous("to_edge").artifact)
-        self._stages["to_edge"] = stages.of_export(EdgeProgram(exported), exported)
+        exported = stages.to_core_aten(self._previous("to_edge").exported)
+        self.stages["to_edge"] = stages.EdgeStage(exported)
         return self
 
-    def partition(self) -> Self:
-        return self._lower("partition", self._previous("partition").artifact.exported_program())
+    def partition(self, partition_stage: stage_objects.Partition | None = None) -> Self:
+        require_stage(partition_stage, stage_objects.Partition)
+        return self._lower("partition", self._previous("partition").exported)
 
-    def to_edge_transform_and_lower(self, edge_compile_config: object = None) -> Self:
+    def to_edge_transform_and_lower(
+        self,
+        to_edge_and_lower_stage: object = None,
+        partitioners: object = None,
+        edge_compile_config: object = None,
+    ) -> Self:
+        stage_objects.refuse_partitioners(partitioners)
         stage = "to_edge_transform_and_lower"
-        return self._lower(stage, self._previous(stage).artifact)
+        return self._lower(stage, self._previous(stage).exported)
 
     def _lower(self, stage: str, exported: ExportedProgram) -> Self:
         spec = self.compile_spec
+        batches = self._quantization.batches if self._quantization else None
         try:
-            self._job = self._job or Compilation(exported, spec.target, self._calibration)
+            self._job = self._job or Compilation(exported, spec.target, batches)
             program = pipeline.unbuilt_program(self._job)
         except CalibrationError as error:
-            if self._calibration is not None:
+            if batches is not None:
                 raise
             raise StageError(
                 f"{stage}() for {spec.target} needs quantize() to run first"
@@ -146,55 +197,50 @@ class ArmTester:
             Path(spec.custom_path).mkdir(parents=True, exist_ok=True)
             for index, delegate in enumerate(program.delegates):
                 Path(spec.custom_path, f"delegate_{index}.tosa").write_bytes(delegate.tosa)
-        self._stages[stage] = stages.of_program(EdgeProgram(program=program), program)
+        self.stages[stage] = ProgramStage(EdgeProgram(program=program), program)
         return self
 
-    def to_executorch(self) -> Self:
+    def to_executorch(self, to_executorch_stage: stage_objects.ToExecutorch | None = None) -> Self:
         """Make the `Program`. A device's own compiler, such as Vela, takes each delegate."""
+        require_stage(to_executorch_stage, stage_objects.ToExecutorch)
         self._previous("to_executorch")
         assert self._job is not None
         program = pipeline.run(self._job).program
-        self._stages["to_executorch"] = stages.of_program(program, program)
+        self.stages["to_executorch"] = ProgramStage(program, program)
         return self
 
-    def serialize(self, timeout: float | None = None) -> Self:
+    def serialize(self, serialize_stage: object = None, timeout: float | None = None) -> Self:
         """Save the program and load it back. The artifact is its folder, as the bytes of a zip."""
-        self._stages["serialize"] = stages.serialized(self._previous("serialize").artifact)
+        self.stages["serialize"] = stages.serialized(self._previous("serialize").artifact)
         return self
 
     def get_artifact(self, stage: str | None = None) -> Any:
         return self._stage(stage).artifact
 
-    def get_graph(self, stage: str | None = None) -> fx.Graph:
-        if self._stage(stage) is self._stages["initial_model"]:
+    def _traced(self, stage: str | None = None) -> Stage:
+        if self._stage(stage) is self.stages["initial_model"]:
             raise StageError("there is no graph yet: run export() first")
-        return self._stage(stage).graph
+        return self._stage(stage)
 
-    def _targets(self) -> list[Any]:
-        return [node.target for node in self.get_graph().nodes if node.op == "call_function"]
+    def get_graph(self, stage: str | None = None) -> fx.Graph:
+        return self._traced(stage).graph
 
-    def _expect(self, name: Any, wanted: str, least: int, most: float) -> None:
-        targets = self._targets()
-        found = sum(map(names.matcher(name), targets))
-        if not least <= found <= most:
-            raise AssertionError(
-                f"expected {wanted} {name} after {self._current}(), found {found}. "
-                f"The graph holds:\n{_table(Counter(map(names.spelling, targets)))}"
-            )
+    def _expect(self, name: Any, count: int | None) -> None:
+        checks.require_count(self._traced(), name, count, f"after {self.cur}()")
 
     def check(self, operators: Iterable[Any]) -> Self:
         for name in [operators] if isinstance(operators, str) else operators:
-            self._expect(name, "at least one", 1, float("inf"))
+            self._expect(name, None)
         return self
 
     def check_not(self, operators: Iterable[Any]) -> Self:
         for name in [operators] if isinstance(operators, str) else operators:
-            self._expect(name, "no", 0, 0)
+            self._expect(name, 0)
         return self
 
     def check_count(self, counts: Mapping[Any, int]) -> Self:
         for name, count in counts.items():
-            self._expect(name, str(count), count, count)
+            self._expect(name, count)
         return self
 
     check_node_count = check_count
@@ -207,6 +253,16 @@ class ArmTester:
         """The files hold just these operators, in this order, constants aside."""
         if (found := [node.op for node in self._tosa()]) != list(operators):
             raise AssertionError(f"expected the TOSA operators {list(operators)}, found {found}")
+        return self
+
+    def check_tosa_count(self, counts: Mapping[str, int]) -> Self:
+        """The files hold just so many of each of these TOSA operators."""
+        checks.require_tosa_counts(self._program(), counts)
+        return self
+
+    def check_dtype_count(self, counts: Mapping[str, Mapping[str, int]]) -> Self:
+        """The files hold just so many of each operator with each result, as {"ADD": {"INT32": 1}}."""
+        checks.require_dtype_counts(self._program(), counts)
         return self
 
     def check_tosa_origins(self, operator: str, origins: Iterable[str], index: int = 0) -> Self:
@@ -230,50 +286,109 @@ class ArmTester:
         inputs: Sequence[Any] | None = None,
         stage: str | None = None,
         num_runs: int = 1,
-        atol: float = 1e-3,
-        rtol: float = 1e-3,
+        atol: float | None = None,
+        rtol: float | None = None,
         qtol: float = 1,
         *,
-        min_sqnr: float = 20,
+        min_sqnr: float | None = 20,
         reference_model: bool = False,
-        target_board: object = None,
+        target_board: str | None = None,
+        reference_stage_type: str | None = None,
+        compare_outputs: bool = True,
     ) -> Self:
-        """Run the TOSA bytes, or the artifact of an earlier `stage`, and compare.
+        """Run the TOSA bytes, or the artifact of an earlier `stage`, and compare all that it does.
 
-        Float is compared with the eager module. Quantized is compared with the quantized graph,
-        within `qtol` output steps, and with the eager module, by `min_sqnr` in decibels.
+        Floats are compared with the eager module, by `atol` and `rtol`, which default to 1e-3.
+        A quantized program is held to `qtol` steps and `min_sqnr` dB, as docs/testing.md says.
         `reference_model` also checks each file with Arm's tools. State carries over between runs.
         """
         if num_runs < 1:
             raise ValueError(f"num_runs must be at least 1, not {num_runs}")
-        given = self.example_inputs if inputs is None else _as_tuple(inputs)
+        target = str(self.compile_spec.target)
+        if target_board is not None and not target.startswith(_BOARDS.get(target_board, ())):
+            raise ValueError(f"the board {target_board!r} does not run {target}")
+        if isinstance(inputs, str):  # Later releases of ExecuTorch take the stage first.
+            inputs, stage = stage, inputs
         if stage is None or reference_model:
             self._program(stage)
-        tested = self._stage(stage).fresh()
-        eager = self._stages["initial_model"].fresh()
-        pinned = self._stages["quantize"].fresh() if "quantize" in self._stages else None
+        reference = self._stage(reference_stage_type) if reference_stage_type else None
+        if reference not in (None, self.stages["initial_model"], self.stages.get("quantize")):
+            raise ValueError("the reference stage must be the initial model or the quantized one")
+        tolerance = Tolerance(atol, rtol, qtol, min_sqnr)
+        comparison = self._comparison(inputs, stage, tolerance, reference)
+        try:
+            for _ in range(num_runs):
+                comparison.run(reference_model, compare_outputs)
+        except AssertionError as mismatch:
+            if comparison.may_have_culprit and (node := self._culprit(comparison)):
+                raise AssertionError(
+                    f"{mismatch}\nThe first operator to depart is {culprit.described(node)}"
+                ) from None
+            raise
+        return self
 
-        @torch.no_grad()
-        def run(model: Any) -> Any:
-            outputs = model(*pytree.tree_map_only(torch.Tensor, torch.clone, given))
-            return pytree.tree_map_only(torch.Tensor, torch.clone, outputs)
+    def _inputs(self, inputs: Sequence[Any] | None) -> tuple[Any, ...]:
+        return self.example_inputs if inputs is None else _as_tuple(inputs)
 
-        for _ in range(num_runs):
-            if reference_model:
-                compare.require_arm_agrees(self._program(stage), given, atol, rtol)
-            actual = run(tested)
-            pairs = list(compare.paired(actual, run(eager), "the eager module"))
-            if pinned is None:
-                for pair in pairs:
-                    compare.require_close(*pair, atol, rtol)
-                continue
-            steps = _output_steps(self._stages["quantize"].graph)
-            for pair, step in zip(
-                compare.paired(actual, run(pinned), "the quantized graph"), steps
-            ):
-                compare.require_close(*pair, atol, rtol, qtol * step)
-            for pair, step in zip(pairs, steps):
-                compare.require_sqnr(*pair, min_sqnr, step)
+    def _comparison(
+        self,
+        inputs: Sequence[Any] | None,
+        stage: str | None,
+        tolerance: Tolerance,
+        reference: Stage | None = None,
+    ) -> Comparison:
+        tested, eager = self._stage(stage), self.stages["initial_model"]
+        quantization = None if reference is eager else self._quantization
+        return Comparison(
+            tested, eager, self._inputs(inputs), tolerance, quantization, reference is not None
+        )
+
+    def _culprit(self, failed: Comparison) -> fx.Node | None:
+        """Test ever shorter beginnings of the model in the same way, to find where it goes wrong."""
+        quantization = self._quantization
+        job = quantization.job if quantization else self._job
+        assert job is not None
+        inputs = failed.flat_inputs(job)
+
+        def fails(beginning: fx.GraphModule) -> bool:
+            tester = ArmTester(beginning, inputs, self.compile_spec.target)
+            if quantization:
+                tester.quantize(quantization.for_flat_model())
+            tester.export().to_edge_transform_and_lower()
+            try:
+                tester._comparison(None, None, failed.tolerance).run()
+            except AssertionError:
+                return True
+            return False
+
+        # A search that breaks down must not take the place of the mismatch that it was to explain.
+        with suppress(Exception):
+            return culprit.first_to_fail(job.captured, fails)
+        return None
+
+    def check_similarity(
+        self,
+        frobenius_threshold: float | None,
+        cosine_threshold: float | None,
+        inputs: Sequence[Any] | None = None,
+    ) -> Self:
+        """The last stage has at most a relative error, and at least a cosine, against eager."""
+        tested, eager = self._stage(None), self.stages["initial_model"]
+        thresholds = frobenius_threshold, cosine_threshold
+        require_similar(tested, eager, self._inputs(inputs), self._quantization, *thresholds)
+        return self
+
+    def run_on_vulkan(
+        self,
+        inputs: Sequence[Any] | None = None,
+        atol: float | None = None,
+        rtol: float | None = None,
+    ) -> Self:
+        """Each file gives the same results on Vulkan. Where there is none, the test is skipped."""
+        program = self._program()
+        program.reset()
+        tolerance = Tolerance(atol, rtol, 0, None).for_floats
+        devices.require_vulkan_agrees(program, self._inputs(inputs), *tolerance)
         return self
 
     def dump_artifact(self, path: File = None, stage: str | None = None) -> Self:
@@ -289,7 +404,7 @@ class ArmTester:
         self, path_to_dump: File = None, print_table: bool = True
     ) -> Self:
         """The graph's operators, and after partitioning those in the files too."""
-        counts = Counter(map(names.spelling, self._targets()))
+        counts = checks.operators_in(self.get_graph())
         if self._stage(None).program:
             counts += Counter(node.op for node in self._tosa())
         return self._dump_counts("operators", counts, path_to_dump, print_table)
@@ -305,8 +420,8 @@ class ArmTester:
         return self._dump_counts("dtypes", counts, path_to_dump, print_table)
 
     def _dump_counts(self, what: str, counts: Counter[str], path: File, as_table: bool) -> Self:
-        body = _table(counts) if as_table else str(dict(counts.most_common()))
-        return self._dump(f"{what} after {self._current}():\n{body}", path)
+        body = checks.table(counts) if as_table else str(dict(counts.most_common()))
+        return self._dump(f"{what} after {self.cur}():\n{body}", path)
 
     def _dump(self, text: str, path: File) -> Self:
         if path is None:
@@ -321,16 +436,11 @@ def _as_tuple(inputs: Any) -> tuple[Any, ...]:
     return (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs)
 
 
-def _table(counts: Counter[str]) -> str:
-    return "\n".join(f"{count:6}  {name}" for name, count in counts.most_common())
-
-
-def _output_steps(graph: fx.Graph) -> list[float]:
-    """Each output's step. One that the host computes has that of the last rounding before it."""
-    dequantize = torch.ops.quantized_decomposed.dequantize_per_tensor.default
-    steps: dict[Any, float] = {}
-    for node in graph.nodes:
-        inherited = max((steps[operand] for operand in node.all_input_nodes), default=0.0)
-        steps[node] = float(node.args[1]) if node.target is dequantize else inherited
-    results = pytree.tree_leaves(graph.output_node().args[0])
-    return [steps[result] if isinstance(result, fx.Node) else 0.0 for result in results]
+def _require_scales_above(smallest: float, job: Compilation) -> None:
+    layers = [layer for part in job.parts for layer in part.quantized.layers.values()]
+    scales = [float(np.min(layer.grid.scale)) for layer in layers if layer.grid.bits <= 16]
+    if min(scales, default=smallest) < smallest:
+        raise ValueError(
+            f"a smallest scale (epsilon) of {smallest:.3g} is not supported: this model has one of "
+            f"{min(scales):.3g}, and tosakit never makes a scale coarser. Leave the option out"
+        )

@@ -1,0 +1,83 @@
+"""Counting the operators of a stage's graph, and of its TOSA files."""
+
+import operator
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from torch import fx
+
+from tosa_ref import Node, Op
+from tosakit.runtime.delegate import call_delegate
+from tosakit.runtime.program import Program
+from tosakit.testing import names
+from tosakit.testing.stages import ExportStage, Stage
+
+
+def table(counts: Counter[str]) -> str:
+    return "\n".join(f"{count:6}  {name}" for name, count in counts.most_common())
+
+
+def _targets(graph: fx.Graph) -> list[Any]:
+    return [node.target for node in graph.nodes if node.op == "call_function"]
+
+
+def operators_in(graph: fx.Graph) -> Counter[str]:
+    return Counter(map(names.spelling, _targets(graph)))
+
+
+def require_count(stage: Stage, name: Any, count: int | None, when: str) -> None:
+    """There are just so many such nodes or, if `count` is None, there is at least one."""
+    try:
+        matches = names.matcher(name)
+    except ValueError as error:
+        is_whole = stage.program and set(_targets(stage.graph)) <= {call_delegate, operator.getitem}
+        if count != 0 or not is_whole:
+            raise
+        # No operator at all is left on the host, so the typo hides none.
+        warnings.warn(str(error), stacklevel=4)
+        return
+    graphs = stage.views(names.is_edge(name))
+    if count == 0 and isinstance(stage, ExportStage):
+        # Functionalizing is slow, and changes only ATen's operators.
+        graphs = iter(
+            [stage.exported.graph if "quantized_decomposed" in str(name) else stage.graph]
+        )
+    found = []
+    for graph in graphs:
+        found.append(sum(map(matches, _targets(graph))))
+        if found[-1] and count in (None, found[-1]):
+            return
+    if count != 0 or any(found):
+        wanted = {None: "at least one", 0: "no"}.get(count, count)
+        raise AssertionError(
+            f"expected {wanted} {name} {when}, found {max(found)}. "
+            f"The graph holds:\n{table(operators_in(graph))}"
+        )
+
+
+def _tosa_nodes(program: Program) -> list[Node]:
+    return [node for delegate in program.delegates for node in delegate.graph().nodes]
+
+
+def _require_counts(found: Counter[str], wanted: Mapping[str, int]) -> None:
+    for name, count in wanted.items():
+        if name.split()[0] not in list(Op):
+            raise ValueError(f"{name.split()[0]!r} is not a TOSA operator")
+        if found[name] != count:
+            raise AssertionError(
+                f"expected {count} {name}, found {found[name]}. The files hold:\n{table(found)}"
+            )
+
+
+def require_tosa_counts(program: Program, counts: Mapping[str, int]) -> None:
+    _require_counts(Counter(str(node.op) for node in _tosa_nodes(program)), counts)
+
+
+def require_dtype_counts(program: Program, counts: Mapping[str, Mapping[str, int]]) -> None:
+    nodes = [node for node in _tosa_nodes(program) if node.results is None]
+    _require_counts(
+        Counter(f"{node.op} {node.dtype.name}" for node in nodes),
+        {f"{op} {dtype}": count for op, own in counts.items() for dtype, count in own.items()},
+    )

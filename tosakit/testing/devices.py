@@ -1,0 +1,59 @@
+"""Running each delegate on something other than tosakit's interpreter, which must agree with it."""
+
+import unittest
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+import tosa_ref
+from tosa_ref import Array
+from tosa_ref.arm import check_profile, run_reference_model
+from tosakit.runtime.delegate import Delegate
+from tosakit.runtime.program import Program
+from tosakit.testing.compare import require_close
+
+
+def _feeds(program: Program, inputs: Sequence[Any]) -> Iterator[tuple[Delegate, dict[str, Array]]]:
+    return zip(program.delegates, program.delegate_inputs(*inputs))
+
+
+def _require_same(
+    delegate: Delegate,
+    arrays: dict[str, Array],
+    theirs: Mapping[str, Array],
+    runner: str,
+    atol: float = 0,
+    rtol: float = 0,
+) -> None:
+    for name, ours in tosa_ref.load(delegate.tosa).run(arrays).items():
+        dtype = ours.dtype if ours.dtype.kind in "biu" else np.dtype(np.float32)
+        got, want = (torch.from_numpy(np.array(v, dtype)) for v in (ours, theirs[name]))
+        require_close(f"{name} differs from {runner}", got, want, atol, rtol)
+
+
+def require_arm_agrees(program: Program, inputs: Sequence[Any], atol: float, rtol: float) -> None:
+    """Each file passes Arm's profile check, and gives our results on Arm's reference model."""
+    if program.target.version != "1.0":
+        raise ValueError(
+            f"Arm's reference model reads TOSA 1.0, and the target is {program.target}"
+        )
+    for delegate, arrays in _feeds(program, inputs):
+        check_profile(delegate.tosa, program.target)
+        theirs = run_reference_model(delegate.tosa, arrays)
+        _require_same(delegate, arrays, theirs, "Arm's reference model", atol, rtol)
+
+
+def require_builds_agree(program: Program, inputs: Sequence[Any]) -> None:
+    """What a device's own compiler built gives the TOSA's bits, if the back end can run it."""
+    runnable = [build for build in program.npu if hasattr(build, "run")]
+    for build, (delegate, arrays) in zip(runnable, _feeds(program, inputs) if runnable else ()):
+        _require_same(delegate, arrays, build.run(arrays), "the device's commands")
+
+
+def require_vulkan_agrees(
+    program: Program, inputs: Sequence[Any], atol: float, rtol: float
+) -> None:
+    """Each delegate gives our results on Vulkan. Without Vulkan, the test is skipped."""
+    raise unittest.SkipTest("the TOSA checks passed, but tosakit has no Vulkan runner")

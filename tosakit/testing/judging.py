@@ -1,0 +1,145 @@
+"""Whether one result of a quantized program is right. docs/testing.md states these rules."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from tosakit.testing.compare import (
+    as_real,
+    difference,
+    is_real_valued,
+    largest,
+    ordinary,
+    require_close,
+    root_mean_square,
+    sqnr,
+)
+from tosakit.testing.rounding import Rounding
+
+DEFAULT_TOLERANCE = 1e-3
+# Room for the float32 rounding of a whole number of steps.
+_STEP_SLACK = 1.001
+# The compiler leaves room beyond the calibrated range, which makes a step at most this much longer.
+_MOST_HEADROOM = 2.0
+# How many times the error of PyTorch's own rounding a result may have: by itself, and when the
+# quantized graph gives the same result.
+_MARGIN, _MARGIN_IF_CONFIRMED = 1.5, 4.0
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """What the user allows. An `atol` or `rtol` of None was not given."""
+
+    atol: float | None
+    rtol: float | None
+    qtol: float
+    min_sqnr: float | None
+
+    @property
+    def for_floats(self) -> tuple[float, float]:
+        return (
+            DEFAULT_TOLERANCE if self.atol is None else self.atol,
+            DEFAULT_TOLERANCE if self.rtol is None else self.rtol,
+        )
+
+
+@dataclass(frozen=True)
+class QuantizedResult:
+    """One result of one call, from the program and from those that judge it."""
+
+    name: str
+    actual: torch.Tensor
+    eager: torch.Tensor
+    from_graph: torch.Tensor
+    graph_step: float
+    """The scale of the quantized graph's last dequantize node, or 0 if the host computes it."""
+    rounding: Rounding | None
+    """None if the user has edited the scales, so that the quantized graph alone says what is right."""
+
+    @property
+    def step(self) -> float:
+        """The program's own step counts only as far as PyTorch's range bears it out."""
+        most = _MOST_HEADROOM * self.rounding.step if self.rounding else math.inf
+        return min(self.graph_step, most) * _STEP_SLACK
+
+    def require_right(self, tolerance: Tolerance, only_the_graph: bool = False) -> None:
+        atol, rtol = tolerance.for_floats
+        apart = difference(self.actual, self.from_graph, atol + tolerance.qtol * self.step, rtol)
+        if self.rounding is None or only_the_graph:
+            if apart:
+                raise AssertionError(f"{self.name} differs from the quantized graph: {apart}")
+        elif excess := self._beyond_rounding(self.rounding, tolerance, confirmed=not apart):
+            graph = f". It also differs from the quantized graph: {apart}" if apart else ""
+            raise AssertionError(
+                f"{self.name} differs from the eager module by more than rounding explains: "
+                f"{excess}{graph}"
+            )
+        self._require_sqnr(tolerance)
+
+    def _beyond_rounding(
+        self, rounding: Rounding, tolerance: Tolerance, confirmed: bool
+    ) -> str | None:
+        margin = _MARGIN_IF_CONFIRMED if confirmed else _MARGIN
+        got, want = as_real(self.actual), as_real(self.eager)
+        if not is_real_valued(self.eager):
+            return _too_many_flips(got - want, rounding, margin, confirmed)
+        kept = ordinary(want)
+        step = max(rounding.step, self.step)
+        steps = max(tolerance.qtol, 1) * step if confirmed else tolerance.qtol * step
+        # The relative part is for the precision of the result's own float type.
+        rtol = max(tolerance.rtol or 0, torch.finfo(self.eager.dtype).eps)
+        allowed = (tolerance.atol or 0) + rtol * want.abs()
+        error = ((got - want).abs() - allowed).clamp(min=0)[kept].nan_to_num(math.inf)
+        trials = [trial[kept].nan_to_num(0, 0, 0) for trial in rounding.errors]
+        for kind, measure, extra in (
+            ("RMS", root_mean_square, steps / 2),
+            ("largest", largest, steps),
+        ):
+            explained = max(map(measure, trials))
+            if (found := measure(error)) > (limit := margin * explained + extra):
+                return (
+                    f"its {kind} error is {found:.3g}, where PyTorch's own rounding gives "
+                    f"{explained:.3g} and the limit is {limit:.3g}"
+                )
+        return None if confirmed else _unsaturated(got, want, kept, limit)
+
+    def _require_sqnr(self, tolerance: Tolerance) -> None:
+        """A signal too small to reach the SQNR must be within one step instead."""
+        least = tolerance.min_sqnr
+        if least is None or not is_real_valued(self.eager):
+            return
+        got, want = as_real(self.actual), as_real(self.eager)
+        # Nothing has an SQNR against zeros, and PyTorch's rounding has already bounded the error.
+        if sqnr(got, want) >= least or (self.rounding and not want.any()):
+            return
+        step = max(self.step, self.rounding.step if self.rounding else 0)
+        finite = want.isfinite()
+        require_close(
+            f"{self.name} differs from the eager module, by more than {least:g} dB allows",
+            torch.where(finite, got, 0),
+            torch.where(finite, want, 0),
+            step + (tolerance.atol or 0),
+            0,
+        )
+
+
+def _too_many_flips(
+    error: torch.Tensor, rounding: Rounding, margin: float, confirmed: bool
+) -> str | None:
+    """Rounding changes some comparisons and indices. A count varies by about its square root."""
+    explained = max(int(trial.count_nonzero()) for trial in rounding.errors)
+    limit = margin * (explained + confirmed) + math.sqrt(explained)
+    if (found := int(error.count_nonzero())) > limit:
+        return f"{found} elements differ, where PyTorch's own rounding changes {explained}"
+    return None
+
+
+def _unsaturated(
+    got: torch.Tensor, want: torch.Tensor, kept: torch.Tensor, limit: float
+) -> str | None:
+    """Integers have no masks or infinities, but those must come out beyond the other values."""
+    low, high = want[kept].aminmax() if kept.any() else (0, 0)
+    short = torch.where(want > 0, got < high - limit, got > low + limit) | got.isnan()
+    count = int((short & ~kept & ~want.isnan()).sum())
+    return f"{count} masks or infinities came out as ordinary values" if count else None
