@@ -21,8 +21,10 @@ from tosakit.testing.quantization import (
     get_symmetric_quantization_config,
 )
 from tosakit.testing.specs import (
+    MAX_RANK,
     CompileSpec,
     TosaSpecification,
+    contiguous_strides,
     get_tosa_compile_spec,
     get_u55_compile_spec,
     get_u65_compile_spec,
@@ -47,6 +49,7 @@ ArmQuantizer = EthosUQuantizer = VgfQuantizer = TOSAQuantizer
 ArmQuantize = Quantize
 
 __all__ = [
+    "MAX_RANK",
     "ArmQuantize",
     "ArmQuantizer",
     "ArmTester",
@@ -73,6 +76,7 @@ __all__ = [
     "TosaSpecification",
     "VgfPipeline",
     "VgfQuantizer",
+    "contiguous_strides",
     "expectedFailureOnFVP",
     "get_symmetric_a8w4_quantization_config",
     "get_symmetric_a16w8_quantization_config",

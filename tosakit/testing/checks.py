@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import fx
@@ -12,19 +12,15 @@ from tosa_ref import Node, Op
 from tosakit.runtime.delegate import call_delegate
 from tosakit.runtime.program import Program
 from tosakit.testing import names
-from tosakit.testing.stages import ExportStage, Stage
+from tosakit.testing.stages import ExportStage, Stage, targets_in
 
 
 def table(counts: Counter[str]) -> str:
     return "\n".join(f"{count:6}  {name}" for name, count in counts.most_common())
 
 
-def _targets(graph: fx.Graph) -> list[Any]:
-    return [node.target for node in graph.nodes if node.op == "call_function"]
-
-
 def operators_in(graph: fx.Graph) -> Counter[str]:
-    return Counter(map(names.spelling, _targets(graph)))
+    return Counter(map(names.spelling, targets_in(graph)))
 
 
 def require_count(stage: Stage, name: Any, count: int | None, when: str) -> None:
@@ -32,28 +28,30 @@ def require_count(stage: Stage, name: Any, count: int | None, when: str) -> None
     try:
         matches = names.matcher(name)
     except ValueError as error:
-        is_whole = stage.program and set(_targets(stage.graph)) <= {call_delegate, operator.getitem}
+        is_whole = stage.program and set(targets_in(stage.graph)) <= {
+            call_delegate,
+            operator.getitem,
+        }
         if count != 0 or not is_whole:
             raise
         # No operator at all is left on the host, so the typo hides none.
         warnings.warn(str(error), stacklevel=4)
         return
-    graphs = stage.views(names.is_edge(name))
+    views: Iterable[list[Any]] = stage.views(names.is_edge(name))
     if count == 0 and isinstance(stage, ExportStage):
         # Functionalizing is slow, and changes only ATen's operators.
-        graphs = iter(
-            [stage.exported.graph if "quantized_decomposed" in str(name) else stage.graph]
-        )
+        is_rounding = "quantized_decomposed" in str(name)
+        views = [targets_in(stage.exported.graph if is_rounding else stage.graph)]
     found = []
-    for graph in graphs:
-        found.append(sum(map(matches, _targets(graph))))
+    for targets in views:
+        found.append(sum(map(matches, targets)))
         if found[-1] and count in (None, found[-1]):
             return
     if count != 0 or any(found):
         wanted = {None: "at least one", 0: "no"}.get(count, count)
         raise AssertionError(
-            f"expected {wanted} {name} {when}, found {max(found)}. "
-            f"The graph holds:\n{table(operators_in(graph))}"
+            f"expected {wanted} {name} {when}, found {next(filter(None, found), 0)}. "
+            f"The graph holds:\n{table(operators_in(stage.graph))}"
         )
 
 

@@ -34,6 +34,7 @@ class Quantization:
 
     job: Compilation
     batches: list[Any]
+    float_graph: fx.Graph
     graph: fx.GraphModule
     edited: bool = False
 

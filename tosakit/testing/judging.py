@@ -55,7 +55,7 @@ class QuantizedResult:
     graph_step: float
     """The scale of the quantized graph's last dequantize node, or 0 if the host computes it."""
     rounding: Rounding | None
-    """None if the user has edited the scales, so that the quantized graph alone says what is right."""
+    """None if the user has edited the quantized graph, which then says what is right."""
 
     @property
     def step(self) -> float:

@@ -56,6 +56,8 @@ def matcher(name: Any) -> Callable[[Any], bool]:
         inside = head in (f"{namespace}.", f"{namespace}_")
         if inside and (found := _overloads(namespace, tail, "edge" in prefix)):
             return found.__contains__
+    if not prefix and "." in rest and (found := _overloads("aten", rest, False)):
+        return found.__contains__
     raise ValueError(
         f"{name!r} is neither an operator nor a namespace: expected a name such as "
         "'torch.ops.aten.add.Tensor' or 'executorch_exir_dialects_edge__ops_aten_add_Tensor'"

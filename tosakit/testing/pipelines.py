@@ -251,7 +251,6 @@ class TosaPipelineINT(BasePipeline[Inputs]):
         lowering = use_to_edge_transform_and_lower, dynamic_shapes
         super().__init__(module, test_data, aten_op, spec, exir_op, *lowering)
         self._quantize("int16" in spec.target.extensions, per_channel_quantization, epsilon)
-        self.run_and_compare_to_initial_model(frobenius_threshold, cosine_threshold)
         if run_on_tosa_ref_model:
             self._compare(
                 atol=atol,
@@ -260,6 +259,7 @@ class TosaPipelineINT(BasePipeline[Inputs]):
                 min_sqnr=-20 * math.log10(frobenius_threshold) if frobenius_threshold else None,
                 compare_outputs=compare_tosa_ref_model_outputs,
             )
+        self.run_and_compare_to_initial_model(frobenius_threshold, cosine_threshold)
 
 
 class _EthosUPipelineINT(BasePipeline[Inputs]):
@@ -310,7 +310,7 @@ class EthosU85PipelineINT(_EthosUPipelineINT[Inputs]):
 
 
 class VgfPipeline(BasePipeline[Inputs]):
-    """Checks the TOSA, and then runs it on Vulkan. Without Vulkan, that last step skips the test."""
+    """Checks the TOSA, and then runs it on Vulkan. Without Vulkan, that last step skips."""
 
     def __init__(
         self,

@@ -32,9 +32,11 @@ def quantized_graph(job: Compilation) -> fx.GraphModule:
         nodes[getattr(spec, "name", node.name)] = node
     claimed = {node.name for node in job.claims.values if node not in job.claims.refusals}
 
+    constants = {nodes[node.name] for node in job.claims.constants if node.name in nodes}
+
     roundings: dict[tuple[fx.Node, fx.Node], tuple[list[Grid], int]] = {}
     for part in job.parts:
-        for user, operand, grids, axis in _rounded_operands(part, nodes):
+        for user, operand, grids, axis in _rounded_operands(part, nodes, constants):
             roundings.setdefault((user, operand), (grids, axis))
         for result, grid in zip(part.region.outputs, part.quantized.outputs):
             users = nodes[result.name].users if grid and result.name in nodes else ()
@@ -84,7 +86,7 @@ def result_steps(module: fx.GraphModule) -> dict[str, float]:
 
 
 def _rounded_operands(
-    part: Part, nodes: dict[str, fx.Node]
+    part: Part, nodes: dict[str, fx.Node], constants: set[fx.Node]
 ) -> Iterator[tuple[fx.Node, fx.Node, list[Grid], int]]:
     """The edges of the PyTorch graph at which the program rounds, with the grids and channel axis.
 
@@ -109,7 +111,7 @@ def _rounded_operands(
                 continue
             for user, operand in sorted(edges):
                 maker = operand
-                while maker not in makers | working and maker.all_input_nodes:
+                while maker not in makers | working | constants and maker.all_input_nodes:
                     maker = maker.all_input_nodes[0]
                 axis = _channel_axis(inside)
                 lengths = {np.size(grid.scale) for grid in grids} - {1}

@@ -127,7 +127,7 @@ class RoundingModel:
         """What rounding does to each call in a row. Each trial carries its own state along."""
         signature = self._captured.signature
         first = signature.out_spec.num_leaves
-        states = dict.fromkeys((None, *_STRETCHES), list(signature.state.values()))
+        states = {stretch: list(signature.state.values()) for stretch in (None, *_STRETCHES)}
         while True:
             trials = []
             for stretch, state in states.items():

@@ -5,8 +5,11 @@ Layout and the order of inputs follow the model, and ports are always quantized,
 """
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
+
+import torch
 
 from tosakit.backends import Target
 from tosakit.testing.stage_objects import refuse
@@ -19,6 +22,14 @@ class CompileSpec:
     target: Target
     custom_path: Folder = None
     """Where to leave the `.tosa` files, if anywhere."""
+
+
+MAX_RANK = 6
+"""The most axes that a tensor has at TOSA's level 8K."""
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return torch.empty(tuple(shape), device="meta").stride()
 
 
 class TosaSpecification:

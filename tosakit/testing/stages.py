@@ -18,6 +18,11 @@ import tosakit
 from lowering.frontend.exporting import TRACING
 from lowering.frontend.functionalize import functionalized, without_pytree_warnings
 from tosakit.runtime.program import Program
+from tosakit.testing.executorch_forms import as_executorch_has_them
+
+
+def targets_in(graph: fx.Graph) -> list[Any]:
+    return [node.target for node in graph.nodes if node.op == "call_function"]
 
 
 class Stage:
@@ -37,9 +42,9 @@ class Stage:
         """Something to call like the module, in its first state."""
         raise NotImplementedError
 
-    def views(self, edge: bool) -> Iterator[fx.Graph]:
-        """The graph in each form in which a name may find its operator. `edge` is its spelling."""
-        yield self.graph
+    def views(self, edge: bool) -> Iterator[list[Any]]:
+        """The operators, in each form in which a name may find one. `edge` is its spelling."""
+        yield targets_in(self.graph)
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,8 @@ class ModuleStage(Stage):
 class ExportStage(Stage):
     traced: ExportedProgram
     """As `compile` would take it, which is before it is functionalized."""
+    before_quantizing: fx.Graph | None = None
+    """The module's own graph, if this is of the quantized one."""
     handed_out: bool = False
 
     @cached_property
@@ -111,10 +118,13 @@ class ExportStage(Stage):
     def fresh(self) -> torch.nn.Module:
         return copied(self.exported.module(check_guards=False))
 
-    def views(self, edge: bool) -> Iterator[fx.Graph]:
+    def views(self, edge: bool) -> Iterator[list[Any]]:
         # ExecuTorch 0.5 names the functionalized operators, and later releases the traced ones.
-        yield self.exported.graph
-        yield self.graph
+        yield targets_in(self.exported.graph)
+        yield targets_in(self.graph)
+        if self.before_quantizing and not self.handed_out:
+            yield targets_in(self.before_quantizing)
+            yield as_executorch_has_them(targets_in(self.graph))
 
 
 @dataclass
@@ -155,11 +165,12 @@ class ProgramStage(Stage):
         self.program.reset()
         return self.program
 
-    def views(self, edge: bool) -> Iterator[fx.Graph]:
-        yield self.graph
+    def views(self, edge: bool) -> Iterator[list[Any]]:
+        yield targets_in(self.graph)
         if edge and self.program.fallbacks:
             # The host keeps an operator whole, as `linear`, where the Edge dialect has `addmm`.
-            yield self._core_graph
+            yield targets_in(self._core_graph)
+            yield as_executorch_has_them(targets_in(self._core_graph))
 
 
 @cache

@@ -130,7 +130,8 @@ class ArmTester:
             calibration = settings.calibration_samples
         batches = [self.example_inputs] if calibration is None else list(calibration)
         model = self._previous("quantize").artifact
-        exported, _ = functional(export(model, self.example_inputs))
+        traced = export(model, self.example_inputs)
+        exported, _ = functional(traced)
         target = self.compile_spec.target
         # A float target gets the quantized graph itself, and computes its rounding in float.
         integer = "TOSA-1.0+INT" if target.version == "1.0" else "TOSA-0.80+BI"
@@ -145,7 +146,7 @@ class ArmTester:
         module = quantized_graph(pipeline.run(job, through="quantize"))
         _require_scales_above(settings.quantizer.smallest_scale, job)
         self._job, self._planned_scales = job if target.has_integer else None, scales_in(module)
-        self._quantization = Quantization(job, batches, module)
+        self._quantization = Quantization(job, batches, traced.graph, module)
         self.stages["quantize"] = stages.ModuleStage(module)
         return self
 
@@ -158,7 +159,9 @@ class ArmTester:
         if self._quantization and scales_in(module) != self._planned_scales:
             # The user has edited the graph, so it is compiled as it now stands.
             self._job, self._quantization.edited = None, True
-        self.stages["export"] = stages.ExportStage(export(module, self.example_inputs))
+        unedited = self._quantization and not self._quantization.edited
+        original = self._quantization.float_graph if self._quantization and unedited else None
+        self.stages["export"] = stages.ExportStage(export(module, self.example_inputs), original)
         return self
 
     def to_edge(self, to_edge_stage: object = None, config: object = None) -> Self:
@@ -261,7 +264,7 @@ class ArmTester:
         return self
 
     def check_dtype_count(self, counts: Mapping[str, Mapping[str, int]]) -> Self:
-        """The files hold just so many of each operator with each result, as {"ADD": {"INT32": 1}}."""
+        """The files hold just so many operators of each result type, as {"ADD": {"INT32": 1}}."""
         checks.require_dtype_counts(self._program(), counts)
         return self
 
@@ -344,7 +347,7 @@ class ArmTester:
         )
 
     def _culprit(self, failed: Comparison) -> fx.Node | None:
-        """Test ever shorter beginnings of the model in the same way, to find where it goes wrong."""
+        """Test beginnings of the model in the same way, to find where it goes wrong."""
         quantization = self._quantization
         job = quantization.job if quantization else self._job
         assert job is not None
