@@ -15,16 +15,17 @@ from tosakit.testing.compare import (
     root_mean_square,
     sqnr,
 )
-from tosakit.testing.rounding import Rounding
+from tosakit.testing.rounding import STEPS_8_BIT, Rounding
 
 DEFAULT_TOLERANCE = 1e-3
 # Room for the float32 rounding of a whole number of steps.
 _STEP_SLACK = 1.001
 # The compiler leaves room beyond the calibrated range, which makes a step at most this much longer.
 _MOST_HEADROOM = 2.0
-# How many times the error of PyTorch's own rounding a result may have: by itself, and when the
-# quantized graph gives the same result.
-_MARGIN, _MARGIN_IF_CONFIRMED = 1.5, 4.0
+# How many times the error of PyTorch's own rounding a result may have. The wide margin is for a
+# result that the quantized graph confirms, and for single elements, at which an operator may
+# magnify the rounding inside it.
+_MARGIN, _WIDE_MARGIN = 1.5, 4.0
 
 
 @dataclass(frozen=True)
@@ -80,29 +81,30 @@ class QuantizedResult:
     def _beyond_rounding(
         self, rounding: Rounding, tolerance: Tolerance, confirmed: bool
     ) -> str | None:
-        margin = _MARGIN_IF_CONFIRMED if confirmed else _MARGIN
+        margin = _WIDE_MARGIN if confirmed else _MARGIN
         got, want = as_real(self.actual), as_real(self.eager)
         if not is_real_valued(self.eager):
             return _too_many_flips(got - want, rounding, margin, confirmed)
         kept = ordinary(want)
-        step = max(rounding.step, self.step)
-        steps = max(tolerance.qtol, 1) * step if confirmed else tolerance.qtol * step
+        steps = tolerance.qtol * max(rounding.step, self.step)
+        if confirmed:
+            # The program may have 8 bits where 16 were asked for, as where a device has no more.
+            steps = max(steps, self.step, rounding.span / STEPS_8_BIT)
         # The relative part is for the precision of the result's own float type.
         rtol = max(tolerance.rtol or 0, torch.finfo(self.eager.dtype).eps)
         allowed = (tolerance.atol or 0) + rtol * want.abs()
         error = ((got - want).abs() - allowed).clamp(min=0)[kept].nan_to_num(math.inf)
-        trials = [trial[kept].nan_to_num(0, 0, 0) for trial in rounding.errors]
-        for kind, measure, extra in (
-            ("RMS", root_mean_square, steps / 2),
-            ("largest", largest, steps),
-        ):
-            explained = max(map(measure, trials))
-            if (found := measure(error)) > (limit := margin * explained + extra):
-                return (
-                    f"its {kind} error is {found:.3g}, where PyTorch's own rounding gives "
-                    f"{explained:.3g} and the limit is {limit:.3g}"
-                )
-        return None if confirmed else _unsaturated(got, want, kept, limit)
+        trials = [trial[kept] for trial in rounding.errors]
+        found, explained = root_mean_square(error), max(map(root_mean_square, trials))
+        if found > (limit := margin * explained + steps / 2):
+            return _excess("RMS", found, explained, limit)
+        if confirmed:
+            return None
+        found = largest((error - _MARGIN * rounding.clipping[kept].abs()).clamp(min=0))
+        explained = max(map(largest, trials))
+        if found > (limit := _WIDE_MARGIN * explained + steps):
+            return _excess("largest", found, explained, limit)
+        return _unsaturated(got, want, kept, limit)
 
     def _require_sqnr(self, tolerance: Tolerance) -> None:
         """A signal too small to reach the SQNR must be within one step instead."""
@@ -122,6 +124,13 @@ class QuantizedResult:
             step + (tolerance.atol or 0),
             0,
         )
+
+
+def _excess(kind: str, found: float, explained: float, limit: float) -> str:
+    return (
+        f"its {kind} error is {found:.3g}, where PyTorch's own rounding gives {explained:.3g} "
+        f"and the limit is {limit:.3g}"
+    )
 
 
 def _too_many_flips(

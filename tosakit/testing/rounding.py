@@ -3,8 +3,10 @@
 The compiler says only which operators it delegated. No scale, weight or IR of its own is read.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +23,9 @@ from tosakit.testing.quantized_weights import PRODUCTS
 # Each trial stretches every range by one of these factors, so that each rounds differently.
 _STRETCHES = (1.0, 1.031, 1.067, 1.103, 1.139, 1.171, 1.211, 1.249)
 # The steps in a range. A 16-bit TABLE interpolates, so 16-bit results are held to 12 bits.
-_STEPS_8_BIT, _STEPS_16_BIT = 255, 4095
+STEPS_8_BIT, _STEPS_16_BIT = 255, 4095
+# With this many values to go by, a quantizer may saturate outliers: the last thousandth at each end.
+_FEWEST_VALUES_TO_CLIP, _OUTLIER_SHARE = 1 << 14, 1e-3
 # A mask must lie this far below the other values for its exponential to vanish.
 _ROOM_FOR_MASK = 16.0
 
@@ -86,10 +90,14 @@ class Range:
 class Rounding:
     """What rounding does to one result of one call."""
 
+    span: float
+    """The length of the range that the result has in PyTorch, on the calibration data."""
     step: float
-    """The range that the result has in PyTorch on the calibration data, over the steps in it."""
+    """That length over the number of steps in it."""
     errors: list[torch.Tensor]
-    """How far each trial moved it."""
+    """How far each trial moved each element."""
+    clipping: torch.Tensor
+    """How far each element moves when the outliers of large tensors saturate."""
 
 
 class RoundingModel:
@@ -123,33 +131,48 @@ class RoundingModel:
     def _results(self, values: dict[fx.Node, Any]) -> list[Any]:
         return list(fx.map_arg(self._captured.results, values.__getitem__))
 
-    def calls(self, inputs: Sequence[torch.Tensor]) -> Iterable[dict[str, Rounding]]:
+    def calls(self, inputs: Sequence[torch.Tensor]) -> Iterator[dict[str, Rounding]]:
         """What rounding does to each call in a row. Each trial carries its own state along."""
         signature = self._captured.signature
-        first = signature.out_spec.num_leaves
-        states = {stretch: list(signature.state.values()) for stretch in (None, *_STRETCHES)}
+        first, spans = signature.out_spec.num_leaves, list(map(self._span, self._captured.results))
+        trials = [self._exact, self._clipped, *(partial(self._rounded, s) for s in _STRETCHES)]
+        states = [list(signature.state.values()) for _ in trials]
         while True:
-            trials = []
-            for stretch, state in states.items():
-                results = self._trial([*inputs, *state], stretch)
-                states[stretch] = results[first : first + len(state)]
-                trials.append([as_real(torch.as_tensor(0 if v is None else v)) for v in results])
-            yield {
-                name: Rounding(step, [value - exact for value in rounded])
-                for (name, step), (exact, *rounded) in zip(self.steps.items(), zip(*trials))
-            }
+            runs = [self._results(trial([*inputs, *state])) for trial, state in zip(trials, states)]
+            states = [results[first : first + len(signature.state)] for results in runs]
+            roundings = {}
+            for (name, step), span, values in zip(self.steps.items(), spans, zip(*runs)):
+                exact, *others = (as_real(torch.as_tensor(0 if v is None else v)) for v in values)
+                clipping, *errors = ((value - exact).nan_to_num(0, 0, 0) for value in others)
+                roundings[name] = Rounding(span, step, errors, clipping)
+            yield roundings
+
+    def _span(self, node: Any) -> float:
+        return self._ranges.get(node, Range()).step(1)
 
     def _step(self, node: Any) -> float:
-        known = isinstance(node, fx.Node) and node in self._ranges
-        return self._ranges[node].step(self._steps(node)) if known else 0.0
+        return self._span(node) / self._steps(node)
 
     def _steps(self, node: fx.Node) -> int:
-        return _STEPS_16_BIT if self._precision.get(node, Precision()).bits == 16 else _STEPS_8_BIT
+        return _STEPS_16_BIT if self._precision.get(node, Precision()).bits == 16 else STEPS_8_BIT
 
-    def _trial(self, inputs: Sequence[torch.Tensor], stretch: float | None) -> list[Any]:
-        if stretch is None:
-            return self._results(run_in_pytorch(self._captured, inputs))
+    def _exact(self, inputs: Sequence[torch.Tensor]) -> dict[fx.Node, Any]:
+        return run_in_pytorch(self._captured, inputs)
 
+    def _clipped(self, inputs: Sequence[torch.Tensor]) -> dict[fx.Node, Any]:
+        def operand(user: fx.Node, node: fx.Node, value: Any) -> Any:
+            if user not in self._precision or node in self._constants or not _is_float(value):
+                return value
+            if value.is_complex() or value.numel() * len(self.batches) < _FEWEST_VALUES_TO_CLIP:
+                return value
+            values = value.flatten()
+            rank = min(math.ceil(len(values) * _OUTLIER_SHARE) + 1, len(values))
+            low, high = (values.topk(rank, largest=end).values[-1] for end in (False, True))
+            return value.clamp(low, high)
+
+        return run_in_pytorch(self._captured, inputs, operand)
+
+    def _rounded(self, stretch: float, inputs: Sequence[torch.Tensor]) -> dict[fx.Node, Any]:
         def operand(user: fx.Node, node: fx.Node, value: Any) -> Any:
             if user not in self._precision or node in self._precision or not _is_float(value):
                 return value
@@ -162,7 +185,7 @@ class RoundingModel:
                 return value
             return self._ranges[node].rounded(value, self._steps(node), stretch)
 
-        return self._results(run_in_pytorch(self._captured, inputs, operand, result))
+        return run_in_pytorch(self._captured, inputs, operand, result)
 
 
 def _is_float(value: Any) -> bool:
