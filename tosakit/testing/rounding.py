@@ -24,7 +24,7 @@ from tosakit.testing.quantized_weights import PRODUCTS
 _STRETCHES = (1.0, 1.031, 1.067, 1.103, 1.139, 1.171, 1.211, 1.249)
 # The steps in a range. A 16-bit TABLE interpolates, so 16-bit results are held to 12 bits.
 STEPS_8_BIT, _STEPS_16_BIT = 255, 4095
-# With this many values to go by, a quantizer may saturate outliers: the last thousandth at each end.
+# With this many values to go by, a quantizer may saturate the last thousandth at each end.
 _FEWEST_VALUES_TO_CLIP, _OUTLIER_SHARE = 1 << 14, 1e-3
 # A mask must lie this far below the other values for its exponential to vanish.
 _ROOM_FOR_MASK = 16.0

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from tosa_ref.spec.verifier import LEVELS
 from tosakit.backends import Target
 from tosakit.testing.stage_objects import refuse
 
@@ -24,7 +25,7 @@ class CompileSpec:
     """Where to leave the `.tosa` files, if anywhere."""
 
 
-MAX_RANK = 6
+MAX_RANK = LEVELS["8k"].rank
 """The most axes that a tensor has at TOSA's level 8K."""
 
 
