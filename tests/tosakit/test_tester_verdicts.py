@@ -1,0 +1,228 @@
+"""The tester passes right programs, and fails those that a fault was put into."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import quantizer
+from lowering import registry
+from lowering.build import const, rebuilt
+from quantizer.calibration import ranges
+from tests.support import FP, INT, INT16, U55, Net, module_of
+from tosa_ref import Op
+from tosakit import pipeline
+from tosakit.backends.ethos_u.build import NpuBuild
+from tosakit.testing import ArmTester, StageType
+
+aten = torch.ops.aten
+
+
+def compare(module, x, target, **options):
+    tester = ArmTester(module, (x,), target)
+    tester = tester if target == FP else tester.quantize()
+    tester.export().to_edge_transform_and_lower().to_executorch()
+    tester.run_method_and_compare_outputs(**options)
+
+
+@pytest.fixture
+def wrong_tanh(monkeypatch):
+    def install(function=lambda x: -x):
+        lowering = registry.Lowering(function, promote=True)
+        monkeypatch.setitem(registry.LOWERINGS, aten.tanh.default, lowering)
+
+    return install
+
+
+def accumulate(m, x):
+    m.total.add_(x.tanh())
+    return x * 2
+
+
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [
+        (lambda: module_of(lambda x: (x * 2, x.copy_(x.tanh()))[0]), "input 0"),
+        (lambda: Net(accumulate, total=torch.zeros(4, 16)), "state 'total'"),
+        (lambda: module_of(lambda x: torch.complex(x, x.tanh())), "output 0"),
+    ],
+    ids=["input", "state", "imaginary"],
+)
+def test_all_that_a_call_does_is_compared(wrong_tanh, build, name):
+    for target in (FP, INT):
+        compare(build(), torch.randn(4, 16), target, num_runs=2)
+    wrong_tanh()
+    with pytest.raises(AssertionError, match=rf"(?s){name} differs.*depart is aten.tanh"):
+        compare(build(), torch.randn(4, 16), FP)
+
+
+@pytest.mark.parametrize(
+    ("function", "size", "lowering"),
+    [
+        (torch.tanh, 1e-3, lambda x: x * 0),
+        (torch.tanh, 1, lambda x: x.apply("TANH") * 1.005),
+        (lambda x: x.tanh() * 1e-3 + x, 1, lambda x: -x),
+        (lambda x: (x.tanh() * 200).double().div(100).softmax(-1), 1, lambda x: -x),
+    ],
+    ids=["tiny", "within_a_step", "drowned", "behind_the_host"],
+)
+def test_rounding_hides_no_wrong_lowering(wrong_tanh, function, size, lowering):
+    x = torch.randn(4, 16) * size
+    compare(module_of(function), x, INT)
+    wrong_tanh(lowering)
+    with pytest.raises(AssertionError, match=r"the lowering of aten\.tanh"):
+        compare(module_of(function), x, INT)
+
+
+def layers():
+    return nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16))
+
+
+@pytest.mark.parametrize("target", [FP, INT])
+def test_the_culprit_has_its_module_and_line(wrong_tanh, target):
+    wrong_tanh()
+    model = Net(lambda m, x: m.body(x) + 1, body=layers())
+    with pytest.raises(AssertionError, match=r"aten.tanh.default in 'body.1' \(.*\.py:\d+\)"):
+        compare(model, torch.randn(8, 16), target)
+
+
+def corrupt(monkeypatch, op, change):
+    """Every integer graph gets a fault in each node of one kind."""
+    build = quantizer.build
+
+    def faulty(plan):
+        right = build(plan)
+        graph = right.graph.mapped(
+            lambda node, inputs: (change if node.op == op else rebuilt)(node, inputs)
+        )
+        return replace(right, graph=graph)
+
+    monkeypatch.setattr(quantizer, "build", faulty)
+
+
+def shifted_table(node, inputs):
+    table = node.attrs["table"]
+    at = np.minimum(np.arange(len(table)) + len(table) // 100, len(table) - 1)
+    return rebuilt(node, inputs, table=table[at])
+
+
+def smaller_multiplier(node, inputs):
+    multiplier = np.asarray(node.attrs["multiplier"])
+    return rebuilt(node, inputs, multiplier=(multiplier * 0.97).astype(multiplier.dtype))
+
+
+def one_weight_lost(node, inputs):
+    weight = inputs[1].array.copy()
+    weight.flat[np.abs(weight).argmax()] = 0
+    return rebuilt(node, (inputs[0], const(weight, inputs[1].dtype), *inputs[2:]))
+
+
+@pytest.mark.parametrize("target", [INT, INT16])
+@pytest.mark.parametrize(
+    ("op", "change", "culprit"),
+    [
+        (Op.TABLE, shifted_table, "tanh"),
+        (Op.RESCALE, smaller_multiplier, "linear"),
+        (Op.CONV2D, one_weight_lost, "linear"),
+    ],
+)
+def test_a_wrong_integer_form_is_found_and_named(monkeypatch, target, op, change, culprit):
+    model, x = layers(), torch.randn(64, 16)
+    corrupt(monkeypatch, op, change)
+    with pytest.raises(AssertionError, match=rf"(?s)rounding explains.*depart is aten.{culprit}"):
+        compare(model, x, target, min_sqnr=None)
+
+
+def test_scales_that_are_too_coarse_do_not_widen_the_tolerance(monkeypatch):
+    """The quantized graph has the same scales, so it agrees, and the SQNR is still over 20 dB."""
+    monkeypatch.setattr(ranges, "headroom", lambda count, bits: 8.0)
+    with pytest.raises(AssertionError, match="rounding explains"):
+        compare(module_of(lambda x: x + x.flip(0)), torch.rand(32, 32), INT)
+
+
+def test_a_mask_does_not_hide_the_rest(monkeypatch):
+    def function(x):
+        return x.tanh().double().masked_fill(torch.eye(16, dtype=torch.bool), -1e9)
+
+    compare(module_of(function), torch.randn(16, 16), INT)
+    corrupt(monkeypatch, Op.TABLE, shifted_table)
+    with pytest.raises(AssertionError, match="rounding explains"):
+        compare(module_of(function), torch.randn(16, 16), INT)
+
+
+def test_wrong_comparisons_are_found(monkeypatch):
+    model, x = module_of(lambda x: x.tanh() > x.flip(0)), torch.randn(32, 32)
+    compare(model, x, INT)
+    corrupt(monkeypatch, Op.GREATER, lambda node, inputs: rebuilt(node, inputs[::-1]))
+    with pytest.raises(AssertionError, match="elements differ"):
+        compare(model, x, INT)
+
+
+def test_a_wrong_rewrite_is_named_by_its_operator(monkeypatch):
+    legalize = pipeline.PASSES["legalize"]
+
+    def swap(node, inputs):
+        return rebuilt(node, inputs[::-1] if node.op == Op.SUB else inputs)
+
+    def faulty(job):
+        legalize(job)
+        for part in job.parts:
+            part.graph = part.graph.mapped(swap)
+
+    monkeypatch.setitem(pipeline.PASSES, "legalize", faulty)
+    with pytest.raises(AssertionError, match=r"depart is aten.sub"):
+        compare(module_of(lambda x: (x.exp() - x.tanh()).sigmoid()), torch.randn(4, 4), FP)
+
+
+def test_an_npus_commands_are_run(monkeypatch):
+    tester = ArmTester(layers(), (torch.randn(4, 16),), U55).quantize().export()
+    tester.to_edge_transform_and_lower().to_executorch().run_method_and_compare_outputs()
+    run = NpuBuild.run
+    monkeypatch.setattr(
+        NpuBuild, "run", lambda *given: {name: x ^ 1 for name, x in run(*given).items()}
+    )
+    with pytest.raises(AssertionError, match="the device's commands"):
+        tester.run_method_and_compare_outputs(target_board="corstone-300")
+
+
+def masked_attention(x):
+    return nn.functional.scaled_dot_product_attention(x, x.flip(1), x * 2, is_causal=True)
+
+
+@pytest.mark.parametrize("target", [INT, INT16])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.GRU(16, 8, batch_first=True),
+        lambda: nn.LSTM(16, 8, batch_first=True),
+        lambda: nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 8)),
+        lambda: module_of(masked_attention),
+        lambda: module_of(lambda x: (x / 20 + torch.full((4, 16), -1e9).triu(1)).softmax(-1)),
+        lambda: module_of(lambda x: torch.full_like(x, 3) * x),
+    ],
+    ids=["gru", "lstm", "norm", "attention", "mask", "constant"],
+)
+def test_rounding_that_the_quantized_graph_cannot_show_passes(build, target):
+    compare(build(), torch.randn(2, 4, 16), target)
+
+
+def test_saturated_outliers_pass():
+    compare(nn.Sequential(nn.Conv2d(8, 8, 1), nn.ReLU()), torch.randn(1, 8, 64, 64), INT16)
+
+
+def test_the_reference_stage_can_be_chosen():
+    model, x = nn.GRU(16, 8), torch.randn(4, 2, 16)
+    with pytest.raises(AssertionError, match="differs from the quantized graph"):
+        compare(model, x, INT, qtol=0, atol=0, reference_stage_type=StageType.QUANTIZE)
+    compare(nn.Tanh(), x, INT, atol=0.05, reference_stage_type=StageType.INITIAL_MODEL)
+    with pytest.raises(AssertionError, match="differs from the eager module"):
+        compare(nn.Tanh(), x, INT, reference_stage_type=StageType.INITIAL_MODEL)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_weight_norm():
+    with torch.enable_grad():
+        model = nn.utils.weight_norm(nn.Conv1d(2, 2, 3))
+    compare(model, torch.randn(1, 2, 8), FP)
