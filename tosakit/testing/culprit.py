@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from lowering.build import rebuilt
+from lowering.complex_value import Complex
 from lowering.frontend.arrays import from_numpy, to_numpy
 from lowering.frontend.capture import Captured
 from lowering.frontend.origins import origin
@@ -39,26 +40,33 @@ def require_right_lowerings(job: Compilation, inputs: Sequence[torch.Tensor]) ->
     """
     claims, eager = job.claims, run_in_pytorch(job.captured, inputs)
     known: dict[Node, torch.Tensor] = {}
-    for node, expected in eager.items():
-        value = claims.values.get(node)
-        if not isinstance(value, Value) or not isinstance(expected, torch.Tensor):
-            continue
-        if node.op == "call_function" and node not in claims.refusals and _is_exact(node, expected):
-            actual, operands = _computed(value.node, known)
-            if actual is not None and (found := _departure(actual, expected, operands)):
-                raise AssertionError(
-                    f"the lowering of {described(node)} differs from the eager operator, "
-                    f"before any rounding: {found}"
-                )
-        if not expected.is_complex():
-            known.setdefault(value.node, expected)
+    for node, result in eager.items():
+        is_delegated = node.op == "call_function" and node not in claims.refusals
+        for root, expected in _real_parts(claims.values.get(node), result):
+            if is_delegated and _is_exact(node, expected):
+                actual, operands = _computed(root, known)
+                if actual is not None and (found := _departure(actual, expected, operands)):
+                    raise AssertionError(
+                        f"the lowering of {described(node)} differs from the eager operator, "
+                        f"before any rounding: {found}"
+                    )
+            known.setdefault(root, expected)
+
+
+def _real_parts(value: Any, tensor: Any) -> list[tuple[Node, torch.Tensor]]:
+    """Each IR node of a PyTorch node's value, with what it should hold."""
+    if isinstance(value, Complex):
+        tensor = tensor.resolve_conj()
+        return [*_real_parts(value.real, tensor.real), *_real_parts(value.imag, tensor.imag)]
+    is_real = isinstance(tensor, torch.Tensor) and not tensor.is_complex()
+    return [(value.node, tensor)] if isinstance(value, Value) and is_real else []
 
 
 def _is_exact(node: fx.Node, result: torch.Tensor) -> bool:
     """Whether there is one right result. Ties in rounding and among indices may go either way."""
     picks_indices = node.target is operator.getitem and not result.is_floating_point()
     rounds = getattr(node.target, "namespace", None) == "quantized_decomposed"
-    return not (picks_indices or rounds or result.is_complex() or "fake_quant" in str(node.target))
+    return not (picks_indices or rounds or "fake_quant" in str(node.target))
 
 
 def _computed(

@@ -140,11 +140,27 @@ def _channel_axis(layer: set[fx.Node]) -> int:
     return -1
 
 
+def _inserting_after(node: fx.Node) -> Any:
+    last = node.graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node
+    return node.graph.inserting_before(last.next)
+
+
+def _after(node: fx.Node, target: Any, traced: torch.Tensor) -> fx.Node:
+    with _inserting_after(node):
+        new = node.graph.call_function(target, (node,))
+    new.meta["val"] = traced
+    return new
+
+
 def _rounded(module: fx.GraphModule, node: fx.Node, grid: Grid, axis: int) -> fx.Node:
     graph, traced = module.graph, node.meta["val"]
+    if traced.is_complex():
+        # The real and imaginary parts share a grid, and PyTorch quantizes only real numbers.
+        parts = _after(node, torch.ops.aten.view_as_real.default, torch.view_as_real(traced))
+        parts = parts if grid.per_channel else _rounded(module, parts, grid, axis)
+        return _after(parts, torch.ops.aten.view_as_complex.default, traced)
     limits = (*grid.dtype.limits, dtype_named(grid.dtype.numpy.name))
-    last = graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node
-    with graph.inserting_before(last.next):
+    with _inserting_after(node):
         if grid.per_channel:
             scales = stored(module, f"{node.name}_scales", torch.tensor(grid.scale).float())
             zero_points = torch.full((len(grid.scale),), grid.zero_point)

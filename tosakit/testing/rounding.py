@@ -14,7 +14,7 @@ from torch import fx
 
 from lowering.frontend.capture import Captured
 from quantizer import Precision
-from tosakit.compiling.batches import run_batches
+from tosakit.compiling.batches import Shape, run_batches
 from tosakit.compiling.compilation import Compilation
 from tosakit.testing.calls import effect_names
 from tosakit.testing.compare import as_real, is_real_valued, largest, ordinary
@@ -115,7 +115,7 @@ class RoundingModel:
         self._ranges: dict[fx.Node, Range] = {}
         self.batches: list[tuple[torch.Tensor, ...]] = []
         """The flat inputs of each calibration call, with the state that it began in."""
-        run_batches(self._calibrate, self._captured.signature, calibration)
+        run_batches([Shape("the example", self._captured, self._calibrate)], calibration)
         names = effect_names(self._captured.signature)
         self.steps = dict(zip(names, map(self._step, self._captured.results)))
         """The step of each result, by its name."""
