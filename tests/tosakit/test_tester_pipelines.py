@@ -132,7 +132,9 @@ def test_quantization_settings_are_honoured():
         assert any(node.attrs["per_channel"] for node in rescales) == per_channel
     pipeline = linear(tosa_extensions=["int4"], frobenius_threshold=0.3)
     pipeline.quantizer.set_global(get_symmetric_a8w4_quantization_config())
-    pipeline.add_stage(pipeline.tester.check_dtype_count, {"CONST": {"INT4": 1}}).run()
+    (delegate,) = program_of(pipeline).delegates
+    (conv,) = (node for node in delegate.graph().nodes if node.op == "CONV2D")
+    assert conv.inputs[1].dtype.name == "INT4"
 
 
 def test_a_stage_object_sets_parts_of_a_model_and_its_data():

@@ -148,7 +148,9 @@ class RoundingModel:
             yield roundings
 
     def _span(self, node: Any) -> float:
-        return self._ranges.get(node, Range()).step(1)
+        seen = self._ranges.get(node, Range())
+        # Only a delegate needs room for masks.
+        return seen.step(1) if node in self._precision else seen.high - seen.low
 
     def _step(self, node: Any) -> float:
         return self._span(node) / self._steps(node)
