@@ -100,6 +100,10 @@ class QuantizedResult:
             return _excess("RMS", found, explained, limit)
         if confirmed:
             return None
+        found = _systematic(error * (got - want)[kept].sign(), want[kept])
+        explained = max(_systematic(trial, want[kept]) for trial in trials)
+        if found > (limit := _WIDE_MARGIN * explained + steps / 2):
+            return _excess("systematic", found, explained, limit)
         found = largest((error - _MARGIN * rounding.clipping[kept].abs()).clamp(min=0))
         explained = max(map(largest, trials))
         if found > (limit := _WIDE_MARGIN * explained + steps):
@@ -124,6 +128,15 @@ class QuantizedResult:
             step + (tolerance.atol or 0),
             0,
         )
+
+
+def _systematic(error: torch.Tensor, signal: torch.Tensor) -> float:
+    """The RMS of the part of an error that is a wrong gain or offset."""
+    if not error.numel():
+        return 0.0
+    centred = signal - signal.mean()
+    gain = float(error @ centred / centred.square().sum()) if centred.any() else 0.0
+    return root_mean_square(error.mean() + gain * centred)
 
 
 def _excess(kind: str, found: float, explained: float, limit: float) -> str:

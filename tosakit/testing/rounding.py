@@ -135,7 +135,11 @@ class RoundingModel:
         """What rounding does to each call in a row. Each trial carries its own state along."""
         signature = self._captured.signature
         first, spans = signature.out_spec.num_leaves, list(map(self._span, self._captured.results))
-        trials = [self._exact, self._clipped, *(partial(self._rounded, s) for s in _STRETCHES)]
+        trials: list[Callable[[list[torch.Tensor]], dict[fx.Node, Any]]] = [
+            self._exact,
+            self._clipped,
+        ]
+        trials += [partial(self._rounded, stretch) for stretch in _STRETCHES]
         states = [list(signature.state.values()) for _ in trials]
         while True:
             runs = [self._results(trial([*inputs, *state])) for trial, state in zip(trials, states)]

@@ -113,7 +113,8 @@ class ExportStage(Stage):
 
     @property
     def graph(self) -> fx.Graph:
-        return self._functional.graph
+        graph: fx.Graph = self._functional.graph
+        return graph
 
     def fresh(self) -> torch.nn.Module:
         return copied(self.exported.module(check_guards=False))
@@ -137,7 +138,8 @@ class EdgeStage(Stage):
 
     @property
     def graph(self) -> fx.Graph:
-        return self.exported.graph
+        graph: fx.Graph = self.exported.graph
+        return graph
 
     def fresh(self) -> torch.nn.Module:
         return copied(self.exported.module(check_guards=False))
@@ -159,7 +161,8 @@ class ProgramStage(Stage):
 
     @cached_property
     def _core_graph(self) -> fx.Graph:
-        return to_core_aten(self.program.export()).graph
+        graph: fx.Graph = to_core_aten(self.program.export()).graph
+        return graph
 
     def fresh(self) -> Program:
         self.program.reset()
