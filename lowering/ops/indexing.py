@@ -15,6 +15,8 @@ from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
+# A device copies each scattered row on its own, so shorter rows are first joined by a transpose.
+_MIN_SCATTERED_ROW = 16
 
 
 @lowers(aten.embedding.default)
@@ -120,6 +122,11 @@ def index_reduce(
 ) -> Value:
     if index.size == 0:
         return x
+    row = math.prod(x.shape[x.axis(dim) + 1 :]) if x.rank else 1
+    if how is None and index.array is None and row >= _MIN_SCATTERED_ROW:
+        # The leading axes are SCATTER's batch, so a cache is written without being transposed.
+        rows, updates = x.reshape(-1, x.shape[dim], row), source.reshape(-1, index.size, row)
+        return put(rows, index.reshape(1, -1), updates).reshape(*x.shape)
     rows, source = (v.with_rank(max(x.rank, 1)).move(dim, 0) for v in (x, source))
     flat, updates = rows.reshape(1, rows.shape[0], -1), source.reshape(1, index.size, -1)
     y = _put_or_accumulate(flat, index.reshape(1, -1), updates, how, include_self)

@@ -131,7 +131,10 @@ def _are_distinct(index: Value) -> bool:
 
 
 def put(x: Value, index: Value, updates: Value) -> Value:
-    """`x[n, index[n, w]] = updates[n, w]` on [N, K, C]. Of repeated indices, the last wins."""
+    """`x[n, index[n, w]] = updates[n, w]` on [N, K, C]. Of repeated indices, the last wins.
+
+    A computed index may have one row, which then serves every n.
+    """
     (batch, length, _), count = x.shape, index.shape[1]
     if index.array is not None:
         sources = np.tile(np.arange(length), (batch, 1))
@@ -141,12 +144,13 @@ def put(x: Value, index: Value, updates: Value) -> Value:
             return take(both, 1, sources[0])
         return operator(Op.GATHER, both, constant(sources, DType.INT32))
     if _are_distinct(index):
-        return operator(Op.SCATTER, x, index.cast(DType.INT32), updates)
-    require_few_pairs(batch * count * count)
+        return operator(Op.SCATTER, x, index.cast(DType.INT32).expand(batch, count), updates)
+    require_few_pairs(index.size * count)
     # Each write that a later one replaces goes to a spare row of its own.
     index, order = checked_index(index, length), constant(np.arange(count), DType.INT32)
     overwritten_later = index.unsqueeze(2).eq(index.unsqueeze(1)) & (order > order.unsqueeze(1))
     index = select(overwritten_later.reduce(Op.REDUCE_ANY, [2]).without([2]), order + length, index)
+    index = index.expand(batch, count)
     return operator(Op.SCATTER, x.pad_axis(1, 0, count), index, updates).narrow(1, 0, length)
 
 

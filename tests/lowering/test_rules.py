@@ -276,3 +276,32 @@ def test_a_slice_that_folds_to_a_constant_ends_a_deep_residual_network():
         return torch.cat([x, torch.ones(4)])[4:] + x
 
     check_float(function, torch.randn(4))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_grouped_attention_repeats_no_keys_or_values(batch):
+    def function(query, key, value):
+        return F.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+
+    inputs = torch.randn(batch, 6, 3, 8), torch.randn(batch, 2, 5, 8), torch.randn(batch, 2, 5, 8)
+    assert "TILE" not in operators(check_float(function, *inputs))
+
+
+def test_a_product_whose_repeats_interleave_keeps_them():
+    def function(a, b):
+        return a @ b.expand(3, 2, 4, 5).reshape(6, 4, 5)
+
+    check_float(function, torch.randn(6, 3, 4), torch.randn(1, 2, 4, 5))
+
+
+@pytest.mark.parametrize("positions", [[4], [1, 5, 2], [3, 0, 3]])
+def test_a_cache_is_written_without_a_transpose(positions):
+    def function(cache, index, new):
+        return cache.index_copy(2, index, new)
+
+    inputs = (
+        torch.randn(2, 3, 6, 16),
+        torch.tensor(positions),
+        torch.randn(2, 3, len(positions), 16),
+    )
+    assert "TRANSPOSE" not in operators(check_float(function, *inputs))

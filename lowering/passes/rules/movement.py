@@ -110,6 +110,22 @@ def view_before_tiling(node: Node, _: Pass) -> Node | None:
     return None if shape is None else _tiled(reshape(x, shape), node.shape)
 
 
+@sinking.on(Op.MATMUL)
+def multiply_before_repeating(node: Node, _: Pass) -> Node | None:
+    """Products that share a right operand become one, as for the heads of grouped attention."""
+    left, right = node.inputs
+    if right.op != Op.RESHAPE or not is_broadcast(tile := right.inputs[0]):
+        return None
+    x, matrix = tile.inputs[0], right.shape[1:]
+    repeated = [axis for axis, length in enumerate(x.shape) if length != tile.shape[axis]]
+    # Only the one axis right before the matrices may repeat, so that each group lies together.
+    if len(repeated) != 1 or math.prod(x.shape[repeated[0] :]) != math.prod(matrix):
+        return None
+    groups = x.size // math.prod(matrix)
+    rows = reshape(left, (groups, left.size // groups // matrix[0], matrix[0]))
+    return reshape(build(Op.MATMUL, rows, reshape(x, (groups, *matrix)), **node.attrs), node.shape)
+
+
 def _tiled(x: Node, shape: tuple[int, ...]) -> Node:
     if x.shape == shape:
         return x
