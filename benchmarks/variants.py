@@ -54,7 +54,7 @@ def smollm2(target):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = AutoTokenizer.from_pretrained(name)
     network = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    network.generation_config.cache_implementation = "static"
+    network.generation_config.update(use_cache=True, cache_implementation="static")
     model = TorchExportableModuleWithStaticCache(network, 1, CONTEXT).eval()
     calibration, held_out = (
         torch.tensor(tokenizer("\n\n".join(texts)).input_ids[: 2 * CONTEXT]).view(2, CONTEXT)

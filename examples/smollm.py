@@ -20,7 +20,7 @@ target = sys.argv[2] if len(sys.argv) > 2 else "TOSA-1.0+INT"
 
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 network = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
-network.generation_config.cache_implementation = "static"
+network.generation_config.update(use_cache=True, cache_implementation="static")
 model = TorchExportableModuleWithStaticCache(network, batch_size=1, max_cache_len=CONTEXT).eval()
 
 
