@@ -166,10 +166,9 @@ def test_npu_specs_compile_with_vela(monkeypatch):
     for spec in (get_u55_compile_spec(), get_u85_compile_spec()):
         (build,) = lowered(small_tester(spec)).get_artifact().npu
         assert build.cycles > 0 and build.command_stream.startswith(b"PK")
-    tester = small_tester(spec).quantize().export().to_edge().partition()
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(VelaError, match="ethos-u"):
-        tester.to_executorch()
+        lowered(small_tester(get_u55_compile_spec()))
 
 
 def test_tosa_sequence_and_origins():

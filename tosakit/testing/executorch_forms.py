@@ -14,6 +14,8 @@ aten = torch.ops.aten
 
 _NORMALIZING = (aten.sub.Tensor, aten.mul.Tensor, aten.add.Tensor, aten.rsqrt.default)
 _DIVIDING = (aten.reciprocal.default, aten.mul.Tensor)
+_SELECTING = (aten.arange.start_step, aten.view_copy.default, aten.eq.Tensor, aten.where.self)
+_STRIDED_WRITING = (aten.arange.start_step, aten.permute_copy.default, aten.index_put.default)
 _PARTS: dict[Any, tuple[Any, ...]] = {
     aten.__lshift__: (aten.bitwise_left_shift.Tensor,),
     aten.__rshift__: (aten.bitwise_right_shift.Tensor,),
@@ -26,6 +28,8 @@ _PARTS: dict[Any, tuple[Any, ...]] = {
     aten.min: (aten.amin.default,),
     aten.ne: (aten.eq.Tensor, aten.logical_not.default),
     aten.rsub: (aten.sub.Tensor,),
+    aten.select_scatter: (*_SELECTING, aten.unsqueeze_copy.default, aten.expand_copy.default),
+    aten.slice_scatter: (aten.slice_copy.Tensor, aten.cat.default, *_STRIDED_WRITING),
     aten.sqrt: (aten.pow.Tensor_Scalar,),
     aten.tril: (aten.where.self,),
 }

@@ -208,7 +208,6 @@ class ArmTester:
         require_stage(to_executorch_stage, stage_objects.ToExecutorch)
         self._previous("to_executorch")
         assert self._job is not None
-        self.compile_spec.target.backend.require_tools()
         program = pipeline.run(self._job).program
         self.stages["to_executorch"] = ProgramStage(program, program)
         return self
