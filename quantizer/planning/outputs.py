@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT, Op
 
 # Scores may be this many times as large as any in calibration. That leaves them 13 of 16 bits.
 _SCORE_HEADROOM = 8
+# The features that a deep network makes its scores from may be this many times as large.
+_FEATURE_HEADROOM, _LAYERS_OF_A_DEEP_NETWORK = 2, 12
 # Parts whose magnitudes differ by more than these factors need 16 bits, and then 32.
 _RATIO_FOR_16_BITS, _RATIO_FOR_32_BITS = 8, 64
 # A 32-bit port has this many steps over its calibrated range, so float32 still holds each exactly.
@@ -54,6 +57,19 @@ def wide_output_grid(node: Node, graph: Graph, ranges: Ranges, policy: Policy) -
             return None
     top = _SCORE_HEADROOM * magnitude(seen)
     return Grid.spanning(0, min(top, 1) if is_softmax else top, 16)
+
+
+def with_room_for_scores(grid: Grid, layer: Node, graph: Graph, policy: Policy) -> Grid:
+    """The grid for a layer's input, made coarser if the layer gives a deep network's scores.
+
+    A confident sample has larger features than calibration saw, and clipping them is as bad as
+    clipping the scores. After many layers, the rounding that this adds is a small share of all.
+    """
+    is_head = not _slides(layer) and any(behind(v, MOVEMENT) is layer for v in graph.outputs)
+    if grid.bits > 8 or policy.narrow_between_operators or not is_head:
+        return grid
+    is_deep = sum(node.op in CONVOLUTIONS for node in graph.nodes) >= _LAYERS_OF_A_DEEP_NETWORK
+    return replace(grid, scale=grid.scale * _FEATURE_HEADROOM) if is_deep else grid
 
 
 def _slides(node: Node) -> bool:

@@ -19,7 +19,7 @@ from quantizer.grids import Grid, SharedGrids
 from quantizer.pins import keeps_grid
 from quantizer.planning.analysis import ForwardAnalysis, clamp_ceiling
 from quantizer.planning.balancing import Balance
-from quantizer.planning.outputs import wide_output_grid
+from quantizer.planning.outputs import wide_output_grid, with_room_for_scores
 from quantizer.policy import Policy
 from quantizer.precision import Precision
 from tosa_ref import DType, Graph, Node, Target, supports
@@ -277,9 +277,10 @@ class Plan(ForwardAnalysis):
             own_scales(user.inputs[1]) is None for user in convs
         )
         by_channel = x in self.by_channel and choice.per_channel and can_absorb_scales
-        return self._conv_grids.setdefault(
-            (x, choice), balance.grid(bits, by_channel, clamp_ceiling(x))
-        )
+        grid = balance.grid(bits, by_channel, clamp_ceiling(x))
+        if len(users[x]) == 1 and math.isinf(clamp_ceiling(x)):
+            grid = with_room_for_scores(grid, conv, self.graph, self.policy)
+        return self._conv_grids.setdefault((x, choice), grid)
 
 
 def _common_grid(requests: list[Grid | None]) -> Grid | None:

@@ -142,3 +142,18 @@ def test_scores_beside_boxes_keep_their_precision(forward, axis, target):
     for expected, actual in zip(model(x).chunk(2, axis), program(x).chunk(2, axis), strict=True):
         assert sqnr(expected, actual) > 28
     check_with_arm(program, x)
+
+
+def test_a_deep_networks_last_layer_takes_larger_features_than_it_saw():
+    def forward(self, x, gain):
+        for layer in self.body:
+            x = x + 0.01 * layer(x)
+        return self.head(x * gain)
+
+    body = nn.ModuleList(nn.Linear(16, 16) for _ in range(12))
+    model = Net(forward, body=body, head=nn.Linear(16, 4))
+    # Each input is at its largest in calibration, but never both at once.
+    signs, ones = randn(32, 16).sign(), torch.ones(32, 1)
+    data = [(2 * signs, ones), (signs, 2 * ones)]
+    program = tosakit.compile(model, data[0], INT, calibration=data)
+    assert sqnr(model(1.8 * signs, 2 * ones), program(1.8 * signs, 2 * ones)) > 30
