@@ -2,9 +2,11 @@
 
 from quantizer.calibration.statistics import Statistics
 from quantizer.forms import control  # noqa: F401  (registers its forms)
+from quantizer.forms.builder import RoundedWeights
 from quantizer.grids import Grid
 from quantizer.planning.plan import Plan
-from quantizer.policy import AdderShifts, Policy
+from quantizer.planning.widening import Widen, Widened
+from quantizer.policy import AdderShifts, Costs, Policy
 from quantizer.precision import CalibrationError, Precision, precision_of
 from quantizer.quantizer import Quantized, Quantizer, build
 from quantizer.simplifying import simplify_for_integers
@@ -12,13 +14,17 @@ from quantizer.simplifying import simplify_for_integers
 __all__ = [
     "AdderShifts",
     "CalibrationError",
+    "Costs",
     "Grid",
     "Plan",
     "Policy",
     "Precision",
     "Quantized",
     "Quantizer",
+    "RoundedWeights",
     "Statistics",
+    "Widen",
+    "Widened",
     "build",
     "precision_of",
     "simplify_for_integers",

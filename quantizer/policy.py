@@ -1,7 +1,7 @@
 """What a back end tells the quantizer about the costs of its device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,6 +12,9 @@ from tosa_ref import DType, Node, Op, Target, make, objection, placeholder
 # An int8 table that measures below this SQNR, in decibels, interpolates from a 16-bit input.
 # The bar is higher where a 16-bit TABLE does that in one operator than where it takes a dozen.
 _TABLE_SQNR_WITH_WIDE_TABLE, _TABLE_SQNR_WITHOUT = 42.0, 32.0
+# Elementwise operators wait for memory, so each element costs as much as several multiplications.
+_MULTIPLICATIONS_PER_ELEMENT = 4
+_GATE_PASSES = 4
 
 
 class AdderShifts(NamedTuple):
@@ -19,6 +22,28 @@ class AdderShifts(NamedTuple):
 
     unlike_8_bit_scales: int
     otherwise: int
+
+
+class Costs:
+    """Estimates what float operators will cost as integers. Here the unit is a multiplication."""
+
+    def product(self, node: Node, bits: int) -> float:
+        """A convolution or a matrix product, whose activations have this many bits."""
+        return node.size * self.terms(node) * bits / 8
+
+    def one_pass(self, elements: int, bits: int) -> float:
+        """An elementwise operator."""
+        return _MULTIPLICATIONS_PER_ELEMENT * elements * bits / 8
+
+    def gate(self, elements: int) -> float:
+        """What a function costs more as x times a gate than as an int8 table."""
+        return _GATE_PASSES * self.one_pass(elements, 16)
+
+    @staticmethod
+    def terms(product: Node) -> int:
+        """How many multiplications one element of the result takes."""
+        x, weight = product.inputs[:2]
+        return x.shape[-1] if product.op == Op.MATMUL else weight.size // product.shape[-1]
 
 
 @dataclass(frozen=True)
@@ -38,6 +63,8 @@ class Policy:
     """Whether a 16-bit TABLE with an int32 result costs no more than an 8-bit one."""
     least_table_sqnr: float | None = None
     """The SQNR in decibels below which an int8 table interpolates, if not the usual one."""
+    slow_constant_operands: bool = False
+    """Whether a factor for each channel is cheaper as a convolution's weight than in a MUL."""
     adder_shifts: AdderShifts | None = None
     skips_row_scaling: bool = False
     """Whether a norm leaves out scaling each row, if calibration shows that rows are alike."""
@@ -45,6 +72,7 @@ class Policy:
     """The longest side of an image whose mean is better taken by AVG_POOL2D than by sums."""
     float_substitute: Callable[[Node], Node | None] = lambda _: None
     """An equal float form for a node that the device lacks, to be quantized in its place."""
+    costs: Costs = field(default_factory=Costs)
 
     @cached_property
     def has_wide_table(self) -> bool:

@@ -10,10 +10,11 @@ from quantizer.calibration.ranges import Ranges
 from quantizer.calibration.statistics import Calibrator, Statistics
 from quantizer.calibration.subgraphs import NestedCalibrator
 from quantizer.forms import arithmetic, movement, normalization, ordering, products  # noqa: F401
-from quantizer.forms.builder import FORMS, Builder, touches_float
+from quantizer.forms.builder import FORMS, Builder, RoundedWeights, touches_float
 from quantizer.forms.fixed_point import Fixed
 from quantizer.grids import Grid, Scale, SharedGrids
 from quantizer.planning.plan import Plan
+from quantizer.planning.widening import Widened
 from quantizer.policy import Policy
 from quantizer.precision import Precision, precision_of
 from quantizer.rewrites import quantizable
@@ -82,16 +83,29 @@ class Quantizer:
     def calibrator(self) -> Calibrator:
         return (NestedCalibrator if self._inner else Calibrator)(self.graph)
 
-    def plan(self, statistics: Statistics, choices: Mapping[Node, Precision] = {}) -> Plan:
-        """Choose every grid. `choices` sets the precision of some nodes, in place of the user's."""
-        return self._plan(statistics, choices, rehearsal=False)
+    def plan(
+        self,
+        statistics: Statistics,
+        choices: Mapping[Node, Precision] = {},
+        widened: Widened = frozenset(),
+    ) -> Plan:
+        """Choose every grid.
+
+        `choices` sets the precision of some nodes, in place of the user's. `widened` gives more
+        bits to layers whose precision nobody chose.
+        """
+        return self._plan(statistics, choices, widened, rehearsal=False)
 
     def rehearse(self) -> Graph:
         """An integer graph with made-up scales and weights, to learn whether a target takes it."""
-        return build(self._plan(Statistics(), {}, rehearsal=True), rehearsal=True).graph
+        return build(self._plan(Statistics(), {}, frozenset(), rehearsal=True), True).graph
 
     def _plan(
-        self, statistics: Statistics, choices: Mapping[Node, Precision], rehearsal: bool
+        self,
+        statistics: Statistics,
+        choices: Mapping[Node, Precision],
+        widened: Widened,
+        rehearsal: bool,
     ) -> Plan:
         graph = self.graph
         precision = {n: choices.get(n) or precision_of(n, self._precision) for n in graph.nodes}
@@ -104,10 +118,11 @@ class Quantizer:
             or (node.op == Op.CAST and node.dtype.is_int)
         }
         ranges = Ranges(graph, statistics, _REHEARSAL_RANGE if rehearsal else None)
-        plan = Plan(graph, self.policy, ranges, precision, floats, self._state, self.shared)
+        state, shared = self._state, self.shared
+        plan = Plan(graph, self.policy, ranges, precision, floats, state, shared, widened)
         for subgraph, inner in self._inner.items():
             own = statistics.subgraphs.get(subgraph, Statistics())
-            plan.subgraphs[subgraph] = inner._plan(own, {}, rehearsal)
+            plan.subgraphs[subgraph] = inner._plan(own, {}, widened, rehearsal)
         return plan
 
 
@@ -115,9 +130,12 @@ def _loop_bodies(graph: Graph) -> set[Graph]:
     return {node.attrs["body_graph"] for node in graph.nodes if node.op == Op.WHILE_LOOP}
 
 
-def build(plan: Plan, rehearsal: bool = False) -> Quantized:
-    """The integer graph of a plan. The plan and its statistics are left as they were."""
-    builder, source = Builder(plan, rehearsal), plan.graph
+def build(plan: Plan, rehearsal: bool = False, rounded: RoundedWeights | None = None) -> Quantized:
+    """The integer graph of a plan. The plan and its statistics are left as they were.
+
+    Builds from the same statistics may share `rounded`, so that they round fewer weights again.
+    """
+    builder, source = Builder(plan, rehearsal, rounded), plan.graph
     inputs = [builder.values[node] for node in source.inputs]
     outputs = [_output(builder, node) for node in source.outputs]
     tensors = {node: value for node, value in builder.values.items() if isinstance(value, Fixed)}

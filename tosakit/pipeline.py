@@ -17,6 +17,7 @@ from tosakit.compiling import (
     measuring,
     optimizing,
     quantizing,
+    widening,
 )
 from tosakit.compiling.compilation import Compilation, Options
 from tosakit.compiling.kept_calls import kept_batches
@@ -31,6 +32,7 @@ PASSES: dict[str, Callable[[Compilation], None]] = {
     "calibrate": quantizing.calibrate,  # Each float tensor has statistics.
     "plan": quantizing.plan,  # Each has a width, a scale and a zero point.
     "quantize": quantizing.quantize,  # The IR is in integers.
+    "widen": lambda job: widening.widen(job, PASSES),  # It is accurate, if it can be.
     "legalize": emitting.legalize,  # The target takes every node.
     "tune": emitting.tune,  # The back end has applied its own rules.
     "variables": emitting.declare_variables,
@@ -40,7 +42,7 @@ PASSES: dict[str, Callable[[Compilation], None]] = {
     "measure": measuring.measure,  # It knows how close it is to the float model.
 }
 # These passes see to a model's variants themselves. The others are run again for each variant.
-_JOINT_PASSES = ("capture", "calibrate", "plan", "quantize", "link")
+_JOINT_PASSES = ("capture", "calibrate", "plan", "quantize", "widen", "link")
 
 
 def run(job: Compilation, through: str = "measure") -> Compilation:

@@ -19,6 +19,7 @@ from quantizer.forms.fixed_point import (
     requantized,
     summed,
 )
+from quantizer.forms.gated import gated
 from quantizer.forms.integers import is_looked_up, looked_up
 from quantizer.forms.tables import int8_lookup, int16_lookup, minus_relu
 from quantizer.grids import Grid
@@ -218,6 +219,8 @@ def convert(builder: Builder, node: Node) -> Fixed | Node:
 def function(builder: Builder, node: Node) -> Fixed:
     if node in builder.ranges.lookups:
         return looked_up(builder, node)
+    if node in builder.plan.gates:
+        return gated(builder, node)
     if node in builder.plan.relu_corrections:
         return _relu_plus_correction(builder, node, *builder.plan.relu_corrections[node])
     x, chain, result = (

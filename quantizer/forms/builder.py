@@ -26,6 +26,8 @@ from tosa_ref.ir.operators import MOVEMENT, Op
 
 Form: TypeAlias = Callable[["Builder", Node], "Fixed | Node"]
 SomeForm = TypeVar("SomeForm", bound=Form)
+RoundedWeights: TypeAlias = dict[Node, tuple[Hashable, IntegerWeights]]
+"""Each convolution's latest integer weights, after all else that they depend on."""
 FORMS: dict[str, Form] = {}
 # An int32 tensor is scaled for its worst case. Once that is this many times its calibrated range,
 # typical values have under 16 bits left, so it is requantized to the calibrated range.
@@ -59,7 +61,8 @@ class Builder:
     In a `rehearsal`, weights are made up, since only the operators and their types matter.
     """
 
-    def __init__(self, plan: Plan, rehearsal: bool) -> None:
+    def __init__(self, plan: Plan, rehearsal: bool, rounded: RoundedWeights | None = None) -> None:
+        self.rounded_weights = {} if rounded is None else rounded
         self.plan, self.target, self.ranges = plan, plan.target, plan.ranges
         self.policy, self.rehearsal = plan.policy, rehearsal
         self.float_nodes = set(plan.float_nodes)

@@ -1,7 +1,10 @@
 """Convolutions and matrix products. They give their accumulator, for the reader to rescale."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial, reduce
+from itertools import product
 
 import numpy as np
 
@@ -10,7 +13,7 @@ from lowering.registry import Unsupported
 from lowering.value import Value
 from quantizer.calibration.patches import window_key
 from quantizer.forms.builder import Builder, form
-from quantizer.forms.fixed_point import Fixed, as_int32, multiplied, on_grid
+from quantizer.forms.fixed_point import Fixed, as_int32, multiplied, on_grid, requantized
 from quantizer.forms.normalization import MAX_PROBABILITY, softmax_terms
 from quantizer.grids import Grid, Scale
 from quantizer.weights.rounding import IntegerWeights, quantize_weights
@@ -20,13 +23,32 @@ from tosa_ref.ir.operators import CONVOLUTIONS, Op
 
 # TOSA sums 16-bit products in 48 bits, but NPUs have only 40, so every file keeps within those.
 _ACCUMULATORS = {DType.INT8: (DType.INT32, 2.0**31 - 1), DType.INT16: (DType.INT48, 2.0**39 - 1)}
+_BYTE = 256
+# The most that an int16 input may sum to, if each of its bytes is summed in 32 bits.
+_LIMIT_IN_BYTES = (2.0**31 - 2 * _BYTE) * _BYTE
 
 
 def _operand(builder: Builder, node: Node, position: int) -> Fixed:
     x = builder.operand(node, position)
-    if not supports(builder.target, node.op, x.dtype):
+    if not supports(builder.target, node.op, x.dtype) and not builder.plan.is_widened(node):
         raise Unsupported(f"{node.op} of {x.dtype} activations needs +int16")
     return x
+
+
+def _bytes_of(x: Fixed) -> tuple[Fixed, Fixed]:
+    """Two int8 tensors that sum to an int16 one, for a target that cannot multiply int16."""
+    high = requantized(x.node, 1 / _BYTE, DType.INT8)
+    rest = make(Op.SUB, requantized(x.node, 1, DType.INT32), requantized(high, _BYTE, DType.INT32))
+    low = requantized(rest, 1, DType.INT8)
+    return Fixed(high, x.scale * _BYTE, 0, _BYTE / 2), Fixed(low, x.scale, 0, _BYTE / 2)
+
+
+def _sum(builder: Builder, parts: Sequence[Fixed]) -> Fixed:
+    if len(parts) == 1:
+        return parts[0]
+    parts = builder.aligned(parts)
+    total = reduce(partial(make, Op.ADD), (part.node for part in parts))
+    return Fixed(total, parts[0].scale, 0, sum(part.max_integer for part in parts))
 
 
 def _convolve(node: Node, x: Fixed, weight: Node, bias: Node, weight_zp: int = 0) -> Node:
@@ -38,22 +60,11 @@ def _convolve(node: Node, x: Fixed, weight: Node, bias: Node, weight_zp: int = 0
 def convolution(builder: Builder, node: Node) -> Fixed:
     x, (_, weight, bias) = _operand(builder, node, 0), node.inputs
     builder.input_grids[node] = x.grid
-    accumulator, limit = _ACCUMULATORS[x.dtype]
     constant_bias = weight.op == Op.CONST and bias.op == Op.CONST
     if weight.op == Op.CONST:
-        integers = _weights(builder, node, x, limit, constant_bias)
-        builder.weights[node] = integers, x.scale
-        choice = builder.plan.precision[node]
-        levels = const(integers.weight, DType.INT4 if choice.weight_bits == 4 else DType.INT8)
-        scale: Scale = integers.scale
-        max_integer: Scale = integers.max_accumulator
-        if np.ptp(scale) == 0:
-            scale, max_integer = float(scale[0]), float(max_integer.max())
-        y = Fixed(
-            _convolve(node, x, levels, const(integers.bias, accumulator)), scale, 0, max_integer
-        )
+        y = _with_constant_weights(builder, node, x, constant_bias)
     else:
-        w = builder.operand(node, 1)
+        w, (accumulator, limit) = builder.operand(node, 1), _ACCUMULATORS[x.dtype]
         max_integer = _accumulator_bound(x, w, weight.size // node.shape[-1], limit)
         zero = const(np.zeros(node.shape[-1]), accumulator)
         y = Fixed(_convolve(node, x, w.node, zero, w.zero_point), x.scale * w.scale, 0, max_integer)
@@ -62,6 +73,41 @@ def convolution(builder: Builder, node: Node) -> Fixed:
     y, offset = builder.aligned([y, bias])
     total = make(Op.ADD, y.node, Value(offset.node).with_rank(node.rank).node)
     return Fixed(total, y.scale, 0, y.max_integer + offset.max_integer)
+
+
+def _with_constant_weights(builder: Builder, node: Node, x: Fixed, constant_bias: bool) -> Fixed:
+    """One convolution, or the sum of one for each byte of the activations and of the weights."""
+    halves = None if supports(builder.target, node.op, x.dtype) else _bytes_of(x)
+    limit = _LIMIT_IN_BYTES if halves else _ACCUMULATORS[x.dtype][1]
+    terms = _weights(builder, node, x, limit, constant_bias)
+    if len(terms) == 1:
+        builder.weights[node] = terms[0], x.scale
+    dtype = DType.INT4 if builder.plan.precision[node].weight_bits == 4 else DType.INT8
+
+    def convolved(x: Fixed, levels: Node, integers: IntegerWeights) -> Fixed:
+        scale: Scale = integers.scale
+        max_integer: Scale = integers.max_accumulator
+        if np.ptp(scale) == 0:
+            scale, max_integer = float(scale[0]), float(max_integer.max())
+        bias = const(integers.bias, _ACCUMULATORS[x.dtype][0])
+        return Fixed(_convolve(node, x, levels, bias), scale, 0, max_integer)
+
+    parts = []
+    for integers in terms:
+        levels = const(integers.weight, dtype)
+        pieces = zip(halves, _for_each_byte(integers)) if halves else [(x, integers)]
+        parts += [convolved(piece, levels, piece_integers) for piece, piece_integers in pieces]
+    return _sum(builder, parts)
+
+
+def _for_each_byte(whole: IntegerWeights) -> tuple[IntegerWeights, IntegerWeights]:
+    """The same weights for the high and the low byte of an int16 input, with the bias shared."""
+    high_bias = np.rint(whole.bias / _BYTE)
+    bound = whole.max_accumulator / _BYTE + _BYTE
+    return (
+        IntegerWeights(whole.weight, high_bias, whole.scale * _BYTE, bound),
+        IntegerWeights(whole.weight, whole.bias - high_bias * _BYTE, whole.scale, bound),
+    )
 
 
 def by_output(conv: Node, weight: Array) -> Array:
@@ -73,14 +119,14 @@ def by_output(conv: Node, weight: Array) -> Array:
 
 def _weights(
     builder: Builder, node: Node, x: Fixed, limit: float, constant_bias: bool
-) -> IntegerWeights:
+) -> list[IntegerWeights]:
+    """The integer weights. Wide weights have a second term, for what the first leaves out."""
     weight, outputs = node.inputs[1], node.shape[-1]
     if builder.rehearsal:
         # Any plausible values will do, since a rehearsal is never run.
         ones = np.ones(outputs)
-        return IntegerWeights(
-            np.broadcast_to(np.int8(1), weight.shape), ones, ones * x.scale / 1e3, ones * 1e5
-        )
+        levels = np.broadcast_to(np.int8(1), weight.shape)
+        return [IntegerWeights(levels, ones, ones * x.scale / 1e3, ones * 1e5)]
     bias = np.broadcast_to(node.inputs[2].array if constant_bias else 0, outputs).astype(np.float64)
     if not np.isfinite(bias).all() or not math.isfinite(weight.array.sum(dtype=np.float32)):
         where = next((origin.module or origin.node for origin in node.origins), node.op)
@@ -103,16 +149,29 @@ def _weights(
         None if given_scales is None else by_output(node, given_scales),
     )
     pinned = node.inputs[0] in builder.plan.pins
+    patches = builder.ranges.patches.get(window_key(node, builder.plan.graph))
 
-    def quantized(layer: Layer) -> IntegerWeights:
-        integers = quantize_weights(
-            layer, builder.ranges.patches.get(window_key(node, builder.plan.graph)), pinned
-        )
+    def in_ir_order(integers: IntegerWeights) -> IntegerWeights:
         levels = integers.weight[:, :, 0].T if depthwise else integers.weight
         return replace(integers, weight=np.ascontiguousarray(levels).reshape(weight.shape))
 
+    def quantized(layer: Layer) -> IntegerWeights:
+        return in_ir_order(quantize_weights(layer, patches, pinned))
+
+    if builder.plan.has_wide_weights(node):
+        first = quantize_weights(layer, None, pinned)
+        steps = first.scale.astype(np.float32)[:, None, None] / scale
+        rest = replace(
+            layer, weight=layer.weight - first.weight * steps, bias=bias - first.bias * first.scale
+        )
+        return [in_ir_order(first), quantized(rest)]
     if len(builder.plan.graph.users[weight]) == 1 or np.ndim(x.scale):
-        return quantized(layer)
+        # Later plans mostly give a layer the same input grid, and so the same weights.
+        rounded = builder.rounded_weights
+        inputs = scale.tobytes(), x.max_integer, limit, layer.precision
+        if node not in rounded or rounded[node][0] != inputs:
+            rounded[node] = inputs, quantized(layer)
+        return [rounded[node][1]]
     # A tied weight is quantized once, and only its bias follows each input's scale.
     key = weight, x.dtype, layer.precision
     if key not in builder.cache:
@@ -123,10 +182,9 @@ def _weights(
     shared: IntegerWeights = builder.cache[key]
     levels = np.rint(bias / (shared.scale * x.scale))
     if (shared.max_accumulator + np.abs(levels)).max() > limit:
-        return quantized(layer)
-    return IntegerWeights(
-        shared.weight, levels, shared.scale * x.scale, shared.max_accumulator + np.abs(levels)
-    )
+        return [quantized(layer)]
+    bound = shared.max_accumulator + np.abs(levels)
+    return [IntegerWeights(shared.weight, levels, shared.scale * x.scale, bound)]
 
 
 def _accumulator_bound(left: Fixed, right: Fixed, terms: int, limit: float) -> float:
@@ -139,14 +197,12 @@ def _accumulator_bound(left: Fixed, right: Fixed, terms: int, limit: float) -> f
 def matmul(builder: Builder, node: Node) -> Fixed:
     right, softmax = _operand(builder, node, 1), builder.plan.attention_softmax(node)
     if softmax is None:
-        return _product(_operand(builder, node, 0), right)
+        return _product(builder, _operand(builder, node, 0), right)
     # Attention multiplies by the exponentials and divides by their sum afterwards. They reach 1
     # in every row, so they use their whole grid, which probabilities do not.
     terms, factor = softmax_terms(builder, softmax, right.dtype.bits)
-    y, *rest = (_product(_reshaped(e, node.inputs[0].shape), right) for e in terms)
-    for part in rest:
-        y, part = builder.aligned([y, part])
-        y = Fixed(make(Op.ADD, y.node, part.node), y.scale, 0, y.max_integer + part.max_integer)
+    shape = node.inputs[0].shape
+    y = _sum(builder, [_product(builder, _reshaped(e, shape), right) for e in terms])
     y = y if y.is_per_tensor_int32 else as_int32(y)
     return multiplied(
         y, _reshaped(factor, (*node.shape[:2], 1)), max_real=MAX_PROBABILITY * right.max_real
@@ -157,7 +213,16 @@ def _reshaped(x: Fixed, shape: Shape) -> Fixed:
     return x.with_node(reshape(x.node, shape))
 
 
-def _product(left: Fixed, right: Fixed) -> Fixed:
+def _product(builder: Builder, left: Fixed, right: Fixed) -> Fixed:
+    if all(supports(builder.target, Op.MATMUL, x.dtype) for x in (left, right)):
+        return _one_product(left, right)
+    lefts, rights = (_bytes_of(x) if x.dtype is DType.INT16 else (x,) for x in (left, right))
+    # The product of the two low bytes is below the rounding of either operand, so it is left out.
+    pairs = list(product(lefts, rights))[:3]
+    return _sum(builder, [_one_product(*pair) for pair in pairs])
+
+
+def _one_product(left: Fixed, right: Fixed) -> Fixed:
     if left.dtype is not right.dtype:
         left, right = (
             x if x.dtype.bits == 16 else on_grid(x, Grid(DType.INT16, x.scale))
@@ -171,5 +236,5 @@ def _product(left: Fixed, right: Fixed) -> Fixed:
         terms,
         limit,
     )
-    product = make(Op.MATMUL, left.node, right.node, a_zp=left.zero_point, b_zp=right.zero_point)
-    return Fixed(product, left.scale * right.scale, 0, terms * left.max_integer * right.max_integer)
+    total = make(Op.MATMUL, left.node, right.node, a_zp=left.zero_point, b_zp=right.zero_point)
+    return Fixed(total, left.scale * right.scale, 0, terms * left.max_integer * right.max_integer)

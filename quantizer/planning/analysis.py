@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 from lowering.bounds import magnitude
+from lowering.build import own_scales
 from lowering.composites import Composite
 from lowering.passes.views import behind_views
 from lowering.registry import Unsupported
@@ -11,9 +12,11 @@ from quantizer.calibration.ranges import Ranges
 from quantizer.forms.tables import relu_correction_grids, table_sqnr, without_flat_ends
 from quantizer.grids import Grid
 from quantizer.pins import keeps_grid, pin_behind
+from quantizer.planning.gates import Gate, gate_of
+from quantizer.planning.widening import Widen, Widened, name_of
 from quantizer.policy import Policy
 from quantizer.precision import CalibrationError, Precision
-from tosa_ref import Graph, Node, supports
+from tosa_ref import DType, Graph, Node, supports
 from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, Op
 
 # Joined tensors whose ranges differ by more than this factor would share an 8-bit grid badly.
@@ -26,15 +29,22 @@ class ForwardAnalysis:
     """Visits the graph from inputs to outputs. `Plan` then chooses grids in the other direction."""
 
     def __init__(
-        self, graph: Graph, policy: Policy, ranges: Ranges, precision: Mapping[Node, Precision]
+        self,
+        graph: Graph,
+        policy: Policy,
+        ranges: Ranges,
+        precision: Mapping[Node, Precision],
+        widened: Widened,
     ) -> None:
         self.graph, self.policy, self.ranges, self.precision = graph, policy, ranges, precision
-        self.target = policy.target
+        self.target, self.widened = policy.target, widened
         pins: dict[Node, Node] = {}
         self.pins: dict[Node, Grid] = {}
         """The grids that the model itself holds."""
         self.interpolated: set[Node] = set()
         """Functions whose int8 table is too inaccurate, so they interpolate from a 16-bit input."""
+        self.gates: dict[Node, Gate] = {}
+        """Those of them that are computed as x times a gate."""
         self.relu_corrections: dict[Node, tuple[Grid, Grid]] = {}
         """Those of them that are computed as ReLU plus a table, with that table's two grids."""
         self.by_channel: set[Node] = set()
@@ -46,15 +56,50 @@ class ForwardAnalysis:
                 pins[node], self.pins[node] = pin, Grid.of_pin(pin)
             if node.op == Composite.FUNCTION and self._wants_interpolation(node):
                 self.interpolated.add(node)
-                span = (
-                    None
-                    if policy.narrow_between_operators
-                    else ranges.expected_range(node.inputs[0], 16)
-                )
-                if span and (grids := relu_correction_grids(node.attrs["chain"], span)):
-                    self.relu_corrections[node] = grids
+                self._choose_wide_form(node)
             if self._takes_channel_scales(node) and node not in ranges.mask_magnitudes:
                 self.by_channel.add(node)
+
+    def _choose_wide_form(self, node: Node) -> None:
+        """Find a form that is cheaper or more accurate than interpolating the function itself."""
+        narrow, chain = self.policy.narrow_between_operators, node.attrs["chain"]
+        span = None if narrow else self.ranges.expected_range(node.inputs[0], 16)
+        if gate := self.gate_for(node, self.is_widened(node)):
+            self.gates[node] = gate
+        elif span and (grids := relu_correction_grids(chain, span)):
+            self.relu_corrections[node] = grids
+
+    def gate_for(self, node: Node, widened: bool) -> Gate | None:
+        """The gate by which a function is computed if it is too inaccurate as an int8 table."""
+        x, policy = node.inputs[0], self.policy
+        # A 16-bit table is quicker, but a gate is more accurate and lets channel scales pass.
+        worth_its_passes = widened or self._feeds_depthwise_alone(node)
+        beats_table = policy.narrow_between_operators and worth_its_passes
+        if (policy.has_wide_table and not beats_table) or x in self.pins:
+            return None
+        return gate_of(node.attrs["chain"]) if self.ranges.observed(x) else None
+
+    def could_pass_channel_scales(self, node: Node) -> bool:
+        """Whether widening a function would give a depthwise layer a scale for each channel."""
+        if node.op != Composite.FUNCTION or not self._feeds_depthwise_alone(node):
+            return False
+        return self.policy.channel_scales_anywhere or self.gate_for(node, True) is not None
+
+    def _feeds_depthwise_alone(self, node: Node) -> bool:
+        """Whether a function lies between two layers that could scale each channel."""
+        x, users, outputs = node.inputs[0], self.graph.users, self.graph.outputs
+        alone = len(users[x]) == 1 and x not in outputs and node not in outputs
+        return (
+            alone
+            and x.op in CONVOLUTIONS
+            and x in self.by_channel
+            and ([user.op for user in users[node]] == [Op.DEPTHWISE_CONV2D])
+        )
+
+    def gate_bits(self, node: Node) -> int:
+        """The width of the table of a function's gate."""
+        chosen = Widen("gate", name_of(node)) in self.widened or self.precision[node].bits == 16
+        return 16 if chosen or self.policy.has_wide_table else 8
 
     def own_grid(self, node: Node, bits: int, clip: bool = True) -> Grid | None:
         """A tensor's pinned grid, or else its calibrated one, or None if it has neither."""
@@ -99,8 +144,34 @@ class ForwardAnalysis:
             return f"{reader.op} of int16 activations needs +int16"
         return None
 
+    def can_widen(self, node: Node) -> bool:
+        """Whether an operator's activations may get 16 bits without the user asking for it."""
+        choice = self.precision[node]
+        if choice.bits or choice.weight_bits == 4 or node.op in self.policy.only_8_bits:
+            return False
+        if node.op in CONVOLUTIONS and node.inputs[1].op == Op.CONST:
+            return True
+        needs_int16 = node.op in CONVOLUTIONS or node.op in (Op.AVG_POOL2D, Op.RESIZE)
+        return not needs_int16 or supports(self.target, node.op, DType.INT16)
+
+    def can_widen_weights(self, node: Node) -> bool:
+        if node.op not in CONVOLUTIONS or self.precision[node] != Precision():
+            return False
+        weight = node.inputs[1]
+        return weight.op == Op.CONST and own_scales(weight) is None
+
+    def is_widened(self, node: Node) -> bool:
+        return Widen("activations", name_of(node)) in self.widened and self.can_widen(node)
+
+    def has_wide_weights(self, node: Node) -> bool:
+        return Widen("weights", name_of(node)) in self.widened and self.can_widen_weights(node)
+
     def bits(self, node: Node) -> int:
-        """The width of an operator's activations: the user's choice, or else the target's."""
+        """The width of an operator's activations."""
+        return 16 if self.is_widened(node) else self.default_bits(node)
+
+    def default_bits(self, node: Node) -> int:
+        """The width without widening: the user's choice, or else the target's."""
         choice = self.precision[node]
         if node.op in self.policy.only_8_bits or choice.weight_bits == 4:
             return 8
@@ -121,7 +192,9 @@ class ForwardAnalysis:
         if keeps_grid(node):
             return node.inputs[0] in self.by_channel and _keeps_channels(node)
         if not self.policy.channel_scales_anywhere:
-            return node.op in CONVOLUTIONS
+            if node in self.gates:
+                return self._feeds_depthwise_alone(node)
+            return node.op in CONVOLUTIONS and not self.has_wide_weights(node)
         if node.op == Composite.FUNCTION or node.op in JOINING:
             return node in self.interpolated or self.joins_unequal_ranges(node)
         return node.op not in (Op.INPUT, Op.CONST, Composite.PIN, Op.RESIZE)

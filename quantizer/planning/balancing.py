@@ -27,6 +27,8 @@ _POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)
 _NEGLIGIBLE_BESIDE_WEIGHTS, _NEGLIGIBLE_BESIDE_SIGNAL = 0.05, 1e-6
 # A channel may reach this many standard deviations past this quantile of all channels' maxima.
 _MARGIN_DEVIATIONS, _CHANNEL_QUANTILE = 3, 0.9
+# Before a depthwise layer, a channel needs no more than this many times its own likely maximum.
+_OWN_MARGIN = 1.5
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,17 @@ def _likely_maxima(greatest: Array, by_batch: Array) -> Array:
     return np.asarray(np.minimum(likely, greatest.max()))
 
 
+def _own_margins(summary: Summary) -> Array:
+    """How far each channel may go past its own extremes, by how much those vary between batches."""
+    tails, _ = summary.tails
+    by_batch = np.maximum(-tails[0::2], tails[1::2])
+    greatest, typical = by_batch.max(0), np.median(by_batch, 0)
+    with np.errstate(all="ignore"):
+        spread = np.where(typical > 0, greatest / typical, np.inf)
+    spread = np.maximum(spread, np.quantile(spread, 0.75, method="higher"))
+    return np.asarray(np.maximum(greatest, 1e-30) * (_OWN_MARGIN * spread - 1))
+
+
 class Balance:
     """Estimates the noise in the outputs of the convolutions that read one tensor."""
 
@@ -69,10 +82,16 @@ class Balance:
         tails, _ = summary.tails
         self._low = -_likely_maxima(-summary.channel_low, -tails[0::2])
         self._high = _likely_maxima(summary.channel_high, tails[1::2])
+        # A depthwise layer loses most to uneven channels, and its weights pay nothing for scales.
+        if all(conv.op == Op.DEPTHWISE_CONV2D for conv in convs):
+            margin = _own_margins(summary)
+            self._low = np.maximum(self._low, np.minimum(summary.channel_low - margin, 0))
+            self._high = np.minimum(self._high, np.maximum(summary.channel_high + margin, 0))
         self._readers = [_Sensitivity.of(conv) for conv in convs]
         variance = summary.sample.var(0, dtype=np.float64)
         # A small sample misses a channel that is seldom active, so each is drawn towards the rest.
-        self._variance = variance + np.quantile(variance, 0.75) / 2
+        usual, lively = np.quantile(variance, (0.75, 0.9))
+        self._variance = variance + max(usual / 2, lively / 5)
         self._gain: Array = np.sum([r.gain for r in self._readers], 0, np.float64) + 1e-30
         self._weight_levels = (1 << weight_bits - 1) - 1
 
@@ -108,8 +127,12 @@ class Balance:
             _NEGLIGIBLE_BESIDE_SIGNAL * signal,
         )
 
-    def grid(self, bits: int, by_channel: bool, clamp_ceiling: float) -> Grid:
-        """The best grid for the input. A finite `clamp_ceiling` is the top of a clamp from zero."""
+    def grid(self, bits: int, by_channel: bool, clamp_ceiling: float, least_top: float) -> Grid:
+        """The best grid for the input.
+
+        A finite `clamp_ceiling` is the top of a clamp from zero. No channel's own range is made
+        to end below `least_top`.
+        """
         channel_scales = np.ones(len(self._gain))
         rows = self._summary.count // len(channel_scales)
         if by_channel and rows >= _MIN_ROWS:
@@ -137,6 +160,8 @@ class Balance:
         grid = Grid.spanning(low, high, bits)
         if channel_scales.min() == 1:
             return grid
+        least_share = min(least_top / max(-grid.span[0], grid.span[1]), 1)
+        channel_scales = np.maximum(channel_scales, least_share)
         # A channel that would reach past a clamp stops there, so that saturation does the clamping.
         max_scale = clamp_ceiling / grid.span[1] if grid.span[1] else 1
         return Grid(grid.dtype, grid.scale * np.minimum(channel_scales, max_scale), grid.zero_point)

@@ -9,6 +9,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from lowering.bounds import hull
 from lowering.build import behind, own_scales, scalar_value
 from lowering.composites import Composite
@@ -20,12 +22,15 @@ from quantizer.pins import keeps_grid
 from quantizer.planning.analysis import ForwardAnalysis, clamp_ceiling
 from quantizer.planning.balancing import Balance
 from quantizer.planning.outputs import wide_output_grid, with_room_for_scores
+from quantizer.planning.widening import Widen, Widened, name_of
 from quantizer.policy import Policy
 from quantizer.precision import Precision
 from tosa_ref import DType, Graph, Node, Target, supports
 from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, MOVEMENT, VIEWS, Op
 
 _ARITHMETIC = (Op.ADD, Op.SUB, Op.MUL, Composite.NORM, Composite.MEAN, Op.REDUCE_SUM, Op.SELECT)
+# A gated function's int16 input may span this many times its result's range, by the result's bits.
+_GATE_INPUT_STRETCH = {8: 32, 16: 2}
 
 
 def state_bits(target: Target) -> int:
@@ -45,8 +50,9 @@ class Plan(ForwardAnalysis):
         float_nodes: set[Node],
         state: dict[Node, Node],
         shared: SharedGrids,
+        widened: Widened,
     ) -> None:
-        super().__init__(graph, policy, ranges, precision)
+        super().__init__(graph, policy, ranges, precision, widened)
         self.state, self.shared = state, shared
         self.float_nodes = float_nodes
         """The operators that stay in float."""
@@ -58,7 +64,7 @@ class Plan(ForwardAnalysis):
         """The grid of each float output."""
         self.subgraphs: dict[Graph, Plan] = {}
         """The plan of each branch and loop, which the quantizer adds."""
-        self._conv_grids: dict[tuple[Node, Precision], Grid] = {}
+        self._conv_grids: dict[tuple[Node, Precision, bool], Grid] = {}
 
         bits = state_bits(self.target)
         for source, update in state.items():
@@ -138,14 +144,13 @@ class Plan(ForwardAnalysis):
         is_chosen = self.pins or self.precision[source].bits == 8
         if not is_chosen and (grid := wide_output_grid(node, self.graph, self.ranges, self.policy)):
             return grid
-        return self.own_grid(
-            node, 16 if self.joins_unequal_ranges(source) else self.bits(source), False
-        )
+        wide = self.joins_unequal_ranges(source) or Widen("output", name_of(source)) in self.widened
+        return self.own_grid(node, 16 if wide else self.default_bits(source), False)
 
     def _input_grid(self, node: Node, requests: list[Grid | None]) -> Grid:
-        """A port is wider than the target's default only where the model or the user says so."""
+        """A port is wider than the target's default only where that was chosen for it."""
         readers, common = list(self._readers(node)), _common_grid(requests)
-        bits = max(map(self.bits, readers))
+        bits = 16 if self.is_widened(node) else max(map(self.default_bits, readers))
         summary = self.ranges.summary(node)
         if node in self.ranges.mask_magnitudes and summary:
             # Only a mask of nothing but zeros and masked places fits in 8 bits beside its stand-in.
@@ -214,6 +219,8 @@ class Plan(ForwardAnalysis):
             return None
         if node.op in (Op.MATMUL, Op.AVG_POOL2D, Op.RESIZE):
             return self.narrow_operand_grid(node, x, self.bits(node))
+        if node in self.gates:
+            return self._gated_input_grid(node)
         if node.op == Composite.FUNCTION:
             return None if node in self.relu_corrections else self._table_input_grid(node)
         # A positive scalar factor only changes the scale, so the request passes through it.
@@ -227,6 +234,7 @@ class Plan(ForwardAnalysis):
         from_arithmetic = x.op in _ARITHMETIC and len(self.graph.users[x]) == 1
         needs_16_bits = (
             from_arithmetic
+            or self.is_widened(node)
             or self.pins
             or x in self.ranges.mask_magnitudes
             or node.op in (Composite.NORM, Composite.SOFTMAX)
@@ -234,6 +242,18 @@ class Plan(ForwardAnalysis):
         return self.own_grid(
             x, 8 if result_grid and result_grid.bits == 8 and not needs_16_bits else 16
         )
+
+    def _gated_input_grid(self, node: Node) -> Grid | None:
+        """It reaches down to where the gate is shut, in every channel."""
+        if not self.policy.narrow_between_operators:
+            return None
+        result, gate = self.grids[node], self.gates[node]
+        if result and result.per_channel:
+            # Scales in proportion to the result's pass through the product.
+            tops = np.maximum(-result.span[0], result.span[1]) / gate.top
+            return Grid(DType.INT16, tops * max(1, gate.reach / tops.min()) / 32767)
+        low, high = self.ranges.expected_range(node.inputs[0], 16) or (0, 0)
+        return Grid.spanning(max(low, -gate.reach), high, 16)
 
     def _table_input_grid(self, node: Node) -> Grid:
         x, bits = node.inputs[0], 16 if node in self.interpolated else 8
@@ -255,8 +275,9 @@ class Plan(ForwardAnalysis):
             or conv.inputs[1].op != Op.CONST
         ):
             return self.narrow_operand_grid(conv, x, bits)
-        if (x, choice) in self._conv_grids:
-            return self._conv_grids[x, choice]
+        widened = self.is_widened(conv)
+        if (key := (x, choice, widened)) in self._conv_grids:
+            return self._conv_grids[key]
         convs = [v for v in users[x] if v.op in CONVOLUTIONS and v.inputs[1].op == Op.CONST]
         convs = [v for v in convs if v.inputs[0] is x]
         # Other readers share these 8 bits unless they have requested more.
@@ -268,7 +289,7 @@ class Plan(ForwardAnalysis):
         ):
             return self.required_grid(x, bits)
         balance = Balance(summary, convs, choice.weight_bits)
-        if bits == 16 and choice.bits is None and not balance.needs_16_bits():
+        if bits == 16 and choice.bits is None and not widened and not balance.needs_16_bits():
             bits = 8
         # A tied weight is stored once, so it cannot take in the scales of each of its inputs.
         can_absorb_scales = all(len(users[user.inputs[1]]) == 1 for user in convs)
@@ -277,10 +298,13 @@ class Plan(ForwardAnalysis):
             own_scales(user.inputs[1]) is None for user in convs
         )
         by_channel = x in self.by_channel and choice.per_channel and can_absorb_scales
-        grid = balance.grid(bits, by_channel, clamp_ceiling(x))
+        least_top = 0.0
+        if x in self.gates and self.policy.narrow_between_operators:
+            least_top = self.gates[x].reach * self.gates[x].top / _GATE_INPUT_STRETCH[bits]
+        grid = balance.grid(bits, by_channel, clamp_ceiling(x), least_top)
         if len(users[x]) == 1 and math.isinf(clamp_ceiling(x)):
             grid = with_room_for_scores(grid, conv, self.graph, self.policy)
-        return self._conv_grids.setdefault((x, choice), grid)
+        return self._conv_grids.setdefault(key, grid)
 
 
 def _common_grid(requests: list[Grid | None]) -> Grid | None:

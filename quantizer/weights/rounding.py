@@ -17,6 +17,9 @@ _MIN_ROWS_FOR_MEAN, _MIN_ROWS_FOR_COVARIANCE = 2, 64
 _FEEDBACK_STRIDE = 16
 # Error feedback is kept only if it beats rounding to nearest on this many output channels.
 _TESTED_OUTPUTS = 64
+# An input that calibration saw quiet may wake on other data, so error is not heaped on its weights:
+# its variance counts as at least this share of a lively input's.
+_LEAST_VARIANCE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -156,6 +159,7 @@ def _feedback(covariance: Array, rows: int) -> Array | None:
     diagonal = matrix.diagonal(dim1=1, dim2=2)
     # Damping: 1% as in GPTQ, more when few windows make the covariance noisy, and a constant for
     # the input's own rounding noise.
+    diagonal.clamp_(min=_LEAST_VARIANCE_SHARE * diagonal.quantile(0.9, 1, keepdim=True))
     diagonal += diagonal.clamp(min=0) * (0.01 + 0.5 * matrix.shape[1] / rows) + 0.25
     lower, failures = torch.linalg.cholesky_ex(matrix)
     if failures.any():

@@ -11,12 +11,12 @@ from torch.export import ExportedProgram
 from lowering.frontend.capture import Captured
 from partitioner import Claims, Partition, Region
 from partitioner.selection import Selector
-from quantizer import Plan, Precision, Quantized, Quantizer, Statistics
+from quantizer import Plan, Precision, Quantized, Quantizer, RoundedWeights, Statistics, Widened
 from tosa_ref import Array, Graph
 from tosakit.backends import Build, Target
 from tosakit.compiling.judging import MinSqnr
 from tosakit.compiling.kept_calls import KeptCalls
-from tosakit.runtime.accuracy import Widening
+from tosakit.runtime.accuracy import Accuracy, Widening
 from tosakit.runtime.delegate import Delegate
 from tosakit.runtime.ports import Port
 from tosakit.runtime.program import Program
@@ -52,6 +52,7 @@ class Part:
     """The float inputs of a few calibration batches."""
     plan: Plan = field(init=False)
     quantized: Quantized = field(init=False)
+    rounded_weights: RoundedWeights = field(default_factory=dict)
     variables: dict[int, int] = field(default_factory=dict)
     """The positions of the inputs that became variables, and of the outputs that update them."""
     delegate: Delegate = field(init=False)
@@ -87,6 +88,10 @@ class Compilation:
     parts: list[Part] = field(default_factory=list)
     kept_calls: KeptCalls | None = None
     """Calls from the calibration data, if there was any."""
+    wide_parts: Widened = frozenset()
+    """The choices of the `widen` pass, which every plan of this model follows."""
+    accuracy: Accuracy | None = None
+    """What the `widen` pass measured of the program that it settled on."""
     widened: list[Widening] = field(default_factory=list)
     """The layers that were given more bits than their default, to reach `min_sqnr`."""
     weight_copies: dict[int, Array] = field(default_factory=dict)

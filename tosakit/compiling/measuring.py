@@ -11,8 +11,9 @@ import torch
 from tosa_ref import Array, Graph, Op
 from tosa_ref.ir.operators import CONSTANTS, CONVOLUTIONS
 from tosakit.compiling.compilation import Compilation, Part
+from tosakit.compiling.kept_calls import KeptCalls
 from tosakit.compiling.layer_errors import layer_errors
-from tosakit.runtime.accuracy import AccuracyWarning, ErrorReport
+from tosakit.runtime.accuracy import Accuracy, AccuracyWarning, ErrorReport
 from tosakit.runtime.evaluation import Runner, compare, flat_runner
 
 # Work is counted in multiply-accumulates. The budget is about a second of one core's time.
@@ -24,12 +25,16 @@ def measure(job: Compilation) -> None:
     """Compare the program with PyTorch's own run of the model, on some of the kept calls."""
     if job.kept_calls is None:
         return
+    accuracy = job.accuracy or _accuracy(job, job.kept_calls)
+    job.program.accuracy = replace(accuracy, widened=list(job.widened))
+
+
+def _accuracy(job: Compilation, kept_calls: KeptCalls) -> Accuracy:
     work = sum(_work(part.quantized.source) for part in job.parts)
     count = min(max(int(_WORK_BUDGET / max(work, 1)), _MIN_CALLS), _MAX_CALLS)
     quietly = warnings.catch_warnings(action="ignore", category=AccuracyWarning)
     with quietly, torch.random.fork_rng(devices=[]):
-        accuracy = compare(job.program.contents, float_model(job), job.kept_calls.calls(count))
-    job.program.accuracy = replace(accuracy, widened=list(job.widened))
+        return compare(job.program.contents, float_model(job), kept_calls.calls(count))
 
 
 def float_model(job: Compilation) -> Runner:

@@ -86,7 +86,7 @@ def _allow_example(job: Compilation, part: Part, calibrator: Calibrator) -> None
 
 def plan(job: Compilation) -> None:
     for part in job.parts if job.quantizes else ():
-        part.plan = part.quantizer.plan(part.statistics)
+        part.plan = part.quantizer.plan(part.statistics, widened=job.wide_parts)
 
 
 def quantize(job: Compilation) -> None:
@@ -97,8 +97,8 @@ def quantize(job: Compilation) -> None:
     for part in (part for member in job.family for part in member.parts):
         if not any(part is own for own in job.parts):
             part.quantizer.shared.layer_inputs = layers.input_grids(part.quantizer.graph)
-            part.plan = part.quantizer.plan(part.statistics)
-        part.quantized = quantized = quantizer.build(part.plan)
+            part.plan = part.quantizer.plan(part.statistics, widened=job.wide_parts)
+        part.quantized = quantized = quantizer.build(part.plan, rounded=part.rounded_weights)
         if job.variants:
             layers.add(quantized)
         part.graph = graph = quantized.graph

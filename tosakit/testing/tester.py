@@ -143,7 +143,7 @@ class ArmTester:
             options,
             model,
         )
-        module = quantized_graph(pipeline.run(job, through="quantize"))
+        module = quantized_graph(pipeline.run(job, through="widen"))
         _require_scales_above(settings.quantizer.smallest_scale, job)
         self._job, self._planned_scales = job if target.has_integer else None, scales_in(module)
         self._quantization = Quantization(job, batches, traced.graph, module)

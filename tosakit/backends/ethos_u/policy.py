@@ -1,6 +1,8 @@
 """How to quantize for an Ethos-U. Each choice was kept or dropped by Vela's per-layer figures."""
 
-from quantizer import AdderShifts, Policy
+from dataclasses import dataclass
+
+from quantizer import AdderShifts, Costs, Policy
 from tosa_ref import Node, Op, Target
 from tosakit.backends.ethos_u.backend import EthosU
 from tosakit.backends.ethos_u.forms import convolution_substitute
@@ -11,12 +13,45 @@ _LEAST_TABLE_SQNR_DB = 22.0
 _ADDER_SHIFTS = AdderShifts(unlike_8_bit_scales=19, otherwise=14)
 # The NPU sums only along the last axis, but it pools quickly.
 _LONGEST_POOLED_MEAN = 64
+# A depthwise convolution leaves most multipliers idle.
+_DEPTHWISE_SLOWDOWN = 8
+_CYCLES_TO_START = 200
+# Weights come from flash on a U55, and from DRAM on the others.
+_WEIGHT_BYTES_PER_CYCLE = {"u55": 1.0, "u65": 4.0, "u85": 4.0}
+# An NPU writes one byte of a result in the time of this many multiplications.
+_MACS_PER_BYTE_WRITTEN = {"u55": 48, "u65": 48, "u85": 96}
+
+
+@dataclass(frozen=True)
+class _Cycles(Costs):
+    """A rough fit to Vela's estimates, which is enough to rank one widening against another."""
+
+    macs_per_cycle: int
+    weight_bytes_per_cycle: float
+    activation_bytes_per_cycle: float
+    chains_operators: bool
+    """Whether several elementwise operators in a row take one pass over the data."""
+
+    def product(self, node: Node, bits: int) -> float:
+        multiplications = super().product(node, bits)
+        if node.op == Op.DEPTHWISE_CONV2D:
+            multiplications *= _DEPTHWISE_SLOWDOWN
+        fetching = node.inputs[1].size / self.weight_bytes_per_cycle
+        writing = self.one_pass(node.size, bits)
+        return max(multiplications / self.macs_per_cycle + _CYCLES_TO_START, fetching, writing)
+
+    def gate(self, elements: int) -> float:
+        return self.one_pass(elements, 16) if self.chains_operators else super().gate(elements)
+
+    def one_pass(self, elements: int, bits: int) -> float:
+        return elements * bits / 8 / self.activation_bytes_per_cycle + _CYCLES_TO_START
 
 
 def quantization_policy(npu: EthosU, target: Target) -> Policy:
     def float_substitute(node: Node) -> Node | None:
         return convolution_substitute(node) if npu.objection(node) else None
 
+    macs = int(npu.accelerator.rpartition("-")[2])
     return Policy(
         target,
         prefers_16_bits=False,
@@ -25,8 +60,15 @@ def quantization_policy(npu: EthosU, target: Target) -> Policy:
         channel_scales_anywhere=False,
         cheap_wide_tables=False,
         least_table_sqnr=_LEAST_TABLE_SQNR_DB,
+        slow_constant_operands=not npu.is_u85,
         adder_shifts=_ADDER_SHIFTS,
         skips_row_scaling=True,
         longest_pooled_mean=_LONGEST_POOLED_MEAN,
         float_substitute=float_substitute,
+        costs=_Cycles(
+            macs,
+            _WEIGHT_BYTES_PER_CYCLE[npu.family],
+            macs / _MACS_PER_BYTE_WRITTEN[npu.family],
+            npu.is_u85,
+        ),
     )

@@ -7,6 +7,7 @@ import numpy as np
 
 from lowering.build import rebuilt, reshape, scalar, transpose
 from lowering.passes.views import Step, applied, at_lowest_rank, shortest
+from quantizer.forms.fixed_point import requantized
 from tosa_ref import DType, Graph, Node, Target, const, make, objection, ordered, originating
 from tosa_ref.ir.operators import CONVOLUTIONS, VIEWS, Op
 from tosakit.backends.ethos_u.strides import with_short_strides
@@ -57,6 +58,8 @@ def _tuned(node: Node, is_u85: bool) -> Node | None:
         return _reshaped_transpose(node, is_u85)
     if node.op == Op.REDUCE_MAX:
         return _max_in_two_steps(node)
+    if node.op in (Op.ADD, Op.SUB, Op.MUL) and all(map(_widens, node.inputs)):
+        return (is_u85 and _multiplied_in_16_bits(node)) or _with_equal_widths(node)
     if node.op == Op.MATMUL and is_u85:
         return _with_separate_transpose(node)
     return _fused_with_identity(node) if node.op == Op.RESCALE and is_u85 else None
@@ -75,6 +78,39 @@ def _with_unshared_widening(graph: Graph) -> Graph:
         return rebuilt(node, inputs)
 
     return graph.mapped(unshared)
+
+
+def _multiplied_in_16_bits(product: Node) -> Node | None:
+    """A U85 widens a product's operands in passes of their own, so it widens them less far."""
+
+    def narrower(x: Node) -> Node | None:
+        if x.attrs["per_channel"] or x.attrs["multiplier"][0] != 1 << int(x.attrs["shift"][0]):
+            return None
+        source = x.inputs[0]
+        return (
+            source if source.dtype is DType.INT16 else rebuilt(x, (source,), out_type=DType.INT16)
+        )
+
+    x, y = map(narrower, product.inputs)
+    return (
+        make(Op.MUL, x, y)
+        if x and y and product.op == Op.MUL and not product.attrs["shift"]
+        else None
+    )
+
+
+def _with_equal_widths(node: Node) -> Node | None:
+    """An operator scales its own operands only if they have one type, so int8 becomes int16."""
+    if len({x.inputs[0].dtype for x in node.inputs}) == 1:
+        return None
+
+    def by_way_of_int16(x: Node) -> Node:
+        if x.inputs[0].dtype is DType.INT16:
+            return x
+        wider = requantized(x.inputs[0], 1.0, DType.INT16, x.attrs["input_zp"])
+        return rebuilt(x, (wider,), input_zp=0)
+
+    return rebuilt(node, tuple(map(by_way_of_int16, node.inputs)))
 
 
 def _with_separate_transpose(matmul: Node) -> Node | None:

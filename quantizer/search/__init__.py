@@ -1,0 +1,1 @@
+"""Finds the layers that cause most of the error, and gives them more bits."""

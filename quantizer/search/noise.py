@@ -1,0 +1,185 @@
+"""Estimates how much of the outputs' error comes from each place where a program rounds.
+
+To first order, a rounding error `e` moves the outputs by `J e`. For a random vector `v` of signs,
+the mean square of `v . J e` is the energy of that, and one backward pass gives `v J` for every
+tensor at once. The errors are the real ones, so saturation counts, and so does rounding that goes
+the same way all over a flat image.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lowering.composites import Composite
+from quantizer.grids import Grid
+from quantizer.pins import keeps_grid
+from quantizer.planning.gates import Gate
+from quantizer.planning.plan import Plan
+from quantizer.quantizer import Quantized
+from quantizer.search.gradients import Trace, as_tensor, convolved
+from tosa_ref import Array, Node, Op
+from tosa_ref.ir.operators import JOINING
+
+_PROJECTIONS = 2
+_MASK_MAGNITUDE = 1e30
+# A tensor with n values in each channel is feared to grow by n ** -0.2: a pooled vector to twice
+# its size, and a large image, whose extremes calibration knows well, by a seventh.
+_DRIFT_DECAY = 0.2
+# One channel's range is this many times less certain than the whole tensor's.
+_CHANNEL_DRIFT = 6
+
+
+class Rounding(NamedTuple):
+    """A place where a program rounds: an operand, a weight, an output, or a gate's table."""
+
+    reader: Node | None
+    """None for an output. For a gate it is the function, as `tensor` is."""
+    tensor: Node
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Error energy in the outputs, as a share of their own energy."""
+
+    seen: float = 0
+    """What a rounding causes on the samples."""
+    feared: float = 0
+    """What saturation would add on other data, whose values reach further."""
+
+    def __add__(self, other: "Noise") -> "Noise":
+        return Noise(self.seen + other.seen, self.feared + other.feared)
+
+
+def estimate_noise(
+    plan: Plan, quantized: Quantized, samples: Sequence[Sequence[Array]]
+) -> dict[Rounding, Noise]:
+    random = torch.Generator().manual_seed(0)
+    noise: dict[Rounding, Noise] = defaultdict(Noise)
+    for sample in samples:
+        with torch.inference_mode(False), torch.enable_grad():
+            trace = Trace(plan.graph, sample)
+            gradients = _gradients(plan, quantized, trace, random)
+        for place, by_projection in gradients.items():
+            error, saturation = _errors(plan, quantized, trace, place)
+            seen = _energy(by_projection, error)
+            feared = 0 if saturation is None else _energy(by_projection, saturation)
+            noise[place] += Noise(seen / len(samples), feared / len(samples))
+    return dict(noise)
+
+
+def _gradients(
+    plan: Plan, quantized: Quantized, trace: Trace, random: torch.Generator
+) -> dict[Rounding, list[Tensor]]:
+    """For each place, the gradients of a few random projections of the outputs."""
+    floats = [node for node in plan.graph.outputs if node.dtype.is_float and node.op != Op.CONST]
+    outputs = [node for node in floats if node not in plan.state.values()] or floats
+    results = [trace.values[node].view(node.shape) for node in outputs]
+    places = {Rounding(None, node): result for node, result in zip(outputs, results)}
+    places |= {
+        Rounding(reader, x): operand
+        for (reader, x), operand in trace.operands.items()
+        if not keeps_grid(reader) and reader.op not in JOINING
+    }
+    places = {place: x for place, x in places.items() if grid_at(plan, quantized, place)}
+    places |= {Rounding(conv, conv.inputs[1]): trace.values[conv] for conv in quantized.weights}
+    places |= {Rounding(n, n): trace.values[n] for n in plan.gates if _has_int8_gate(plan, n)}
+    found: dict[Rounding, list[Tensor]] = defaultdict(list)
+    for _ in range(_PROJECTIONS if places and results else 0):
+        signs = [_projection(result, random) for result in results]
+        gradients = torch.autograd.grad(
+            results, list(places.values()), signs, retain_graph=True, allow_unused=True
+        )
+        for place, gradient in zip(places, gradients):
+            if gradient is not None:
+                found[place].append(gradient)
+    return found
+
+
+@torch.no_grad()
+def _errors(
+    plan: Plan, quantized: Quantized, trace: Trace, place: Rounding
+) -> tuple[Tensor, Tensor | None]:
+    """The error at a place, and for an 8-bit tensor what it would lose if it were larger."""
+    reader, node = place
+    if reader and node.op == Op.CONST:
+        return _weight_error(reader, trace, quantized), None
+    if reader is node:
+        return _gate_error(trace.values[node.inputs[0]].detach(), plan.gates[node]), None
+    x, grid = trace.values[node].detach(), grid_at(plan, quantized, place)
+    assert grid is not None
+    if grid.bits > 8 or (possible := plan.ranges.expected_range(node, 16)) is None:
+        return _rounding_error(x, grid), None
+    if node.op == Composite.FUNCTION:
+        least, greatest = plan.ranges.expected_range(node.inputs[0], 16) or (0, 0)
+        values = np.nan_to_num(node.attrs["chain"](np.linspace(least, greatest, 257)))
+        possible = max(possible[0], float(values.min())), min(possible[1], float(values.max()))
+    rows = node.size / (node.shape or (1,))[-1]
+    drift = 1 + (_CHANNEL_DRIFT if grid.per_channel else 1) * rows**-_DRIFT_DECAY
+    larger = (x * drift).clamp_(*possible)
+    low, high = (torch.tensor(end, dtype=torch.float32) for end in grid.span)
+    return _rounding_error(x, grid), (larger.clamp(low, high) - larger) / drift
+
+
+def _projection(result: Tensor, random: torch.Generator) -> Tensor:
+    """Random signs, divided by the output's size so that every output counts the same."""
+    ordinary = result.detach().abs() < _MASK_MAGNITUDE
+    signs = torch.randint(2, result.shape, generator=random) * 2 - 1
+    return signs * ordinary / (float(result.detach()[ordinary].norm()) or 1.0)
+
+
+def _energy(gradients: list[Tensor], error: Tensor) -> float:
+    """The mean square of what an error adds to the projections.
+
+    Summing each channel's square gives a steadier figure, but misses channels that err together.
+    """
+    channels = error.shape[-1] if error.dim() else 1
+    moves = ((g * error).nan_to_num_(0, 0, 0).reshape(-1, channels).sum(0) for g in gradients)
+    energies = [max(move.square().sum(), move.sum().square()) for move in map(Tensor.double, moves)]
+    return float(sum(energies)) / len(gradients)
+
+
+def grid_at(plan: Plan, quantized: Quantized, place: Rounding) -> Grid | None:
+    """The coarsest grid that a tensor has been on when it is read, if that has 8 or 16 bits."""
+    reader, x = place
+    value = quantized.tensors.get(x)
+    asked = plan.operand_grids.get((reader, x)) if reader else plan.output_grids.get(x)
+    if x in plan.pins:
+        return None
+    if value and value.dtype.bits <= (asked.bits if asked else 16):
+        return value.grid
+    return asked
+
+
+def _rounding_error(x: Tensor, grid: Grid) -> Tensor:
+    low, high = (end - grid.zero_point for end in grid.dtype.limits)
+    scale = torch.tensor(grid.scale, dtype=torch.float32)
+    return (x / scale).round_().clamp_(low, high).mul_(scale).sub_(x)
+
+
+def _has_int8_gate(plan: Plan, function: Node) -> bool:
+    return not plan.gates[function].ramp_end and plan.gate_bits(function) == 8
+
+
+def _gate_error(x: Tensor, gate: Gate) -> Tensor:
+    """What looking its gate up in an int8 table adds to a function's result."""
+    source, result = gate.grids(8)
+    opening = as_tensor(gate((x + _rounding_error(x, source)).numpy()))
+    return x * (opening + _rounding_error(opening, result)) - as_tensor(gate.function(x.numpy()))
+
+
+def _weight_error(conv: Node, trace: Trace, quantized: Quantized) -> Tensor:
+    """What rounding the weights and the bias adds to a convolution's result."""
+    integers, input_scale = quantized.weights[conv]
+    x, weight, bias = (trace.values[operand] for operand in conv.inputs)
+    scale = integers.scale.astype(np.float32)
+    shape = weight.shape[2:] if conv.op == Op.DEPTHWISE_CONV2D else (-1, *[1] * (weight.dim() - 1))
+    rounded = as_tensor(integers.weight) * as_tensor(scale.reshape(shape))
+    if conv.inputs[2].op == Op.CONST:
+        bias = as_tensor(integers.bias * integers.scale).float()
+    steps = x / torch.tensor(input_scale, dtype=torch.float32)
+    return convolved(conv, steps, rounded, bias).sub(trace.values[conv])

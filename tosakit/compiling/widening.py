@@ -1,0 +1,117 @@
+"""The pass that gives more bits to the layers that cause most error, until there is little."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
+
+from quantizer import Widened
+from quantizer.planning.widening import name_of
+from quantizer.search.choosing import Candidates
+from tosa_ref.ir.operators import MOVEMENT, Op
+from tosakit.compiling.compilation import Compilation
+from tosakit.runtime.accuracy import POOR_SQNR_DB, Accuracy, Widening
+
+Passes: TypeAlias = Mapping[str, Callable[[Compilation], None]]
+
+# All that is left of a compilation, but for the device's own build, which changes no result.
+_TRIAL_PASSES = ("legalize", "tune", "variables", "write", "link", "measure")
+_MAX_ROUNDS = 8
+# A round that gains fewer decibels than this is undone, unless a later one builds on it.
+_LEAST_GAIN_DB = 0.1
+# The calibration data flatters a program, so widening aims this many decibels above its goal.
+_MARGIN_DB = 1
+# What a widening must gain, in decibels for each doubling of the model's cost. Once the goal is
+# reached, only what is nearly free is taken.
+_RATE_BELOW_GOAL, _RATE_ABOVE_GOAL = 5, 50
+
+
+class _Trial(NamedTuple):
+    widened: Widened
+    accuracies: list[Accuracy | None]
+    """That of the example, and then of each variant."""
+
+    @property
+    def sqnrs(self) -> list[float]:
+        return [math.inf if not a or a.sqnr is None else a.sqnr for a in self.accuracies]
+
+    @property
+    def sqnr(self) -> float:
+        return min(self.sqnrs)
+
+
+def widen(job: Compilation, passes: Passes) -> None:
+    """Estimate, widen, and measure the real program again, for as long as that helps."""
+    min_sqnr = job.options.min_sqnr
+    for member in job.family:
+        member.accuracy = None
+    if not job.quantizes or min_sqnr is None:
+        return
+    best = trial = _tried(job, passes)
+    if isinstance(min_sqnr, str):
+        goal, rates = float(POOR_SQNR_DB), (_RATE_BELOW_GOAL, _RATE_ABOVE_GOAL)
+    else:
+        goal, rates = min_sqnr, (0, _RATE_ABOVE_GOAL)
+
+    def least_rate(sqnr: float) -> float:
+        return rates[sqnr >= goal + _MARGIN_DB]
+
+    aim = goal + _MARGIN_DB if trial.sqnr < goal else goal
+    for _ in range(_MAX_ROUNDS):
+        if trial.sqnr >= aim:
+            break
+        candidates = Candidates(fixed_ports=job.options.integer_io)
+        for part in job.family[trial.sqnrs.index(trial.sqnr)].parts:
+            candidates.add(part.plan, part.quantized, part.samples)
+        if not (chosen := candidates.choose(trial.sqnr, least_rate)):
+            break
+        _requantize(job, job.wide_parts | chosen, passes)
+        trial = _tried(job, passes)
+        if trial.sqnr > best.sqnr + _LEAST_GAIN_DB or trial.sqnr >= goal > best.sqnr:
+            best = trial
+    if best is not trial:
+        _requantize(job, best.widened, passes)
+    layers = _by_layer(job)
+    for member, accuracy in zip(job.family, best.accuracies):
+        member.accuracy, member.widened = accuracy, layers
+
+
+def _requantize(job: Compilation, widened: Widened, passes: Passes) -> None:
+    job.wide_parts = widened
+    passes["plan"](job)
+    passes["quantize"](job)
+
+
+def _tried(job: Compilation, passes: Passes) -> _Trial:
+    """Finish a copy of the job as it stands, and measure that."""
+
+    def accuracy(member: Compilation) -> Accuracy | None:
+        if not member.kept_calls:
+            return None
+        trial = copy.copy(member)
+        trial.variants = {}
+        trial.parts = [copy.copy(part) for part in member.parts]
+        for part in trial.parts:
+            part.variables = {}
+        for name in _TRIAL_PASSES:
+            passes[name](trial)
+        return trial.program.accuracy
+
+    return _Trial(job.wide_parts, [accuracy(member) for member in job.family])
+
+
+def _by_layer(job: Compilation) -> list[Widening]:
+    """What was widened, by the names that the error report uses, in the model's order."""
+    parts: dict[str, set[str]] = defaultdict(set)
+    by_name: dict[str, set[str]] = defaultdict(set)
+    for choice in job.wide_parts:
+        by_name[choice.name].add(choice.part)
+    for node in (node for part in job.parts for node in part.plan.graph.nodes):
+        if name_of(node) in by_name and node.op not in MOVEMENT and node.op != Op.CONST:
+            module = node.origins[0].module if node.op != Op.INPUT else ""
+            parts[module or name_of(node)] |= by_name[name_of(node)]
+    return [
+        Widening(name, 16 if wide - {"weights"} else 8, 16 if "weights" in wide else 8)
+        for name, wide in parts.items()
+    ]
