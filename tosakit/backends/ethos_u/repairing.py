@@ -11,6 +11,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import tosa_ref
@@ -165,24 +166,25 @@ def _prefix(graph: Graph, operators: list[Node]) -> Graph:
 
 
 def _safer_forms(culprits: list[Node]) -> Iterator[Callable[[Node, tuple[Node, ...]], Node]]:
-    """Transforms that put barriers before the culprits, and then on both sides of them."""
-
-    def form(
-        before: Callable[[Node], Node], after: Callable[[Node], Node]
-    ) -> Callable[[Node, tuple[Node, ...]], Node]:
-        def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
-            if node not in culprits:
-                return rebuilt(node, inputs)
-            with originating(node.origins):
-                inputs = tuple(
-                    new if old in culprits or old.op == Op.CONST else before(new)
-                    for old, new in zip(node.inputs, inputs)
-                )
-                result = rebuilt(node, inputs)
-                return after(result) if node is culprits[-1] else result
-
-        return visit
-
+    """Transforms with ever more barriers: before the culprits, after them, and further back."""
+    producers = [x for node in culprits for x in node.inputs]
     for barrier in (idle, copied):
-        yield form(barrier, lambda node: node)
-        yield form(barrier, barrier)
+        yield partial(_with_barriers, barrier, culprits, [])
+        yield partial(_with_barriers, barrier, culprits, culprits[-1:])
+        yield partial(_with_barriers, barrier, [*culprits, *producers], [])
+
+
+def _with_barriers(
+    barrier: Callable[[Node], Node],
+    before: list[Node],
+    after: list[Node],
+    node: Node,
+    inputs: tuple[Node, ...],
+) -> Node:
+    with originating(node.origins):
+        if node in before:
+            inputs = tuple(
+                x if x.op == Op.CONST or x.dtype is DType.INT48 else barrier(x) for x in inputs
+            )
+        result = rebuilt(node, inputs)
+        return barrier(result) if node in after else result

@@ -11,7 +11,7 @@ from tosakit.backends.ethos_u.stream import Stream
 from tosakit.backends.ethos_u.vela import VelaError, VelaFailure
 
 # A schedule counts as fast if it takes at most this many times the fewest cycles.
-_CYCLE_TOLERANCE = 1.0125
+_CYCLE_TOLERANCE = 1.01
 # Another run of Vela is worthwhile only if it could save this many bytes, and this share.
 _LEAST_SAVING_BYTES, _LEAST_SAVING_SHARE = 16 << 10, 0.1
 _MAX_BISECTIONS = 3
@@ -69,18 +69,16 @@ def best_schedule(
 ) -> Schedule:
     """Of the schedules within the budget, the smallest that is about as fast as the fastest."""
     search = _Search(tosa, board, arguments, budget)
-    if smallest:
-        search.try_smallest()
-    else:
+    if not smallest:
         search.try_fastest()
         search.try_smaller()
-    if not search.within_budget:
-        least = min(found.sram_bytes for found in search.found)
+    chosen = search.smallest if smallest or not search.within_budget else search.best
+    if budget is not None and chosen.sram_bytes > budget:
         raise VelaError(
             f"the model does not fit in {budget:,} bytes of SRAM: the least that would do is "
-            f"{least:,} bytes (sram_bytes={least})"
+            f"{chosen.sram_bytes:,} bytes (sram_bytes={chosen.sram_bytes})"
         )
-    return search.best
+    return chosen
 
 
 class _Search:
@@ -90,7 +88,6 @@ class _Search:
         self._tosa, self._board, self._arguments = tosa, board, arguments
         self._budget = math.inf if budget is None else budget
         self.found: list[Schedule] = []
-        self._tried_smallest = False
 
     @property
     def within_budget(self) -> list[Schedule]:
@@ -114,15 +111,18 @@ class _Search:
             if not limited or self.within_budget:
                 break
             limit -= limited.sram_bytes - self._budget
-        if not self.within_budget:
-            self.try_smallest()
 
-    def try_smallest(self) -> None:
-        if not self._tried_smallest:
-            self._tried_smallest = True
-            # With the arena in DRAM, the SRAM is a cache, which Vela fills up to the limit.
-            cached = self._board.memory_for("arena") != "Sram"
-            self._run(_SMALLEST, *["--arena-cache-size=0"] * cached)
+    @cached_property
+    def smallest(self) -> Schedule:
+        """It does not depend on the budget, so a budget of its size is sure to be met."""
+        if self._board.memory_for("arena") != "Sram":
+            # The SRAM is only a cache, which Vela fills up to the limit.
+            return self._run(_SMALLEST, "--arena-cache-size=0")
+        first = self._run(_SMALLEST)
+        # A limit that cannot be met makes Vela cascade more layers, which is sometimes faster.
+        is_large = first.working_bytes > 2 * _LEAST_SAVING_BYTES
+        second = self._try_limit(first.working_bytes // 2) if is_large else None
+        return min(first, second or first, key=lambda found: (found.sram_bytes, found.cycles))
 
     def try_smaller(self) -> None:
         """Bisect between the best so far and a size that is too small to be fast."""
@@ -135,8 +135,7 @@ class _Search:
         if slow or not _worth_trying(too_small, best.working_bytes):
             return
         if best.arena_in_sram:
-            self.try_smallest()
-            too_small = min(found.working_bytes for found in self.found)
+            too_small = self.smallest.working_bytes
         enough = self.best.working_bytes
         for _ in range(_MAX_BISECTIONS):
             if not _worth_trying(too_small, enough):

@@ -14,6 +14,8 @@ from tosakit.backends.ethos_u.strides import with_short_strides
 
 # Below this many elements, a rewrite's extra operator costs more than it saves.
 _MIN_ELEMENTS = 1024
+_MIN_ELEMENTS_TO_PACK = 1 << 15
+_TO_CHANNELS_LAST = (0, 2, 3, 1)
 # The multiply-accumulate units take this many input channels at a time.
 _CHANNEL_BLOCK = 8
 # The hardware's tensors have this many axes.
@@ -144,7 +146,16 @@ def _reshaped_transpose(node: Node, is_u85: bool) -> Node | None:
             perms = tuple(
                 i for axis in perms for i in ((axis, axis + 1) if axis == last else (axis,))
             )
+    if is_u85 and (shape, perms) == (x.shape, _TO_CHANNELS_LAST) and _wastes_bricks(node):
+        # Vela does not use bricks for a tensor that is read in another shape than it is written.
+        shape = (*shape[:2], shape[2] * 2, shape[3] // 2)
     return None if shape == x.shape else reshape(transpose(reshape(x, shape), perms), node.shape)
+
+
+def _wastes_bricks(image: Node) -> bool:
+    """Whether an image would take far more SRAM in Vela's usual layout, of 16 channels a brick."""
+    is_large = image.size >= _MIN_ELEMENTS_TO_PACK
+    return is_large and image.shape[3] <= _CHANNEL_BLOCK // 2 and image.shape[2] % 2 == 0
 
 
 def _pixels_folded_into_channels(conv: Node, min_taps: int) -> Node | None:

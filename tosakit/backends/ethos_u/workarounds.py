@@ -12,10 +12,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from lowering.build import behind, cast, rebuilt, transpose
+from lowering.build import behind, cast, rebuilt
 from lowering.value import Value, elementwise, maximum, minimum
 from tosa_ref import DType, Graph, Node, Op, originating, placeholder
-from tosa_ref.ir.operators import BROADCASTING, CONVOLUTIONS, POOLS, REDUCTIONS
+from tosa_ref.ir.operators import BROADCASTING, CONVOLUTIONS, POOLS, REDUCTIONS, VIEWS
 from tosakit.backends.ethos_u.barriers import copied, idle
 from tosakit.backends.ethos_u.limits import MAX_DILATION, MAX_STRIDE
 
@@ -26,10 +26,12 @@ Rewrite: TypeAlias = Callable[[Node, Readers], Node | None]
 _U55, _U85 = ("ethos-u55", "ethos-u65"), ("ethos-u85",)
 _WITHOUT_TABLE_RAM = ("ethos-u55-32", "ethos-u55-64")
 _WRITE_SLICES = (Op.CONCAT, Op.PAD)
+_IN_PIECES = (*_WRITE_SLICES, Op.TILE)
 # Vela splits a window that is larger than this into several.
 _MAX_KERNEL = 8
 _LONGEST_SHIFT = 31
 _REDUCING = (*REDUCTIONS, Op.ARGMAX)
+_FUSED_AWAY = (Op.RESHAPE, Op.RESCALE)
 _REORDERING = (Op.RESHAPE, Op.TRANSPOSE, Op.REVERSE)
 # Among the readers of a graph's output, this stands for whoever runs the graph.
 _OUTSIDE = placeholder("outside", DType.INT8, ())
@@ -54,15 +56,19 @@ def avoid_faults(graph: Graph, accelerator: str) -> Graph:
 
 
 def _applied(workaround: Workaround, graph: Graph) -> Graph:
-    readers: dict[Node, Sequence[Node]] = {}
+    if not any(node.op in workaround.ops for node in graph.nodes):
+        return graph
+    readers = {
+        node: users + [_OUTSIDE] * (node in graph.outputs) for node, users in graph.users.items()
+    }
 
     def visit(old: Node, inputs: tuple[Node, ...]) -> Node:
         node = rebuilt(old, inputs)
-        readers[node] = own = graph.users[old] + [_OUTSIDE] * (old in graph.outputs)
+        readers[node] = readers[old]
         if node.op in workaround.ops:
             with originating(old.origins):
                 node = workaround.rewrite(node, readers) or node
-            readers[node] = own
+            readers[node] = readers[old]
         return node
 
     return graph.mapped(visit)
@@ -98,6 +104,12 @@ def _before_movement(table: Node) -> Node:
 
 def _is_wide_rescale(node: Node) -> bool:
     return node.op == Op.RESCALE and DType.INT32 in (node.dtype, node.inputs[0].dtype)
+
+
+def _ends_a_convolution(rescale: Node, readers: Readers) -> bool:
+    """Whether a RESCALE is sure to be fused into the operator before it, and so is safe."""
+    producer = rescale.inputs[0]
+    return producer.op in CONVOLUTIONS and len(readers[producer]) == 1
 
 
 @_fault(_U55, Op.ARITHMETIC_RIGHT_SHIFT)
@@ -155,32 +167,47 @@ def minimum_beside_a_reshape(node: Node, readers: Readers) -> Node | None:
 def wide_rescale_of_a_slice(node: Node, _: Readers) -> Node | None:
     """A RESCALE from or to int32 becomes a MUL, which forgets the offset of a SLICE before it.
 
-    After a CONCAT or PAD, it is first split into one for each piece, with the same result. See
-    RewriteRescale and MakeSinglePathRescale in compiler/graphir_optimiser.cpp.
+    After a CONCAT, PAD or TILE, it is first split into one for each piece, with the same result.
+    See RewriteRescale and MakeSinglePathRescale in compiler/graphir_optimiser.cpp.
     """
     if not _is_wide_rescale(node):
         return None
-    return _with_barriers(node, lambda x: x.op in (Op.SLICE, *_WRITE_SLICES))
+    return _with_barriers(node, lambda x: x.op in (Op.SLICE, *_IN_PIECES))
 
 
-@_fault(_U55, Op.RESCALE)
-def wide_rescale_before_slices(node: Node, readers: Readers) -> Node | None:
-    """One with several readers is repeated for each, and forgets the offsets of their SLICEs."""
-    sliced = len(readers[node]) > 1 and any(r.op in (Op.SLICE, Op.RESHAPE) for r in readers[node])
-    return idle(node) if sliced and _is_wide_rescale(node) else None
+@_fault(_U55 + _U85, Op.RESCALE)
+def rescale_before_slices(node: Node, readers: Readers) -> Node | None:
+    """A RESCALE with several readers is repeated for each, and takes over their SLICEs.
+
+    It applies them to the shape before any RESHAPE, and as a U55's MUL it forgets their offsets.
+    See MakeSinglePathRescale in compiler/graphir_optimiser.cpp.
+    """
+    final = list(readers[node])
+    for reader in final:
+        final += readers[reader] if reader.op == Op.RESHAPE else ()
+    ops = [reader.op for reader in final if reader.op != Op.RESHAPE]
+    at_risk = _is_wide_rescale(node) or len(ops) < len(final)
+    sliced = len(ops) > 1 and Op.SLICE in ops
+    return idle(node) if at_risk and sliced and not _ends_a_convolution(node, readers) else None
 
 
 @_fault(_U55, *_WRITE_SLICES)
 def wide_rescale_into_a_slice(node: Node, readers: Readers) -> Node | None:
     """That MUL also forgets where in a CONCAT or PAD it writes, and may leave the arena."""
+    return _with_barriers(
+        node, lambda x: _is_wide_rescale(x) and not _ends_a_convolution(x, readers)
+    )
 
-    def becomes_a_product(x: Node) -> bool:
-        if not _is_wide_rescale(x):
-            return False
-        producer = x.inputs[0]
-        return producer.op not in CONVOLUTIONS or len(readers[producer]) > 1
 
-    return _with_barriers(node, becomes_a_product)
+@_fault(_U55 + _U85, *_WRITE_SLICES)
+def rescale_between_joins(node: Node, _: Readers) -> Node | None:
+    """A RESCALE that is split among the pieces of one CONCAT or PAD forgets its place in the next.
+
+    See MakeSinglePathRescale in compiler/graphir_optimiser.cpp.
+    """
+    return _with_barriers(
+        node, lambda x: x.op == Op.RESCALE and _source(x.inputs[0]).op in _IN_PIECES
+    )
 
 
 @_fault(_U55, *_WRITE_SLICES)
@@ -232,13 +259,13 @@ def reduction_of_a_slice(node: Node, _: Readers) -> Node | None:
 
     See DecomposeReduce in compiler/scheduler_decompose.cpp.
     """
-    return _with_barriers(node, lambda x: x.op == Op.SLICE)
+    return _with_barriers(node, lambda x: behind(x, _FUSED_AWAY).op == Op.SLICE)
 
 
 @_fault(_U55 + _U85, *_WRITE_SLICES)
 def reduction_into_a_slice(node: Node, _: Readers) -> Node | None:
     """Such a reduction also forgets where in a CONCAT or PAD it writes."""
-    return _with_barriers(node, lambda x: x.op in _REDUCING)
+    return _with_barriers(node, lambda x: behind(x, _FUSED_AWAY).op in _REDUCING)
 
 
 @_fault(_WITHOUT_TABLE_RAM, Op.TABLE)
@@ -255,16 +282,13 @@ def table_after_a_transpose(node: Node, _: Readers) -> Node | None:
 
 
 @_fault(_U55 + _U85, Op.TRANSPOSE)
-def transpose_of_a_transposed_output(node: Node, readers: Readers) -> Node | None:
-    """Two TRANSPOSEs become one even if the first is an output, which is then lost.
+def transpose_of_an_output(node: Node, readers: Readers) -> Node | None:
+    """A TRANSPOSE merges with a TRANSPOSE or RESHAPE before it, and an output between them is lost.
 
-    See MergeTransposes in compiler/graphir_optimiser.cpp.
+    See MergeTransposes and CanonicaliseReshapeTransposePattern in compiler/graphir_optimiser.cpp.
     """
-    first = node.inputs[0]
-    if first.op != Op.TRANSPOSE or _OUTSIDE not in readers[first]:
-        return None
-    perms = tuple(first.attrs["perms"][axis] for axis in node.attrs["perms"])
-    return transpose(first.inputs[0], perms)
+    x = node.inputs[0]
+    return rebuilt(node, (idle(x),)) if x.op in VIEWS and _OUTSIDE in readers[x] else None
 
 
 @_fault(_U85, Op.RESCALE)
@@ -292,12 +316,10 @@ def tables_around_a_transpose(node: Node, _: Readers) -> Node | None:
     that are neighbours, so the second goes before the movement.
     """
     x = node.inputs[0]
-    around = behind(x, _REORDERING).op in _ACTIVATIONS and _source(x).op in _REORDERING
-    return _before_movement(node) if around else None
-
-
-@_fault(_U85, Op.TABLE)
-def wide_table_after_a_transpose(node: Node, _: Readers) -> Node | None:
-    """Fused into a TRANSPOSE, a TABLE with an int32 result gives wrong values."""
-    wide = node.dtype is DType.INT32
-    return _with_barriers(node, lambda x: wide and x.op == Op.TRANSPOSE)
+    if _source(x).op not in _REORDERING:
+        return None
+    first = behind(behind(x, _REORDERING), (Op.RESCALE,))
+    if first.op not in _ACTIVATIONS:
+        return None
+    # Moved, a table with an int32 result would double the bytes to reorder.
+    return rebuilt(node, (idle(x),)) if node.dtype is DType.INT32 else _before_movement(node)
