@@ -54,8 +54,10 @@ package-check: .venv/.runtime
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@
 
+# timm would bring torchvision, which the models do not need and which pins its own torch.
 .venv/.bench: .venv/.dev
 	$(BIN)/pip install -q -e ".[dev,bench]"
+	$(BIN)/pip install -q --no-deps timm
 	touch $@
 
 npu-fuzz: .venv/.dev

@@ -22,7 +22,9 @@ FP, INT = "TOSA-1.0+FP", "TOSA-1.0+INT"
 TARGETS = [FP, "TOSA-0.80+MI", INT, "TOSA-1.0+INT+int16", "TOSA-0.80+BI"]
 NPUS = {
     "resnet18": ["ethos-u55-128", "ethos-u85-256"],
-    "mobilenet_v2": ["ethos-u55-128", "ethos-u85-256"],
+    "mobilenet_v2_trained": ["ethos-u55-128", "ethos-u85-256"],
+    "mobilenet_v3": ["ethos-u55-128", "ethos-u85-256"],
+    "efficientnet_b0": ["ethos-u55-128", "ethos-u85-256"],
     "minilm": ["ethos-u85-256"],
 }
 

@@ -56,8 +56,10 @@ def gate_of(function: Function) -> Gate | None:
     with np.errstate(all="ignore"):
         values = function(points) / points
         shut, top = function(np.array([-8 * _FAR, 8 * _FAR])) / (8 * _FAR)
+    if not 0 < top < np.inf:
+        return None
     tolerance = _TOLERANCE * top
-    bounded = top > 0 and np.all((-tolerance <= values) & (values <= top + tolerance))
+    bounded = np.all((-tolerance <= values) & (values <= top + tolerance))
     flat = max(abs(shut), abs(values[0]), abs(values[-1] - top)) <= tolerance
     if not (bounded and flat and np.abs(np.diff(values)).max() < top / 16):
         return None

@@ -1,0 +1,186 @@
+"""Automatic mixed precision, and the forms that give a layer more bits."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import tosakit
+from quantizer import Widen
+from quantizer.calibration.statistics import KERNELS
+from quantizer.planning.gates import gate_of
+from quantizer.search.gradients import Trace
+from quantizer.search.noise import estimate_noise
+from tests.support import INT, check_integer, counts, module_of, sqnr
+from tosa_ref import Executor
+from tosakit import pipeline
+from tosakit.compiling.compilation import Compilation, Options
+
+U55, U85 = "ethos-u55-128", "ethos-u85-256"
+
+
+def batches(count, *shape):
+    generator = torch.Generator().manual_seed(1)
+    return [(torch.randn(shape, generator=generator),) for _ in range(count)]
+
+
+def planned(model, data, target, through="quantize", widened=()):
+    exported = torch.export.export(model.eval(), data[0])
+    job = Compilation(exported, tosakit.Target.parse(target), data, Options(min_sqnr=None))
+    job.wide_parts = frozenset(widened)
+    return pipeline.run(job, through)
+
+
+def uneven_block(activation):
+    """Channels with gains from 0.1 to 10, which the next batch norm undoes."""
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(8, 24, 1, bias=False),
+        nn.BatchNorm2d(24, momentum=1.0),
+        activation(),
+        nn.Conv2d(24, 24, 3, padding=1, groups=24, bias=False),
+        nn.BatchNorm2d(24, momentum=1.0),
+        nn.Conv2d(24, 8, 1, bias=False),
+    )
+    with torch.no_grad():
+        model[1].weight.copy_(torch.logspace(-1, 1, 24))
+        model(torch.randn(8, 8, 12, 12))
+    return model.eval()
+
+
+def one_hard_layer():
+    """The third layer reads one huge feature that it ignores, beside the small ones it needs."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(16, 16, bias=index == 1) for index in range(4)))
+    with torch.no_grad():
+        model[1].bias.zero_()[0] = 60
+        model[2].weight[:, 0] = 0
+    return model.eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("activation", "target"),
+    [(nn.ReLU, INT), (nn.SiLU, INT), (nn.Hardswish, U55), (nn.SiLU, U55), (nn.Hardswish, U85)],
+)
+def test_uneven_channels_before_a_depthwise_layer_need_no_wide_convolution(activation, target):
+    x, *data = batches(17, 1, 8, 12, 12)
+    program = check_integer(
+        uneven_block(activation), *x, target=target, calibration=data, decibels=24
+    )
+    assert "3" not in [layer.name for layer in program.accuracy.widened]
+
+
+@pytest.mark.parametrize("target", [INT, U55])
+def test_the_layer_that_causes_the_error_is_widened(target):
+    model, (x, *data) = one_hard_layer(), batches(17, 2, 16)
+    plain = tosakit.compile(model, x, target, calibration=data, min_sqnr=None)
+    assert sqnr(model(*x), plain(*x)) < 15
+    assert not plain.accuracy.widened
+    program = check_integer(model, *x, target=target, calibration=data, decibels=25)
+    assert "2" in [layer.name for layer in program.accuracy.widened]
+    assert "2 (16-bit activations" in str(program)
+
+
+def test_a_sound_model_is_left_as_it_is():
+    torch.manual_seed(0)
+    model, data = nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 4)), batches(8, 8, 16)
+    default, plain = (
+        tosakit.compile(model, data[0], INT, calibration=data, min_sqnr=choice)
+        for choice in ("auto", None)
+    )
+    assert default.delegates[0].tosa == plain.delegates[0].tosa
+
+
+def test_the_users_precision_is_kept():
+    data = batches(16, 2, 16)
+    with pytest.raises(tosakit.AccuracyError):
+        tosakit.compile(
+            one_hard_layer(), data[0], INT, calibration=data, precision={"2": 8}, min_sqnr=25
+        )
+
+
+@pytest.mark.parametrize("target", [INT, U85])
+def test_a_high_goal_widens_weights_and_ports(target):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.SiLU(), nn.Conv2d(8, 8, 3, groups=8)).eval()
+    x, *data = batches(9, 1, 4, 10, 10)
+    program = check_integer(model, *x, target=target, calibration=data, min_sqnr=60, decibels=57)
+    assert any(layer.weight_bits == 16 for layer in program.accuracy.widened)
+
+
+def test_integer_io_keeps_the_types_of_its_ports():
+    model, data = nn.Conv2d(4, 4, 1), batches(8, 1, 4, 8, 8)
+    with pytest.raises(tosakit.AccuracyError):
+        tosakit.compile(model, data[0], INT, calibration=data, min_sqnr=55, integer_io=True)
+
+
+def test_a_product_of_two_wide_tensors_is_three_of_int8():
+    model, data = module_of(lambda x: x @ x.mT), batches(8, 1, 6, 8)
+    program = check_integer(model, *data[0], calibration=data, min_sqnr=60, decibels=60)
+    assert counts(program)["MATMUL"] == 3
+
+
+def test_the_two_bytes_of_a_wide_input_hold_at_the_ends_of_its_range():
+    torch.manual_seed(0)
+    model, data = nn.Linear(8, 4), batches(8, 4, 8)
+    widened = [Widen("activations", name) for name in ("input", "linear")]
+    program = planned(model, data, INT, "link", widened).program
+    top = program.delegates[0].inputs[0].scale * 32767
+    x = torch.linspace(-top, top, 32).view(4, 8)
+    assert counts(program)["CONV2D"] == 2
+    assert sqnr(model(x), program(x)) > 40
+
+
+def test_the_estimated_error_is_the_measured_one():
+    model, data = one_hard_layer(), batches(4, 64, 16)
+    job = planned(model, data, INT, "link")
+    part = job.parts[0]
+    noise = estimate_noise(part.plan, part.quantized, part.samples)
+    expected, actual = (torch.cat([run(*x) for x in data]) for run in (model, job.program))
+    estimate = -10 * np.log10(sum(share.seen for share in noise.values()))
+    assert abs(estimate - sqnr(expected, actual)) < 4
+
+
+def test_the_differentiable_run_gives_the_interpreters_values():
+    class Many(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up = nn.ConvTranspose2d(4, 4, 3, 2, 1)
+            self.depthwise = nn.Conv2d(4, 8, (3, 2), (1, 2), (1, 0), groups=4)
+
+        def forward(self, x):
+            x = functional.max_pool2d(self.depthwise(self.up(x).tanh()), 2, 1, 1)
+            x = functional.interpolate(functional.pad(x, (1, 0, 0, 2)), scale_factor=2)
+            x = torch.cat([x.flip(2), x[:, :3].repeat(1, 2, 1, 1)], 1)
+            return functional.layer_norm(x, x.shape[-1:]).softmax(1).amax(2)
+
+    part = planned(Many(), batches(1, 1, 4, 5, 6), INT, "calibrate").parts[0]
+    trace = Trace(part.graph, part.samples[0])
+    result = trace.values[part.graph.outputs[0]]
+    (expected,) = Executor(part.graph, KERNELS).run(part.samples[0])
+    np.testing.assert_allclose(result.detach(), expected, atol=1e-5)
+    assert torch.autograd.grad(result.sum(), trace.values[part.graph.inputs[0]])[0].any()
+
+
+@pytest.mark.parametrize(
+    ("function", "ramp_end"),
+    [(functional.hardswish, 3), (functional.silu, None), (functional.gelu, None)],
+)
+def test_gates_are_recognized(function, ramp_end):
+    gate = gate_of(lambda x: function(torch.tensor(x).float()).numpy())
+    assert gate.top == pytest.approx(1)
+    assert gate.ramp_end == (ramp_end and pytest.approx(ramp_end, rel=1e-4))
+
+
+@pytest.mark.parametrize(
+    "function", [torch.tanh, torch.exp, functional.softplus, functional.leaky_relu, torch.log]
+)
+def test_other_functions_have_no_gate(function):
+    assert gate_of(lambda x: function(torch.tensor(x).float()).numpy()) is None
+
+
+def test_clipping_spares_the_values_that_a_maximum_picks():
+    x, *data = batches(65, 1, 4, 24, 24)
+    pool = nn.MaxPool2d(3, 2, 1, dilation=2).eval()
+    check_integer(pool, *x, target=U55, calibration=data, min_sqnr=None, decibels=30)
