@@ -74,7 +74,7 @@ def onnx_runtime_int8(model, example, calibration):
 
     with tempfile.TemporaryDirectory() as folder:
         real, integer = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
-        torch.onnx.export(model, example, real, input_names=names, dynamo=False)
+        torch.onnx.export(model, example, real, input_names=names, verbose=False)
         # Unsigned activations are what its x86 kernels take without a conversion.
         quantization.quantize_static(
             real,

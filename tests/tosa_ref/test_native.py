@@ -217,6 +217,14 @@ def test_indices_are_checked_inside_a_segment(indices, cause):
         Executor(graph).run([np.ones((1, 3, 2), np.int32), np.array([indices], np.int32)])
 
 
+@pytest.mark.parametrize(
+    ("op", "dtype", "result"), [("REDUCE_SUM", F32, 0), ("REDUCE_ALL", DType.BOOL, True)]
+)
+def test_a_reduction_of_nothing_gives_its_neutral_value(op, dtype, result):
+    node = make(op, tensor(dtype, 2, 0), axis=1)
+    assert run_on_threads(node, np.empty((2, 0), dtype.numpy)).tolist() == [[result]] * 2
+
+
 def test_an_array_of_the_wrong_size_never_reaches_machine_code():
     with pytest.raises(ValueError, match="broadcast"):
         Executor(graph_of(make("ABS", tensor(I32, 1000)))).run([np.ones(5, np.int32)])

@@ -18,8 +18,9 @@ _PASSES |= dict.fromkeys((Op.AVG_POOL2D, Op.FFT2D, Op.RFFT2D), 16)
 _NARROW_FLOAT_PASSES = 3
 # The right factor of a product is copied, and padded by up to this much.
 _PADDING_COLUMNS, _PADDING_DEPTH = 16, 8
-# A transposed convolution plans each position of its kernel, which is worth this many calls.
-_CALLS_PER_KERNEL_POSITION = 128
+# Planning takes as long as this many calls. An operator with dynamic attributes is planned in every
+# run, and a transposed convolution for each position of its kernel.
+_CALLS_PER_PLAN = 128
 
 
 def macs(node: Node) -> int:
@@ -46,7 +47,12 @@ def steps(node: Node) -> int:
         passes += sum(k // s for k, s in zip(node.attrs["kernel"], node.attrs["stride"]))
     total = _STEPS_PER_CALL + passes * max((v.size for v in tensors), default=0)
     if node.op == Op.TRANSPOSE_CONV2D:
-        total += _CALLS_PER_KERNEL_POSITION * _STEPS_PER_CALL * math.prod(node.inputs[1].shape[1:3])
+        total += _CALLS_PER_PLAN * _STEPS_PER_CALL * math.prod(node.inputs[1].shape[1:3])
+    if node.dynamic:
+        total += _CALLS_PER_PLAN * _STEPS_PER_CALL
+    if node.op == Op.DEPTHWISE_CONV2D:
+        # The input is copied once for each result that a channel has.
+        total += node.inputs[0].size * (node.inputs[1].shape[3] - 1)
     if count := macs(node):
         # Products are fast only where many channels share each window.
         macs_per_step = 1 if node.op == Op.DEPTHWISE_CONV2D else min(node.shape[-1], _MACS_PER_STEP)

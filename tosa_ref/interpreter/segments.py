@@ -50,7 +50,7 @@ def is_native(node: Node) -> bool:
         return False
     dtype = node.inputs[-1 if node.op == Op.SELECT else 0].dtype
     if node.op in _PRODUCTS:
-        return all(x.dtype.is_int and x.dtype.bits <= 16 for x in node.inputs[:2])
+        return all(x.dtype.is_int and x.dtype.bits <= 16 and x.size for x in node.inputs[:2])
     if node.op == Op.CAST and node.dtype.is_float:
         return False
     if dtype.is_int:

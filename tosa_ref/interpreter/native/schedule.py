@@ -18,8 +18,8 @@ from tosa_ref.ir.nodes import Node
 CACHE_LINE = 64
 # Two or three results of this size fit in the first-level cache.
 _TILE_BYTES = 1 << 14
-# These are multiples of every height and width in which a product works.
-_ROW_MULTIPLE, COLUMN_MULTIPLE = 12, 192
+# This is a multiple of every height in which a product works.
+_ROW_MULTIPLE = 12
 
 
 class Call(NamedTuple):
@@ -36,18 +36,18 @@ class Call(NamedTuple):
 
 @dataclass
 class Stage:
-    """`by_columns` asks for tiles that are narrower than the matrix."""
+    """With a `column_multiple`, tiles may be narrower than the matrix, in steps of that."""
 
     rows: int
     least_rows: int
-    by_columns: bool
+    column_multiple: int
     calls: list[Call] = field(default_factory=list)
     written: dict[Buffer, Rows | View] = field(default_factory=dict)
 
     def accepts(self, call: Call) -> bool:
         if call.rows != self.rows:
             return False
-        if self.by_columns and (call.whole_rows or call.columns != self.calls[0].columns):
+        if self.column_multiple and (call.whole_rows or call.columns != self.calls[0].columns):
             return False
         for read in call.arguments:
             if isinstance(read, Rows | View) and (write := self.written.get(read.buffer)):
@@ -60,9 +60,9 @@ class Stage:
     def tile_shape(self) -> tuple[int, int]:
         columns = max(call.columns for call in self.calls)
         row_bytes = max(call.columns * _result(call).dtype.itemsize for call in self.calls)
-        if self.by_columns:
+        if self.column_multiple:
             fitting = _TILE_BYTES * columns // (row_bytes * min(self.rows, self.least_rows))
-            width = min(columns, _round_up(fitting + 1, COLUMN_MULTIPLE))
+            width = min(columns, _round_up(max(fitting, 1), self.column_multiple))
             columns, row_bytes = width, row_bytes * width // columns
         rows = max(self.least_rows, _TILE_BYTES // row_bytes)
         if rows >= _ROW_MULTIPLE:
@@ -89,9 +89,9 @@ class Schedule:
         self.node: Node | None = None
         self._next: Stage | None = None
 
-    def start_stage(self, rows: int, least_rows: int, by_columns: bool = False) -> None:
+    def start_stage(self, rows: int, least_rows: int, column_multiple: int = 0) -> None:
         """Make the next call the first of a stage whose tiles have at least `least_rows`."""
-        self._next = Stage(rows, least_rows, by_columns)
+        self._next = Stage(rows, least_rows, column_multiple)
 
     def call(
         self,
@@ -108,7 +108,7 @@ class Schedule:
         call = Call(self.node, address, *size, arguments, work or rows * columns, whole_rows)
         if self._next or not (self.stages and self.stages[-1].accepts(call)):
             long_rows = not whole_rows and columns > 2 * _TILE_BYTES
-            self.stages.append(self._next or Stage(rows, 1, long_rows))
+            self.stages.append(self._next or Stage(rows, 1, CACHE_LINE if long_rows else 0))
             self._next = None
         result = _result(call)
         self.stages[-1].calls.append(call)

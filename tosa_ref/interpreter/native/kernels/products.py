@@ -33,7 +33,7 @@ from tosa_ref.interpreter.native.language import (
 )
 from tosa_ref.interpreter.native.machine import FEATURES, LANES, REGISTERS
 from tosa_ref.interpreter.native.runner import precomputed
-from tosa_ref.interpreter.native.schedule import CACHE_LINE, COLUMN_MULTIPLE, Schedule
+from tosa_ref.interpreter.native.schedule import CACHE_LINE, Schedule
 from tosa_ref.interpreter.native.tensors import View
 from tosa_ref.ir.dtypes import Shape
 from tosa_ref.ir.nodes import Node
@@ -48,6 +48,7 @@ _ROW_HEADER = WORD.itemsize
 _MACS_PER_STEP = 32
 # Weights of this size stay in the second-level cache from one tile to the next.
 _CACHED_WEIGHT_BYTES = 1 << 18
+_ROWS_FOR_CACHED_WEIGHTS, _ROWS_FOR_FAR_WEIGHTS = 24, 96
 _HAS_VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES and LANES > 4
 
 
@@ -298,14 +299,16 @@ def _convolve(
     _, patches = new_rows(np.uint8, (rows, length))
     # Each tile reads all its weights, so it needs more rows if those come from far away.
     far = panels.size // batches > _CACHED_WEIGHT_BYTES
-    least_rows = 96 if far else 24
-    schedule.start_stage(rows, 1 if far and rows < 2 * least_rows else least_rows)
+    least_rows = _ROWS_FOR_FAR_WEIGHTS if far else _ROWS_FOR_CACHED_WEIGHTS
+    # With too few rows for two tiles, all patches are made first and the columns are divided.
+    by_columns = far and rows < 2 * least_rows
+    schedule.start_stage(rows, 1 if by_columns else least_rows)
     arguments = (patches, x, x_zp, b0, groups, *window)
     schedule.call(
         _pack_patches, (rows, length), *arguments, dilated=window.dilated, with_sums=bool(b0)
     )
-    if far and rows < 2 * least_rows:
-        schedule.start_stage(rows, rows, by_columns=columns > COLUMN_MULTIPLE)
+    if by_columns:
+        schedule.start_stage(rows, rows, column_multiple=block.vectors * LANES)
     sums, out = new_rows(node.dtype.numpy if addend else np.int64, shape)
     schedule.call(
         _multiply,

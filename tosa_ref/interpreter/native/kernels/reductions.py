@@ -54,7 +54,9 @@ def _reduce(combine: Formula, schedule: Schedule, node: Node, x: View, axis: int
     if x.dtype == np.bool_:
         x = x._replace(dtype=np.dtype(np.uint8))
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    if inner > 1:
+    if not length:
+        result = View.of(np.full(node.shape, neutral(combine, x.dtype), x.dtype))
+    elif inner > 1:
         window = Window((1,), (length,), (0,), (1,), (1,))
         result = pool(
             schedule, combine, x.dtype, reshape(schedule, x, (outer, length, inner)), window
