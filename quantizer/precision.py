@@ -27,6 +27,11 @@ class Precision:
         if self.weight_bits == 4 and self.bits == 16:
             raise ValueError("TOSA has 4-bit weights only with 8-bit activations")
 
+    @property
+    def max_weight(self) -> int:
+        """The largest integer that a weight may be."""
+        return (1 << self.weight_bits - 1) - 1
+
     def require(self, target: Target) -> None:
         for used, name in ((self.bits == 16, "int16"), (self.weight_bits == 4, "int4")):
             if used and target.version == "1.0" and name not in target.extensions:

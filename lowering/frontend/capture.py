@@ -13,7 +13,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from lowering.frontend.dynamic import at_shapes_of, is_dynamic
-from lowering.frontend.functionalize import functional
+from lowering.frontend.functionalize import functional, without_pytree_warnings
+from lowering.frontend.observers import with_frozen_observers
 from lowering.frontend.signature import Signature, TensorSpec
 from lowering.frontend.torch_private import pytree
 
@@ -55,6 +56,8 @@ def capture(
     _require_distinct_inputs(program)
     if is_dynamic(program):
         program = at_shapes_of(program, args, kwargs or {})
+    with without_pytree_warnings():
+        program = with_frozen_observers(program)
     program, renames = functional(program)
 
     results = program.graph.output_node().args[0]

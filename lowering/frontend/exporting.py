@@ -8,6 +8,7 @@ import torch
 from torch.export import ExportedProgram
 
 from lowering.frontend.held_tensors import held_tensors_as_buffers
+from lowering.frontend.observers import frozen_fake_quantizers
 from lowering.frontend.torch_private import pytree
 
 TRACING = threading.RLock()
@@ -27,7 +28,7 @@ def export(
     args, kwargs = pytree.tree_map_only(
         torch.Tensor, lambda t: t.detach().clone(), (tuple(args), dict(kwargs or {}))
     )
-    with TRACING, held_tensors_as_buffers(model):
+    with TRACING, held_tensors_as_buffers(model), frozen_fake_quantizers(model):
         try:
             return torch.export.export(model, tuple(args), kwargs)
         except RuntimeError as error:

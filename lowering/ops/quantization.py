@@ -1,4 +1,4 @@
-"""Quantize and dequantize nodes, from models that hold their own scales."""
+"""Quantize, dequantize and fake-quantize nodes, from models that hold their own scales."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ import torch
 from lowering.bounds import Interval, hull
 from lowering.composites import Composite
 from lowering.frontend.torch_private import quantized_decomposed
+from lowering.frontend.weight_scales import FAKE_IF_ENABLED, FAKE_PER_CHANNEL, FAKE_PER_TENSOR
 from lowering.registry import Unsupported, call, lowers
-from lowering.value import Value
+from lowering.value import Value, constant, maximum, minimum
 from tosa_ref import DType
 
 quantized = quantized_decomposed()
@@ -21,7 +22,7 @@ def _quantization_attributes(*numbers: Value | float) -> dict[str, Any]:
     if any(array is None for array in arrays):
         raise Unsupported("its scale is computed at run time")
     scale, *integers = (torch.as_tensor(array, dtype=torch.float64).item() for array in arrays)
-    return {"scale": scale, **dict(zip(("zero_point", "low", "high"), map(int, integers)))}
+    return {"scale": scale, **dict(zip(("zero_point", "low", "high"), map(round, integers)))}
 
 
 @lowers(quantized.quantize_per_tensor)
@@ -90,3 +91,50 @@ def dequantize_channels(
 ) -> Value:
     scales, zero_point = _channel_parameters(axis, x, scales, zero_points)
     return dequantize(x, 1.0, zero_point, low, high, dtype) * scales
+
+
+def _with_mask(rounded: Value) -> Any:
+    """The cachemask forms also give a mask for the backward pass, which has no lowering."""
+    return (rounded, None) if isinstance(call().node.meta["val"], tuple | list) else rounded
+
+
+@lowers(*FAKE_PER_TENSOR)
+def fake_quantize(
+    x: Value, scale: Value | float, zero_point: Value | int, low: int, high: int, _: float = 1
+) -> Any:
+    grid = _quantization_attributes(scale, zero_point, low, high)
+    # A learned zero point is a float, and may have left the range.
+    grid["zero_point"] = min(max(grid["zero_point"], low), high)
+    return _with_mask(x.wide().apply(Composite.PIN, **grid))
+
+
+@lowers(FAKE_IF_ENABLED)
+def fake_quantize_if_enabled(
+    x: Value, scale: Value, zero_point: Value, enabled: Value, low: int, high: int
+) -> Any:
+    if enabled.array is None:
+        raise Unsupported("whether it rounds is decided at run time")
+    return fake_quantize(x, scale, zero_point, low, high) if enabled.array.any() else (x, None)
+
+
+@lowers(*FAKE_PER_CHANNEL)
+def fake_quantize_channels(
+    x: Value, scales: Value, zero_points: Value, axis: int, low: int, high: int, _: float = 1
+) -> Any:
+    if scales.array is None or zero_points.array is None:
+        raise Unsupported("its scale is computed at run time")
+    is_learned = "learnable" in str(call().node.target)
+    if (zero_points.array % 1).any() and not is_learned:
+        raise Unsupported("its zero points are not integers")
+
+    def by_channel(values: Any) -> Value:
+        return constant(values, DType.FP32).with_rank(x.rank).move(-1, axis)
+
+    points = np.clip(np.rint(zero_points.array), low, high).astype(np.int64)
+    levels, grid = x.wide() * by_channel(1 / scales.array), (int(points[0]), low, high)
+    if np.ptp(points):
+        # The channels end at different levels, so each is clamped on a grid that holds them all.
+        levels = minimum(maximum(levels, by_channel(low - points)), by_channel(high - points))
+        grid = 0, low - int(points.max()), high - int(points.min())
+    levels = levels.apply(Composite.PIN, **_quantization_attributes(1.0, *grid))
+    return _with_mask(levels * by_channel(scales.array))

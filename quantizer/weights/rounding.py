@@ -30,46 +30,47 @@ class IntegerWeights:
     """The scale of each output channel's accumulator and bias."""
     max_accumulator: Array
     """For each output channel, the largest magnitude that any input can sum to."""
+    zero_point: int = 0
 
 
 def quantize_weights(layer: Layer, patches: PatchStatistics | None, pinned: bool) -> IntegerWeights:
     """A layer's integer weights and bias. If its input is `pinned`, they round to nearest."""
     outputs = len(layer.weight)
-    max_level = (1 << layer.precision.weight_bits - 1) - 1
     size = outputs if layer.depthwise else max(32, _CHUNK_SIZE // layer.weight[0].size)
     chunks = [slice(start, start + size) for start in range(0, outputs, size)]
-    scale = np.concatenate([weight_scales(layer, chunk, max_level) for chunk in chunks])
-    if not layer.precision.per_channel:
-        scale[:] = scale.max()
     fit_to_data = patches is not None and patches.rows >= _MIN_ROWS_FOR_MEAN
     fit_to_data = fit_to_data and not pinned and layer.own_scales is None
-    rounder = _Rounder(layer, patches, max_level) if fit_to_data and patches else None
+    rounder = _Rounder(layer, patches) if fit_to_data and patches else None
+    may_clip = layer.precision.weight_bits == 4 and layer.precision.per_channel
+    importance = rounder.importance if rounder and may_clip else None
+    scale = np.concatenate([weight_scales(layer, chunk, importance) for chunk in chunks])
+    if not layer.precision.per_channel:
+        scale[:] = scale.max()
 
     weight, bias = np.empty(layer.weight.shape, np.int8), layer.bias / scale
+    worst_sum = np.empty(outputs)
     for chunk in chunks:
-        unrounded = layer.weight[chunk] * layer.input_scale
-        unrounded *= (1 / scale[chunk, None, None]).astype(np.float32)
+        levels = layer.weight[chunk] * layer.input_scale
+        levels *= (1 / scale[chunk, None, None]).astype(np.float32)
         if rounder:
-            weight[chunk], correction = rounder.round(unrounded)
+            levels, correction = rounder.round(levels)
             bias[chunk] += correction
         else:
-            weight[chunk] = np.clip(
-                np.rint(unrounded, out=unrounded), -max_level - 1, max_level, out=unrounded
-            )
-    worst_sum = (
-        np.abs(weight.reshape(outputs, -1)).view(np.uint8).sum(1, np.int64) * layer.max_input
-    )
+            np.clip(np.rint(levels, out=levels), *layer.levels, out=levels)
+        weight[chunk] = levels + layer.zero_point
+        worst_sum[chunk] = np.abs(levels).sum((1, 2), np.float64) * layer.max_input
     bias = np.rint(
         np.clip(bias, worst_sum - layer.accumulator_limit, layer.accumulator_limit - worst_sum)
     )
-    return IntegerWeights(weight, bias, scale, worst_sum + np.abs(bias))
+    return IntegerWeights(weight, bias, scale, worst_sum + np.abs(bias), layer.zero_point)
 
 
 class _Rounder:
     """Rounds each weight to make up for the errors of those before it, as GPTQ and LDLQ do."""
 
-    def __init__(self, layer: Layer, patches: PatchStatistics, max_level: int) -> None:
-        self._patches, self._max_level, self._depthwise = patches, max_level, layer.depthwise
+    def __init__(self, layer: Layer, patches: PatchStatistics) -> None:
+        self._patches, self._depthwise = patches, layer.depthwise
+        self._max_level = layer.precision.max_weight
         channels = patches.mean.shape[0] * patches.width
         # From real inputs to integer steps, in the order of the blocks.
         scales = layer.input_scale.reshape(-1)
@@ -79,14 +80,19 @@ class _Rounder:
         covariance, held_out = patches.covariance, patches.held_out
         self._held_out = None if held_out is None else held_out * inverse_scales[:, None]
         self._feedback: Array | None = None
+        self.importance: Array | None = None
+        """How much an error in each of an output's weights counts: the variance of its input."""
         # Feedback can more than double a small weight, so any weights at all must be safe.
         cannot_overflow = layer.weight[0].size * 128 * layer.max_input < layer.accumulator_limit / 2
         if covariance is not None:
             # The mean is shrunk towards zero by its own uncertainty, which is high on few windows.
-            variance_of_mean = (covariance.diagonal(0, 1, 2) * inverse_scales**2).sum() / (
-                patches.rows - 1
-            )
+            variance = covariance.diagonal(0, 1, 2) * inverse_scales**2
+            variance_of_mean = variance.sum() / (patches.rows - 1)
             self._mean *= max(0, 1 - variance_of_mean / (np.square(self._mean).sum() + 1e-30))
+            if not layer.depthwise:
+                # A few windows miss an input that is seldom active, so each is drawn to the rest.
+                variance = variance + np.quantile(variance, 0.75) / 2
+                self.importance = self._as_weights(variance[..., None]).ravel().astype(np.float32)
         enough = held_out is not None and patches.rows >= _MIN_ROWS_FOR_COVARIANCE
         if covariance is not None and enough and cannot_overflow and inverse_scales.shape[1] > 1:
             self._feedback = _feedback(
@@ -103,15 +109,18 @@ class _Rounder:
                 # Measured once, on windows that the covariance has not seen.
                 tested = blocks[:, :, :_TESTED_OUTPUTS]
                 if self._error(tested - rounded[:, :, :_TESTED_OUTPUTS]) >= self._error(
-                    tested - np.rint(tested)
+                    tested - self._nearest(tested)
                 ):
                     rounded = self._feedback = None
                 self._held_out = None
         if rounded is None:
-            rounded = np.rint(blocks)
+            rounded = self._nearest(blocks)
         blocks -= rounded
         correction = self._per_output(self._mean @ blocks)[0]
         return self._as_weights(rounded.astype(np.int8)), correction
+
+    def _nearest(self, blocks: Array) -> Array:
+        return np.clip(np.rint(blocks), -self._max_level, self._max_level)
 
     def _as_blocks(self, weight: Array) -> Array:
         """The weights as [block, tap and channel, output], to match the patch statistics."""
@@ -140,6 +149,8 @@ class _Rounder:
 
     def _with_feedback(self, blocks: Array, feedback: Array) -> Array:
         rounded, errors = np.empty_like(blocks), np.empty_like(blocks)
+        # A pruned weight takes on no error, since NPUs skip zeros and store them in less room.
+        kept = None if blocks.all() else blocks != 0
         for start in range(0, blocks.shape[1], _FEEDBACK_STRIDE):
             run = slice(start, start + _FEEDBACK_STRIDE)
             wanted = blocks[:, run] + feedback[:, run, :start] @ errors[:, :start]
@@ -147,6 +158,8 @@ class _Rounder:
                 at = start + offset
                 value = (feedback[:, at : at + 1, start:at] @ errors[:, start:at])[:, 0]
                 value += wanted[:, offset]
+                if kept is not None:
+                    value *= kept[:, at]
                 np.minimum(np.rint(value, out=value), self._max_level, out=value)
                 np.maximum(value, -self._max_level, out=rounded[:, at])
                 np.subtract(blocks[:, at], rounded[:, at], out=errors[:, at])

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from lowering.build import unbroadcast
 from quantizer.precision import Precision
@@ -10,6 +11,8 @@ from tosa_ref import Array
 
 # Rounding at most doubles a weight, so the unrounded sum may use just under half the accumulator.
 _ACCUMULATOR_SHARE = 0.49
+# The shares of an output's largest weight at which its 4-bit weights may saturate.
+_CLIPPING_SHARES = 0.87 ** np.arange(8)
 
 
 @dataclass(frozen=True)
@@ -28,16 +31,29 @@ class Layer:
     depthwise: bool
     own_scales: Array | None
     """The scale of each weight, if the model brings them quantized."""
+    zero_point: int = 0
+
+    @property
+    def levels(self) -> tuple[int, int]:
+        """The least and the greatest weight, less the zero point. TOSA's int4 has no -8."""
+        if self.precision.weight_bits == 4:
+            return -7, 7
+        return -128 - self.zero_point, 127 - self.zero_point
 
 
-def weight_scales(layer: Layer, outputs: slice, max_level: int) -> Array:
-    """The accumulator's scale for some output channels: the input's scale times the weights'."""
+def weight_scales(layer: Layer, outputs: slice, importance: Array | None) -> Array:
+    """The accumulator's scale for some output channels: the input's scale times the weights'.
+
+    `importance` weighs the error in each weight of an output. If given, the largest may saturate.
+    """
     magnitudes = np.abs(layer.weight[outputs] * layer.input_scale).reshape(
         len(layer.bias[outputs]), -1
     )
-    scale = magnitudes.max(1).astype(np.float64) / max_level
+    scale = magnitudes.max(1).astype(np.float64) / layer.precision.max_weight
     if layer.own_scales is not None:
-        scale = _kept_scales(layer, outputs, max_level, scale)
+        scale = _kept_scales(layer, outputs, scale)
+    elif importance is not None:
+        scale *= _best_clipping(magnitudes, scale, importance, layer.precision.max_weight)
     worst_sum = magnitudes.sum(1, dtype=np.float64) * layer.max_input + np.abs(layer.bias[outputs])
     return np.asarray(
         np.maximum(
@@ -46,7 +62,17 @@ def weight_scales(layer: Layer, outputs: slice, max_level: int) -> Array:
     )
 
 
-def _kept_scales(layer: Layer, outputs: slice, max_level: int, fallback: Array) -> Array:
+def _best_clipping(magnitudes: Array, scale: Array, importance: Array, max_level: int) -> Array:
+    """For each output, the share of its largest weight at which saturating gives least error."""
+    levels = torch.from_numpy(magnitudes / np.maximum(scale, 1e-30).astype(np.float32)[:, None])
+    weights, errors = torch.from_numpy(importance), []
+    for share in _CLIPPING_SHARES:
+        rounded = (levels / share).round_().clamp_(max=max_level)
+        errors.append(rounded.mul_(share).sub_(levels).square_() @ weights)
+    return np.asarray(_CLIPPING_SHARES[torch.stack(errors).argmin(0).numpy()])
+
+
+def _kept_scales(layer: Layer, outputs: slice, fallback: Array) -> Array:
     """The model's own scale for each output that has just one, and whose integers fit."""
     assert layer.own_scales is not None
     given, count = layer.own_scales[outputs], len(fallback)
@@ -54,6 +80,7 @@ def _kept_scales(layer: Layer, outputs: slice, max_level: int, fallback: Array) 
     scales = np.broadcast_to(scales, (count, *scales.shape[1:])).reshape(count, -1)
     with np.errstate(all="ignore"):
         levels = np.rint(layer.weight[outputs] / given).reshape(count, -1)
-    # TOSA's int8 weights go down to -128, but its int4 weights only to -7.
-    fits = (levels.min(1) >= -max_level - (max_level == 127)) & (levels.max(1) <= max_level)
+    # PyTorch's 4-bit weights go down to -8, which saturates at TOSA's -7.
+    low, high = layer.levels
+    fits = (levels.min(1) >= low - (low == -7)) & (levels.max(1) <= high)
     return np.where(fits & (np.ptp(scales, axis=1) == 0), scales[:, 0], fallback)

@@ -11,6 +11,7 @@ from lowering import legalize
 from lowering.frontend.capture import Captured, with_state
 from lowering.frontend.identity import align_names
 from lowering.frontend.origins import origin
+from lowering.frontend.weight_scales import holds_scale
 from lowering.passes.expansions import expand_early
 from partitioner import Claims, Partition
 from partitioner.regions import step_counters
@@ -99,10 +100,7 @@ def rehearse(target: Target, piece: Graph, precision: Precision | None) -> None:
 
 def _quantizes(captured: Captured, target: Target, has_data: bool) -> bool:
     """Whether to quantize. A target with both profiles does so only if there are scales to use."""
-    pinned = any(
-        getattr(node.target, "namespace", None) == "quantized_decomposed"
-        for node in captured.graph.nodes
-    )
+    pinned = any(map(holds_scale, captured.graph.nodes))
     if not target.has_integer or has_data or pinned:
         return target.has_integer
     if target.has_float:

@@ -8,6 +8,7 @@ import lowering
 from lowering.build import rebuilt, transpose
 from lowering.passes.integers import input_limits, narrowed
 from quantizer import precision_of, simplify_for_integers
+from quantizer.weights.clusters import with_cluster_scales
 from tosa_ref import Graph, Node
 from tosakit.compiling.compilation import Compilation, Part
 from tosakit.compiling.input_folding import fold_normalization
@@ -21,6 +22,7 @@ def simplify_for_quantizing(job: Compilation) -> None:
         part.graph = simplify_for_integers(
             part.graph, lambda node: precision_of(node, chosen).bits == "float"
         )
+        part.graph = with_cluster_scales(part.graph, lambda node: precision_of(node, chosen))
     pin_ports(job)
 
 
