@@ -1,5 +1,6 @@
 """What a back end tells the quantizer about the costs of its device."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -73,6 +74,10 @@ class Policy:
     float_substitute: Callable[[Node], Node | None] = lambda _: None
     """An equal float form for a node that the device lacks, to be quantized in its place."""
     costs: Costs = field(default_factory=Costs)
+    cheap_widening_rate: float = 8
+    """A widening that gains this many decibels for each doubling of cost is taken past the goal."""
+    widening_budget: float = math.inf
+    """The share of a model's cost that widening may add by default, once the model is usable."""
 
     @cached_property
     def has_wide_table(self) -> bool:

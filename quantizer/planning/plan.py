@@ -229,6 +229,10 @@ class Plan(ForwardAnalysis):
             return Grid(result_grid.dtype, result_grid.scale / factor, result_grid.zero_point)
         if not self.policy.narrow_between_operators or x.op == Op.CONST:
             return None
+        if node.op in (Op.MAXIMUM, Op.MINIMUM) and result_grid and not self.pins:
+            # Saturating the operands to the result's range changes nothing. A narrower range of
+            # their own would cut off the very values that are picked.
+            return result_grid
         # Arithmetic with an 8-bit result takes 8-bit operands. It takes 16 bits from other
         # arithmetic, and in a model with pinned scales, which expects no other rounding.
         from_arithmetic = x.op in _ARITHMETIC and len(self.graph.users[x]) == 1

@@ -24,6 +24,10 @@ _WIDE_TABLE_PASSES, _THREE_TABLE_PASSES = 1, 30
 _FEAR = 0.003
 # An estimate is trusted to remove all but this share of the error before it is measured again.
 _LEAST_SHARE_LEFT = 0.1
+# Errors reinforce each other, so removing some gains more than their estimates add up to.
+_OPTIMISM = 1.5
+# One choice that gains this many decibels is taken whatever has been spent.
+_DECISIVE_DB = 3
 
 
 class Candidates:
@@ -34,7 +38,7 @@ class Candidates:
         self._cured_by: dict[Widened, Noise] = defaultdict(Noise)
         """The empty set has the error that nothing removes."""
         self._costs: dict[Widen, float] = defaultdict(float)
-        self._total_cost = 0.0
+        self.total_cost = 0.0
 
     def add(self, plan: Plan, quantized: Quantized, samples: Sequence[Sequence[Array]]) -> None:
         inputs = {node.name for node in plan.graph.inputs}
@@ -45,15 +49,15 @@ class Candidates:
             self._cured_by[cure] += noise
         for node in plan.graph.nodes:
             if node.op != Op.CONST and node.op not in MOVEMENT and node.results is None:
-                self._total_cost += _cost(plan, node, plan.bits(node))
+                self.total_cost += _cost(plan, node, plan.bits(node))
                 for choice, cost in _added_costs(plan, node):
                     self._costs[choice] += cost
 
-    def choose(self, sqnr: float, least_rate: Callable[[float], float]) -> Widened:
+    def choose(self, sqnr: float, least_rate: Callable[[float, float], float]) -> Widened:
         """The best choices, one after another, for as long as they pay.
 
-        `sqnr` is what the graphs measure now. For any SQNR, `least_rate` gives the decibels that
-        a choice must gain for a cost equal to the graphs' own.
+        `sqnr` is what the graphs measure now. For an SQNR and the cost of the choices so far,
+        `least_rate` gives the decibels that one must gain for a cost equal to the graphs' own.
         """
         cured_by, chosen = self._cured_by, frozenset[Widen]()
         at_first = _total(cured_by.values()).seen
@@ -63,11 +67,16 @@ class Candidates:
             seen = max(left.seen, at_first * _LEAST_SHARE_LEFT)
             before = seen + left.feared * _FEAR
             after = max(before - gain, at_first * _LEAST_SHARE_LEFT)
-            rate = 10 * math.log10(before / after) * self._total_cost / cost
-            if rate <= least_rate(sqnr + 10 * math.log10(at_first / seen)):
+            decibels = 10 * math.log10(before / after)
+            reached = sqnr + _OPTIMISM * 10 * math.log10(at_first / seen)
+            spent = 0 if decibels >= _DECISIVE_DB else self.cost_of(chosen) + cost
+            if decibels * self.total_cost / cost <= least_rate(reached, spent):
                 break
             chosen, cured_by = chosen | best, _after(cured_by, best)
         return chosen
+
+    def cost_of(self, choices: Widened) -> float:
+        return sum(self._costs[choice] for choice in sorted(choices))
 
     def _best(self, cured_by: dict[Widened, Noise]) -> tuple[Widened, float, float]:
         """The cure with the most gain for its cost, counting the lesser cures that it includes."""
@@ -76,11 +85,9 @@ class Candidates:
             by_first_choice[min(cure)].append(cure)
 
         def offer(cure: Widened) -> tuple[Widened, float, float]:
-            choices = sorted(cure)
-            included = (c for choice in choices for c in by_first_choice[choice] if c <= cure)
+            included = (c for choice in sorted(cure) for c in by_first_choice[choice] if c <= cure)
             gain = _total(cured_by[c] for c in included)
-            cost = sum(self._costs[choice] for choice in choices)
-            return cure, gain.seen + gain.feared * _FEAR, max(cost, 1.0)
+            return cure, gain.seen + gain.feared * _FEAR, max(self.cost_of(cure), 1.0)
 
         return max(map(offer, filter(None, cured_by)), key=lambda best: best[1] / best[2])
 

@@ -180,7 +180,8 @@ def test_other_functions_have_no_gate(function):
     assert gate_of(lambda x: function(torch.tensor(x).float()).numpy()) is None
 
 
-def test_clipping_spares_the_values_that_a_maximum_picks():
-    x, *data = batches(65, 1, 4, 24, 24)
+def test_a_maximum_keeps_a_large_value_wherever_it_comes():
+    x, *data = batches(9, 2, 3, 9, 10)
+    x[0][..., 1, 1] = 3.2
     pool = nn.MaxPool2d(3, 2, 1, dilation=2).eval()
     check_integer(pool, *x, target=U55, calibration=data, min_sqnr=None, decibels=30)

@@ -90,6 +90,8 @@ class Compilation:
     """Calls from the calibration data, if there was any."""
     wide_parts: Widened = frozenset()
     """The choices of the `widen` pass, which every plan of this model follows."""
+    least_calls: int = 0
+    """Accuracy is measured on this many calls, if there are that many, however slow they are."""
     accuracy: Accuracy | None = None
     """What the `widen` pass measured of the program that it settled on."""
     widened: list[Widening] = field(default_factory=list)

@@ -31,7 +31,7 @@ def measure(job: Compilation) -> None:
 
 def _accuracy(job: Compilation, kept_calls: KeptCalls) -> Accuracy:
     work = sum(_work(part.quantized.source) for part in job.parts)
-    count = min(max(int(_WORK_BUDGET / max(work, 1)), _MIN_CALLS), _MAX_CALLS)
+    count = min(max(int(_WORK_BUDGET / max(work, 1)), _MIN_CALLS, job.least_calls), _MAX_CALLS)
     quietly = warnings.catch_warnings(action="ignore", category=AccuracyWarning)
     with quietly, torch.random.fork_rng(devices=[]):
         return compare(job.program.contents, float_model(job), kept_calls.calls(count))

@@ -22,9 +22,12 @@ _MAX_ROUNDS = 8
 _LEAST_GAIN_DB = 0.1
 # The calibration data flatters a program, so widening aims this many decibels above its goal.
 _MARGIN_DB = 1
-# What a widening must gain, in decibels for each doubling of the model's cost. Once the goal is
-# reached, only what is nearly free is taken.
-_RATE_BELOW_GOAL, _RATE_ABOVE_GOAL = 5, 50
+# What a widening must gain by default, in decibels for each doubling of the model's cost.
+_RATE_THAT_PAYS = 5
+# Below this, a program is too poor for any budget to matter.
+_USABLE_SQNR_DB = 15
+# A large model is measured on few calls. This near to the goal, it takes more of them to decide.
+_DOUBT_DB, _CALLS_IN_DOUBT = 1.5, 16
 
 
 class _Trial(NamedTuple):
@@ -40,6 +43,10 @@ class _Trial(NamedTuple):
     def sqnr(self) -> float:
         return min(self.sqnrs)
 
+    @property
+    def calls(self) -> int:
+        return min((accuracy.calls for accuracy in self.accuracies if accuracy), default=0)
+
 
 def widen(job: Compilation, passes: Passes) -> None:
     """Estimate, widen, and measure the real program again, for as long as that helps."""
@@ -48,33 +55,49 @@ def widen(job: Compilation, passes: Passes) -> None:
         member.accuracy = None
     if not job.quantizes or min_sqnr is None:
         return
-    best = trial = _tried(job, passes)
-    if isinstance(min_sqnr, str):
-        goal, rates = float(POOR_SQNR_DB), (_RATE_BELOW_GOAL, _RATE_ABOVE_GOAL)
-    else:
-        goal, rates = min_sqnr, (0, _RATE_ABOVE_GOAL)
+    goal = float(POOR_SQNR_DB if isinstance(min_sqnr, str) else min_sqnr)
+    trial = _tried(job, passes)
+    if abs(trial.sqnr - goal) < _DOUBT_DB and trial.calls < _CALLS_IN_DOUBT:
+        for member in job.family:
+            member.least_calls = _CALLS_IN_DOUBT
+        trial = _tried(job, passes)
+    if trial.sqnr < goal:
+        trial = _search(job, passes, trial, goal)
+    layers = _by_layer(job)
+    for member, accuracy in zip(job.family, trial.accuracies):
+        member.accuracy, member.widened = accuracy, layers
 
-    def least_rate(sqnr: float) -> float:
-        return rates[sqnr >= goal + _MARGIN_DB]
 
-    aim = goal + _MARGIN_DB if trial.sqnr < goal else goal
+def _search(job: Compilation, passes: Passes, trial: _Trial, goal: float) -> _Trial:
+    """Leave the job with the best widening that was found, and give its trial."""
+    best, aim, policy = trial, goal + _MARGIN_DB, job.target.backend.policy(job.target)
+    budget: float | None = None
+
+    def least_rate(sqnr: float, cost: float) -> float:
+        if sqnr < aim and job.options.min_sqnr != "auto":
+            return 0
+        over_budget = budget is not None and cost > budget and sqnr >= _USABLE_SQNR_DB
+        return policy.cheap_widening_rate if sqnr >= aim or over_budget else _RATE_THAT_PAYS
+
     for _ in range(_MAX_ROUNDS):
-        if trial.sqnr >= aim:
-            break
+        # One more round at the aim guards against saturation, which the measurement cannot show.
+        is_last = trial.sqnr >= aim
         candidates = Candidates(fixed_ports=job.options.integer_io)
         for part in job.family[trial.sqnrs.index(trial.sqnr)].parts:
             candidates.add(part.plan, part.quantized, part.samples)
+        budget = candidates.total_cost * policy.widening_budget if budget is None else budget
         if not (chosen := candidates.choose(trial.sqnr, least_rate)):
             break
+        budget -= candidates.cost_of(chosen)
         _requantize(job, job.wide_parts | chosen, passes)
         trial = _tried(job, passes)
-        if trial.sqnr > best.sqnr + _LEAST_GAIN_DB or trial.sqnr >= goal > best.sqnr:
+        if trial.sqnr > best.sqnr + _LEAST_GAIN_DB or trial.sqnr >= min(aim, max(goal, best.sqnr)):
             best = trial
+        if is_last:
+            break
     if best is not trial:
         _requantize(job, best.widened, passes)
-    layers = _by_layer(job)
-    for member, accuracy in zip(job.family, best.accuracies):
-        member.accuracy, member.widened = accuracy, layers
+    return best
 
 
 def _requantize(job: Compilation, widened: Widened, passes: Passes) -> None:

@@ -16,6 +16,10 @@ _LONGEST_POOLED_MEAN = 64
 # A depthwise convolution leaves most multipliers idle.
 _DEPTHWISE_SLOWDOWN = 8
 _CYCLES_TO_START = 200
+# An NPU is chosen for its speed, so the last few decibels are not worth more cycles than this.
+_WIDENING_BUDGET = 0.6
+# Beyond that, or beyond the goal, a widening must gain a decibel for each 1% more cycles.
+_CHEAP_WIDENING_RATE = 100
 # Weights come from flash on a U55, and from DRAM on the others.
 _WEIGHT_BYTES_PER_CYCLE = {"u55": 1.0, "u65": 4.0, "u85": 4.0}
 # An NPU writes one byte of a result in the time of this many multiplications.
@@ -65,6 +69,8 @@ def quantization_policy(npu: EthosU, target: Target) -> Policy:
         skips_row_scaling=True,
         longest_pooled_mean=_LONGEST_POOLED_MEAN,
         float_substitute=float_substitute,
+        widening_budget=_WIDENING_BUDGET,
+        cheap_widening_rate=_CHEAP_WIDENING_RATE,
         costs=_Cycles(
             macs,
             _WEIGHT_BYTES_PER_CYCLE[npu.family],
