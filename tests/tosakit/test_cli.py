@@ -190,6 +190,18 @@ def test_compile_for_an_npu_then_run(cli):
     assert sqnr(convnet()(IMAGE).detach(), torch.from_numpy(np.load("y.npy"))) > 25
 
 
+def test_compile_for_a_board_with_a_budget_and_a_fixed_port(cli):
+    np.savez("data.npz", ramp(8, 2, 6, 6).numpy())
+    Path("board.ini").write_text("[Memory_Mode.Ours]\ninherit=Memory_Mode.Sram_Only\n")
+    command = f"compile {exported(convnet(), IMAGE)} -t {U55} -c data.npz -o out --config board.ini"
+    assert "the least that would do" in cli(*command.split(), "--sram-bytes=99", status=1).err
+    assert "PORT=SCALE" in cli(*command.split(), "--port-scale=input=1", status=1).err
+    cli(*command.split(), "--smallest", "--port-scale=input=1/64,-3")
+    (build,) = tosakit.load("out").npu
+    assert (build.inputs["input"].scale, build.inputs["input"].zero_point) == (1 / 64, -3)
+    assert build.verified and build.flash_bytes == 0
+
+
 def test_compile_with_keywords_ids_and_precision(cli):
     class Model(nn.Module):
         def __init__(self):
