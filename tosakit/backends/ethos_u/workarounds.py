@@ -158,9 +158,10 @@ def both_operands_broadcast(node: Node, _: Readers) -> Node | None:
 def minimum_beside_a_reshape(node: Node, readers: Readers) -> Node | None:
     """REDUCE_MIN is built from subtractions, which take the shapes on the far side of a RESHAPE.
 
-    See RewriteReduceMin in compiler/graphir_optimiser.cpp.
+    Vela also fails if it has fused a widening RESCALE into one. See RewriteReduceMin in
+    compiler/graphir_optimiser.cpp.
     """
-    return idle(node) if any(reader.op == Op.RESHAPE for reader in readers[node]) else None
+    return idle(node) if any(reader.op in _FUSED_AWAY for reader in readers[node]) else None
 
 
 @_fault(_U55, Op.RESCALE)
