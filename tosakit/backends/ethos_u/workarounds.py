@@ -173,7 +173,7 @@ def wide_rescale_of_a_slice(node: Node, _: Readers) -> Node | None:
     """
     if not _is_wide_rescale(node):
         return None
-    return _with_barriers(node, lambda x: x.op in (Op.SLICE, *_IN_PIECES))
+    return _with_barriers(node, lambda x: behind(x, _FUSED_AWAY).op in (Op.SLICE, *_IN_PIECES))
 
 
 @_fault(_U55 + _U85, Op.RESCALE)
