@@ -6,6 +6,7 @@ tensors are matched by what they stand for in the PyTorch model, never by positi
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,10 +15,11 @@ from lowering.composites import Composite
 from quantizer.calibration.patches import PatchStatistics, window_key
 from quantizer.calibration.ranges import Ranges
 from quantizer.calibration.statistics import Statistics, Summary
+from quantizer.forms.builder import RoundedWeights
 from quantizer.grids import Grid
 from quantizer.pins import keeps_grid
 from quantizer.planning.plan import state_bits
-from quantizer.quantizer import Quantized
+from quantizer.quantizer import Quantized, Quantizer
 from tosa_ref import Graph, Node, Target
 from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, Op
 
@@ -146,28 +148,31 @@ def state_grids(
     return {name: Grid.spanning(*span, bits) for name, span in spans.items()}
 
 
+class _Built(NamedTuple):
+    conv: Node
+    input_grid: Grid
+    rounded: RoundedWeights
+    """Those of the graph that it is in."""
+
+
 class Layers:
     """The convolutions that have been built so far, for the same ones in other graphs to follow."""
 
     def __init__(self) -> None:
-        self._built: dict[Hashable, tuple[Node, Quantized]] = {}
+        self._built: dict[Hashable, _Built] = {}
 
-    def add(self, quantized: Quantized) -> None:
+    def add(self, quantized: Quantized, rounded: RoundedWeights) -> None:
         known = identities(quantized.source)
-        for conv in quantized.input_grids:
+        for conv, grid in quantized.input_grids.items():
             for name in known[conv]:
-                self._built.setdefault(name, (conv, quantized))
+                self._built.setdefault(name, _Built(conv, grid, rounded))
 
-    def matches(self, graph: Graph) -> dict[Node, tuple[Node, Quantized]]:
-        """For each convolution that was built before, its node there and that build."""
-        found = {}
-        for node, names in identities(graph).items():
-            if match := next((self._built[name] for name in names if name in self._built), None):
-                found[node] = match
-        return found
-
-    def input_grids(self, graph: Graph) -> dict[Node, Grid]:
-        """The grid that each convolution must read, if it is to have the same integer weights."""
-        return {
-            node: built.input_grids[conv] for node, (conv, built) in self.matches(graph).items()
-        }
+    def lead(self, quantizer: Quantizer, rounded: RoundedWeights) -> None:
+        """Have a graph's layers read the same grids, and so take the same integer weights."""
+        quantizer.shared.layer_inputs = {}
+        for node, names in identities(quantizer.graph).items():
+            if built := next((self._built[name] for name in names if name in self._built), None):
+                quantizer.shared.layer_inputs[node] = built.input_grid
+                same = all(map(_equal_constants, node.inputs[1:], built.conv.inputs[1:]))
+                if same and built.conv in built.rounded:
+                    rounded[node] = built.rounded[built.conv]

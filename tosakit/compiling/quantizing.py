@@ -21,7 +21,7 @@ from tosakit.compiling.pooling import sharing_statistics
 from tosakit.runtime.ports import Port
 
 # How much of the calibration data each region keeps, to measure its error on.
-_KEPT_BATCHES, _KEPT_BYTES = 4, 16 << 20
+_KEPT_BATCHES, _KEPT_BYTES = 4, 40 << 20
 
 
 def calibrate(job: Compilation) -> None:
@@ -96,11 +96,11 @@ def quantize(job: Compilation) -> None:
     layers = Layers()
     for part in (part for member in job.family for part in member.parts):
         if not any(part is own for own in job.parts):
-            part.quantizer.shared.layer_inputs = layers.input_grids(part.quantizer.graph)
+            layers.lead(part.quantizer, part.rounded_weights)
             part.plan = part.quantizer.plan(part.statistics, widened=job.wide_parts)
         part.quantized = quantized = quantizer.build(part.plan, rounded=part.rounded_weights)
         if job.variants:
-            layers.add(quantized)
+            layers.add(quantized, part.rounded_weights)
         part.graph = graph = quantized.graph
         part.inputs = tuple(map(_on_grid, part.inputs, graph.inputs, quantized.inputs))
         part.inputs = tuple(map(_limited, part.inputs, quantized.limits))

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
+from torch import fx
+
 from quantizer import Widened
 from quantizer.planning.widening import name_of
 from quantizer.search.choosing import Candidates
@@ -28,6 +30,10 @@ _RATE_THAT_PAYS = 5
 _USABLE_SQNR_DB = 15
 # A large model is measured on few calls. This near to the goal, it takes more of them to decide.
 _DOUBT_DB, _CALLS_IN_DOUBT = 1.5, 16
+# A model that generates tokens gets one more round below this many decibels. At 20 dB, a language
+# model's perplexity is still some 5% above float's.
+_TOKEN_SQNR_DB = 30
+_MIN_VOCABULARY = 4096
 
 
 class _Trial(NamedTuple):
@@ -57,6 +63,8 @@ def widen(job: Compilation, passes: Passes) -> None:
         return
     goal = float(POOR_SQNR_DB if isinstance(min_sqnr, str) else min_sqnr)
     trial = _tried(job, passes)
+    if min_sqnr == "auto" and trial.sqnr < _TOKEN_SQNR_DB and _generates_tokens(job):
+        trial = _widened_for_tokens(job, passes, trial)
     if abs(trial.sqnr - goal) < _DOUBT_DB and trial.calls < _CALLS_IN_DOUBT:
         for member in job.family:
             member.least_calls = _CALLS_IN_DOUBT
@@ -98,6 +106,31 @@ def _search(job: Compilation, passes: Passes, trial: _Trial, goal: float) -> _Tr
     if best is not trial:
         _requantize(job, best.widened, passes)
     return best
+
+
+def _generates_tokens(job: Compilation) -> bool:
+    """Whether the model has a cache, and gives scores over a vocabulary."""
+    captured = job.captured
+    results = captured.results[: captured.signature.out_spec.num_leaves]
+    shapes = (getattr(v.meta.get("val"), "shape", ()) for v in results if isinstance(v, fx.Node))
+    has_logits = any(length >= _MIN_VOCABULARY for shape in shapes for length in shape[-1:])
+    return has_logits and bool(captured.signature.state)
+
+
+def _widened_for_tokens(job: Compilation, passes: Passes, before: _Trial) -> _Trial:
+    """An extra round, since a single wrong token changes all the text after it."""
+    candidates = Candidates(fixed_ports=job.options.integer_io)
+    for member in job.family:
+        # Calls that were resized from another shape's would only count the same data twice.
+        for part in member.parts if member.kept_calls and not member.kept_calls.independent else ():
+            candidates.add(part.plan, part.quantized, part.samples)
+    if not (chosen := candidates.choose(before.sqnr, lambda *_: _RATE_THAT_PAYS)):
+        return before
+    _requantize(job, before.widened | chosen, passes)
+    if (trial := _tried(job, passes)).sqnr > before.sqnr:
+        return trial
+    _requantize(job, before.widened, passes)
+    return before
 
 
 def _requantize(job: Compilation, widened: Widened, passes: Passes) -> None:
