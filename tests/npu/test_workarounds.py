@@ -190,6 +190,7 @@ def reshaped_output():
         (U85, wide_tables),
         (U85, slices_of_a_reshaped_rescale),
         (U85, reshaped_output),
+        (SMALL_U55, FAULTS["transposed_table_into_a_slice"][1]),
         (U55, lambda: rescale(rescale(port(I8, 2, 8).narrow(1, 4, 4), 1, I16), 3.3, I32)),
         (U55, lambda: rescale(planes(I16).apply(Op.REDUCE_MIN, axis=3), 1, I32)),
         (U85, lambda: rescale(planes(I8).narrow(2, 2, 3), 1, I32).sum(3)),

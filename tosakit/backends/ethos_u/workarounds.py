@@ -211,14 +211,6 @@ def rescale_between_joins(node: Node, _: Readers) -> Node | None:
     )
 
 
-@_fault(_U55, *_WRITE_SLICES)
-def transposed_table_into_a_slice(node: Node, _: Readers) -> Node | None:
-    """A TRANSPOSE takes in the activation after it, but not the strides of a CONCAT or PAD."""
-    return _with_barriers(
-        node, lambda x: x.op in _ACTIVATIONS and _source(x.inputs[0]).op == Op.TRANSPOSE
-    )
-
-
 @_fault(_U55 + _U85, *CONVOLUTIONS)
 def zero_padding_before_a_convolution(node: Node, _: Readers) -> Node | None:
     """A PAD with the integer 0 becomes the convolution's own padding, which is the zero point.
@@ -324,3 +316,12 @@ def tables_around_a_transpose(node: Node, _: Readers) -> Node | None:
         return None
     # Moved, a table with an int32 result would double the bytes to reorder.
     return rebuilt(node, (idle(x),)) if node.dtype is DType.INT32 else _before_movement(node)
+
+
+# This comes last, because the others move tables and add CLAMPs.
+@_fault(_U55, *_WRITE_SLICES)
+def transposed_table_into_a_slice(node: Node, _: Readers) -> Node | None:
+    """A TRANSPOSE takes in the activation after it, but not the strides of a CONCAT or PAD."""
+    return _with_barriers(
+        node, lambda x: x.op in _ACTIVATIONS and _source(x.inputs[0]).op == Op.TRANSPOSE
+    )
