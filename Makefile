@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 VELA_4 := .venv-vela4/bin/vela
+VULKAN := .venv-vulkan
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test test-system lint conformance npu-conformance opinfo fuzz npu-fuzz bench package-check
@@ -12,8 +13,8 @@ test: lint $(VELA_4)
 	OMP_NUM_THREADS=1 VELA_4=$(CURDIR)/$(VELA_4) $(BIN)/pytest -q -n auto -m "not system"
 
 # These tests need the system packages that .ci/run installs.
-test-system: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto -m system
+test-system: .venv/.system $(VULKAN)/.ready
+	OMP_NUM_THREADS=1 TOSAKIT_VULKAN=$(CURDIR)/$(VULKAN) $(BIN)/pytest -q -n auto -m system
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -52,6 +53,16 @@ package-check: .venv/.runtime
 
 .venv/.dev: .venv/.runtime
 	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+.venv/.system: .venv/.dev
+	$(BIN)/pip install -q -e ".[dev,executorch,vulkan]" executorch==1.5.1
+	touch $@
+
+# Software Vulkan, and a loader that is new enough for the ML extensions. Debian 12's is not.
+$(VULKAN)/.ready:
+	micromamba create -q -y -p $(CURDIR)/$(VULKAN) -c conda-forge --override-channels \
+		mesa-lavapipe libvulkan-loader
 	touch $@
 
 # timm would bring torchvision, which the models do not need and which pins its own torch.

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tosakit.compiler import compile
     from tosakit.compiling.claiming import DelegationError
     from tosakit.compiling.debugging import CompilerError
+    from tosakit.deploy import DeployError
     from tosakit.runtime.accuracy import Accuracy, AccuracyError, AccuracyWarning
     from tosakit.runtime.delegate import Delegate
     from tosakit.runtime.fallbacks import Fallback
@@ -24,6 +25,7 @@ _HOMES = {
     "tosakit.compiler": ("compile",),
     "tosakit.compiling.claiming": ("DelegationError",),
     "tosakit.compiling.debugging": ("CompilerError",),
+    "tosakit.deploy": ("DeployError",),
     "tosakit.runtime.accuracy": ("Accuracy", "AccuracyError", "AccuracyWarning"),
     "tosakit.runtime.delegate": ("Delegate",),
     "tosakit.runtime.fallbacks": ("Fallback",),
@@ -39,6 +41,7 @@ __all__ = [
     "CompilerError",
     "Delegate",
     "DelegationError",
+    "DeployError",
     "Fallback",
     "Port",
     "Precision",

@@ -6,12 +6,19 @@ import warnings
 
 import click
 
-from tosakit.cli import compiling, inspecting, running
+from tosakit.cli import compiling, deploying, inspecting, running
 from tosakit.cli.terminal import say
 
 
 @click.group(
-    commands=[compiling.compile, running.run, inspecting.inspect, compiling.ops, compiling.demo],
+    commands=[
+        compiling.compile,
+        running.run,
+        deploying.deploy,
+        inspecting.inspect,
+        compiling.ops,
+        compiling.demo,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="tosakit", message="%(prog)s %(version)s")

@@ -22,3 +22,8 @@ class Contents:
     """What the device's own compiler made of each delegate, if it has one."""
     variants: dict[str, "Contents"] = field(default_factory=dict)
     """The same model at other shapes, by name. All have the same state, and no variants."""
+
+    def inputs_read(self, index: int) -> list[str]:
+        """The names of a delegate's inputs, less any that the device's compiler dropped."""
+        names = [port.name for port in self.delegates[index].inputs]
+        return list(getattr(self.builds[index], "inputs", names)) if self.builds else names

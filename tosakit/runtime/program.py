@@ -17,6 +17,7 @@ from lowering.frontend.exporting import export
 from lowering.frontend.signature import matching
 from tosa_ref import Array
 from tosa_ref.ir.operators import BOOKKEEPING
+from tosakit.deploy import c, pte, tflite, vgf
 from tosakit.inspection import report
 from tosakit.runtime import bundle, evaluation, storage
 from tosakit.runtime.accuracy import Accuracy, ErrorReport, Measurable
@@ -145,6 +146,22 @@ class Program:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the `.tosa` files and a manifest, for `tosakit.load`."""
         bundle.write(self._packed(), Path(folder))
+
+    def to_c(self, folder: str | os.PathLike[str], name: str | None = None) -> None:
+        """Write a .h and a .c file for Arm's Ethos-U driver. `name` defaults to the folder's."""
+        c.write(self.contents, folder, name)
+
+    def to_tflite(self, path: str | os.PathLike[str], variant: str | None = None) -> None:
+        """Write a file for TensorFlow Lite Micro's Ethos-U operator."""
+        tflite.write(self.contents, path, variant)
+
+    def to_pte(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for ExecuTorch's Ethos-U or VGF back end, with a method for each variant."""
+        pte.write(self.contents, path)
+
+    def to_vgf(self, path: str | os.PathLike[str], variant: str | None = None) -> None:
+        """Write a file for Vulkan's ML extensions."""
+        vgf.write(self.contents, path, variant)
 
     def _packed(self) -> bundle.Bundle:
         variant_errors = {name: variant.errors for name, variant in self.variants.items()}

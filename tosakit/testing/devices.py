@@ -10,6 +10,7 @@ import torch
 import tosa_ref
 from tosa_ref import Array
 from tosa_ref.arm import check_profile, run_reference_model
+from tosakit.deploy import vulkan
 from tosakit.runtime.delegate import Delegate
 from tosakit.runtime.program import Program
 from tosakit.testing.compare import require_close
@@ -56,4 +57,7 @@ def require_vulkan_agrees(
     program: Program, inputs: Sequence[Any], atol: float, rtol: float
 ) -> None:
     """Each delegate gives our results on Vulkan. Without Vulkan, the test is skipped."""
-    raise unittest.SkipTest("the TOSA checks passed, but tosakit has no Vulkan runner")
+    if reason := vulkan.unavailable_reason():
+        raise unittest.SkipTest(f"the TOSA checks passed, but Vulkan cannot run: {reason}")
+    for (delegate, arrays), theirs in zip(_feeds(program, inputs), vulkan.run(program, *inputs)):
+        _require_same(delegate, arrays, theirs, "Vulkan", atol, rtol)

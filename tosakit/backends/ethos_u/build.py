@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 import tosa_ref
 from tosa_ref import Array, Graph, Origin
-from tosakit.backends.ethos_u import checking
+from tosakit.backends.ethos_u import checking, executorch_blob
 from tosakit.backends.ethos_u.checking import PortDescription
 from tosakit.backends.ethos_u.schedules import Schedule
 from tosakit.backends.ethos_u.stream import Slot, Stream
@@ -145,6 +145,10 @@ class NpuBuild:
         if fault:
             raise VelaError(f"{fault}. Compile the model again, which avoids Vela's known faults")
         return replace(self, verified=True)
+
+    def for_executorch(self) -> tuple[str, bytes]:
+        """The name of ExecuTorch's back end for this build, and the bytes that it takes."""
+        return executorch_blob.BACKEND_ID, executorch_blob.pack(self.stream)
 
     def __str__(self) -> str:
         memories = {"SRAM": self.sram_bytes, "flash": self.flash_bytes, "DRAM": self.dram_bytes}

@@ -53,6 +53,13 @@ def trials(
     return found
 
 
+def ordinary_inputs(ports: Sequence[PortDescription]) -> Iterator[Arrays]:
+    """Random inputs, ever tamer. Quantized ports span their range, and others stay small."""
+    generator = np.random.default_rng(0)
+    for bounds in _ORDINARY_RANGES:
+        yield {p["name"]: _random(p, generator, None if p["scale"] else bounds) for p in ports}
+
+
 def fault(stream: Stream, graph: Graph, tried: Sequence[Trial]) -> str | None:
     """How the commands differ from their graph, or None if they agree on every trial."""
     from tosakit.backends.ethos_u.simulator import NotModelled, SimulationError

@@ -1,0 +1,91 @@
+"""The shapes of a program as named methods, and the checks that several formats share."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from tosakit.backends.ethos_u import NpuBuild
+from tosakit.deploy import DeployError
+from tosakit.runtime.contents import Contents
+from tosakit.runtime.delegate import call_delegate
+from tosakit.runtime.integer_state import integer_ports, with_integer_state
+from tosakit.runtime.state import State
+
+MAIN = "forward"
+"""The method that takes the example's shapes."""
+
+
+def methods_of(program: Contents) -> dict[str, Contents]:
+    if MAIN in program.variants:
+        raise DeployError(f"a variant is named {MAIN!r}, as the example's method is: rename it")
+    return {MAIN: replace(program, variants={}), **program.variants}
+
+
+def one_delegate(program: Contents, variant: str | None, form: str) -> Contents:
+    """The method for a format that holds one shape and one delegate."""
+    methods = methods_of(program)
+    if variant is None and program.variants:
+        raise DeployError(f"{form} holds one variant: choose one of {list(methods)} as `variant`")
+    if (method := methods.get(MAIN if variant is None else variant)) is None:
+        raise DeployError(f"the program has no variant {variant!r}: choose from {list(methods)}")
+    require_wholly_delegated([method], form)
+    if (count := len(method.delegates)) > 1:
+        raise DeployError(f"{form} holds one delegate, and the program has {count}: a .pte can")
+    return method
+
+
+def host_operators(method: Contents) -> list[str]:
+    """What a method leaves to PyTorch, each with its reason."""
+    calls = (node.target for node in method.module.graph.nodes if node.op == "call_function")
+    others = [str(op) for op in calls if op not in (call_delegate, operator.getitem)]
+    return [str(fallback) for fallback in method.fallbacks] or others
+
+
+def require_wholly_delegated(methods: Iterable[Contents], form: str) -> None:
+    for method in methods:
+        if left := host_operators(method):
+            listed = "".join(f"\n  {line}" for line in left)
+            raise DeployError(f"{form} cannot hold operators on the host, as a .pte can:{listed}")
+        if not method.delegates:
+            raise DeployError(f"{form} needs a delegate, and the model computes nothing")
+
+
+def require_no_variables(method: Contents) -> None:
+    if any(delegate.variables for delegate in method.delegates):
+        raise DeployError(
+            "no device format holds TOSA variables: compile for a target without '+variable', "
+            "whose state passes through ports"
+        )
+
+
+def npu_builds(method: Contents) -> list[NpuBuild]:
+    return [build for build in method.builds if isinstance(build, NpuBuild)]
+
+
+def require_ethos_u(program: Contents, form: str) -> None:
+    if len(npu_builds(program)) != len(program.delegates):
+        raise DeployError(
+            f"{form} holds commands for an Ethos-U, and the program is for {program.target}: "
+            "compile it for a target such as 'ethos-u55-128'"
+        )
+
+
+def running_forms(
+    methods: Mapping[str, Contents],
+) -> tuple[dict[str, fx.GraphModule], dict[str, torch.Tensor]]:
+    """Each method's host graph and the first state, in integers wherever the program holds them."""
+    main = next(iter(methods.values()))
+    ports = integer_ports(replace(main, variants=dict(methods)))
+    modules = {name: with_integer_state(method, ports) for name, method in methods.items()}
+    return modules, State(main.signature.state, ports).operands()
+
+
+def verified(methods: Mapping[str, Contents]) -> dict[str, Contents]:
+    """The methods, once any NPU commands that were saved unverified have passed their check."""
+    return {
+        name: replace(m, builds=[b.checked() if isinstance(b, NpuBuild) else b for b in m.builds])
+        for name, m in methods.items()
+    }

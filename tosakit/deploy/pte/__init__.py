@@ -1,0 +1,31 @@
+"""ExecuTorch's .pte files, for its Ethos-U and VGF back ends."""
+
+import os
+from importlib.util import find_spec
+
+from tosakit.deploy import DeployError
+from tosakit.deploy.files import write_file
+from tosakit.deploy.methods import host_operators, methods_of, verified
+from tosakit.deploy.plan import make_plan
+from tosakit.deploy.pte import direct
+from tosakit.deploy.pte.blobs import blobs_of
+from tosakit.runtime.contents import Contents
+
+
+def write(program: Contents, path: str | os.PathLike[str]) -> None:
+    methods = methods_of(program)
+    on_host = [line for method in methods.values() for line in host_operators(method)]
+    if on_host and find_spec("executorch") is None:
+        raise DeployError(
+            "a .pte with operators on the host needs ExecuTorch: pip install "
+            f"'tosakit[executorch]'. The first is {on_host[0]}"
+        )
+    methods = verified(methods)
+    blobs = {name: blobs_of(method) for name, method in methods.items()}
+    if on_host:
+        from tosakit.deploy.pte import exported
+
+        data = exported.serialize(methods, blobs)
+    else:
+        data = direct.serialize(make_plan(methods, own_types=True), blobs)
+    write_file(path, data)

@@ -1,0 +1,83 @@
+"""The ExecuTorch kernels that take a tensor between the model's type and a port's form."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tosakit.deploy import DeployError
+from tosakit.deploy.forms import is_quantized, plain_form, reciprocal
+from tosakit.runtime.ports import Port, dtype_named
+
+CAST = "aten::_to_copy"
+_TO_NHWC, _TO_NCHW = [0, 2, 3, 1], [0, 3, 1, 2]
+
+
+class Kernel(NamedTuple):
+    name: str
+    arguments: tuple[Any, ...]
+    """Those that follow the tensor."""
+    result: Port
+    overload: str = "out"
+
+
+def into_port(port: Port) -> list[Kernel]:
+    """As `Port.to_array`."""
+    _require_real(port)
+    kernels, shape, dtype = [], port.host_shape, dtype_named(port.dtype.name)
+    floats = plain_form(shape, torch.float32)
+    if is_quantized(port):
+        kernels += _cast(port.host_dtype, floats)
+        if (scale := _scale_with_reciprocal(reciprocal(port))) is None:
+            kernels.append(Kernel("aten::mul", (float(reciprocal(port)),), floats, "Scalar_out"))
+        grid = _grid(port, scale or 1.0)
+        kernels.append(
+            Kernel("quantized_decomposed::quantize_per_tensor", grid, plain_form(shape, dtype))
+        )
+    else:
+        kernels += _cast(port.host_dtype, plain_form(shape, dtype))
+    if port.nhwc:
+        kernels.append(Kernel("aten::permute_copy", (_TO_NHWC,), plain_form(port.shape, dtype)))
+    return kernels
+
+
+def out_of_port(port: Port) -> list[Kernel]:
+    """As `Port.to_tensor`."""
+    _require_real(port)
+    kernels, shape, dtype = [], port.host_shape, dtype_named(port.dtype.name)
+    if port.nhwc:
+        kernels.append(Kernel("aten::permute_copy", (_TO_NCHW,), plain_form(shape, dtype)))
+    if is_quantized(port):
+        grid, dtype = _grid(port, port.scale), torch.float32
+        kernels.append(
+            Kernel("quantized_decomposed::dequantize_per_tensor", grid, plain_form(shape, dtype))
+        )
+    return kernels + _cast(dtype, plain_form(shape, port.host_dtype))
+
+
+def _require_real(port: Port) -> None:
+    if port.host_dtype.is_complex:
+        raise DeployError(
+            "a .pte cannot pass complex numbers to or from a delegate: have the model take and "
+            "give their two parts, with torch.view_as_complex and torch.view_as_real"
+        )
+
+
+def _cast(dtype: torch.dtype, result: Port) -> list[Kernel]:
+    return [] if dtype == result.host_dtype else [Kernel(CAST, (), result)]
+
+
+def _grid(port: Port, scale: float | None) -> tuple[Any, ...]:
+    limits = np.iinfo(port.dtype)
+    return scale, port.zero_point, limits.min, limits.max, dtype_named(port.dtype.name)
+
+
+def _scale_with_reciprocal(wanted: np.float32) -> float | None:
+    """ExecuTorch inverts a scale in float32, which can move a value across a rounding boundary.
+
+    This is the scale that it inverts to the program's own factor. About one in six has none.
+    """
+    one = np.float32(1)
+    nearest = one / wanted
+    candidates = (nearest, np.nextafter(nearest, one * 0), np.nextafter(nearest, one * np.inf))
+    return next((float(scale) for scale in candidates if one / scale == wanted), None)
