@@ -26,7 +26,8 @@ Rewrite: TypeAlias = Callable[[Node, Readers], Node | None]
 _U55, _U85 = ("ethos-u55", "ethos-u65"), ("ethos-u85",)
 _WITHOUT_TABLE_RAM = ("ethos-u55-32", "ethos-u55-64")
 _WRITE_SLICES = (Op.CONCAT, Op.PAD)
-_IN_PIECES = (*_WRITE_SLICES, Op.TILE)
+# Vela may write the results of these with several operations.
+_IN_PIECES = (*_WRITE_SLICES, Op.TILE, Op.RESIZE)
 # Vela splits a window that is larger than this into several.
 _MAX_KERNEL = 8
 _LONGEST_SHIFT = 31
@@ -168,7 +169,7 @@ def minimum_beside_a_reshape(node: Node, readers: Readers) -> Node | None:
 def wide_rescale_of_a_slice(node: Node, _: Readers) -> Node | None:
     """A RESCALE from or to int32 becomes a MUL, which forgets the offset of a SLICE before it.
 
-    After a CONCAT, PAD or TILE, it is first split into one for each piece, with the same result.
+    After a result that is written in pieces, it is split into one for each, with the same fault.
     See RewriteRescale and MakeSinglePathRescale in compiler/graphir_optimiser.cpp.
     """
     if not _is_wide_rescale(node):
