@@ -26,7 +26,8 @@ _TICKETS, _DONE, _FAILED = 0, 8, 16
 _Counters = ctypes.c_int64 * (_FAILED + 1)
 # Waking a thread takes about as long as this much work.
 _WORK_PER_THREAD = 1 << 20
-_SPINS_BEFORE_YIELDING = 1 << 12
+# A busy machine is slow to give a core back, so a thread first waits for longer than a tile takes.
+_SPINS_BEFORE_YIELDING = 1 << 19
 _YIELD = (
     ctypes.CDLL(None).sched_yield if os.name == "posix" else ctypes.CDLL("kernel32").SwitchToThread
 )
