@@ -191,10 +191,36 @@ def on_the_host(target=U55):
 
 
 @case
+def host_ports():
+    """Every kind of port, input and output, in a program that goes through ExecuTorch."""
+
+    def forward(m, image, unread, ids, written):
+        y = m.conv(image)
+        m.count.add_(1)
+        written.add_(1)
+        m.memory.copy_(0.5 * m.memory + y.mean())
+        best = y.flatten().topk(2).indices + m.count
+        return y, m.table(ids) + m.memory, best, None, torch.ones(2), unread, y
+
+    def draw():
+        return [(torch.randn(1, 2, 3, 4), torch.randn(2), torch.randint(5, (2,)), torch.randn(2))]
+
+    parts = {"conv": nn.Conv2d(2, 2, 1), "table": nn.Embedding(5, 3)}
+    model = Net(forward, count=torch.tensor(3), memory=torch.ones(1), **parts)
+    return compiled(model, draw, U85, nhwc_io=True, keep_on_host=["aten.topk"])
+
+
+@case
+def scalars_and_empties():
+    model = Net(lambda m, x, mask, empty: (torch.where(mask, x, -x).sum(), x > 0, empty + 1))
+    return compiled(model, lambda: [(torch.randn(()), torch.randn(3) > 0, torch.ones(0))], U85)
+
+
+@case
 def first_release():
     """Saved by tosakit 0.1.0, unverified, with an input that Vela dropped."""
     return tosakit.load(FIXTURES / "v1_unread"), lambda: [(torch.randn(1, 4), torch.randn(1, 4))]
 
 
-WHOLLY_ON_THE_NPU = [name for name in CASES if name != "on_the_host"]
+WHOLLY_ON_THE_NPU = [name for name in CASES if "host" not in name]
 ON_VULKAN = [("recurrent", FP), ("recurrent", INT), ("narrowed", INT)]

@@ -54,6 +54,7 @@ def functions_of(header):
         facts = {key: macros.get(f"{accessor.upper()}_{key}") for key in ("TYPE", "SHAPE", "SCALE")}
         dtype = np.dtype({"float": "float32"}.get(facts["TYPE"], facts["TYPE"].removesuffix("_t")))
         shape = tuple(map(int, re.findall(r"\d+", facts["SHAPE"])))
+        shape = shape[: int(macros[f"{accessor.upper()}_RANK"])]
         scale = facts["SCALE"] and np.float32(facts["SCALE"].removesuffix("f"))
         zero_point = int(macros.get(f"{accessor.upper()}_ZERO_POINT", "0").strip("()"))
         ports[side].append(

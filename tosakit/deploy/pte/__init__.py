@@ -14,6 +14,8 @@ from tosakit.runtime.contents import Contents
 
 def write(program: Contents, path: str | os.PathLike[str]) -> None:
     methods = methods_of(program)
+    for method in methods.values():
+        _require_real_ports(method)
     on_host = [line for method in methods.values() for line in host_operators(method)]
     if on_host and find_spec("executorch") is None:
         raise DeployError(
@@ -29,3 +31,13 @@ def write(program: Contents, path: str | os.PathLike[str]) -> None:
     else:
         data = direct.serialize(make_plan(methods, own_types=True), blobs)
     write_file(path, data)
+
+
+def _require_real_ports(method: Contents) -> None:
+    for delegate in method.delegates:
+        for port in (*delegate.inputs, *delegate.outputs):
+            if port.host_dtype.is_complex:
+                raise DeployError(
+                    f"a .pte cannot pass {port.name!r}, which is {port.host_dtype}, to or from a "
+                    "delegate: have the model take and give its real and imaginary parts"
+                )

@@ -13,7 +13,7 @@ import torch
 from lowering.frontend.torch_private import pytree
 from tosakit.deploy import DeployError
 from tosakit.deploy.flatbuffer import Writer
-from tosakit.deploy.layout import aligned, consecutive_offsets, extent, shared_offsets
+from tosakit.deploy.layout import ALIGNMENT, aligned, consecutive_offsets, extent, shared_offsets
 from tosakit.deploy.plan import Buffer, Method, Plan, Step
 from tosakit.deploy.pte.blobs import Blob
 from tosakit.deploy.pte.kernels import CAST, Kernel, into_port, out_of_port
@@ -114,7 +114,9 @@ class _ExecutionPlan:
         code = [self._instruction(instruction) for instruction in self.instructions]
         inputs, outputs = (w.numbers(self.tensors[buffer] for buffer in side) for side in sides)
         trees: Any = ((tuple(self.method.inputs), {}), tuple(self.outputs))
-        sizes = [0, extent(self.offsets), *[extent(self.state)] * bool(self.state)]
+        # The runtime refuses a memory of no bytes, even for tensors that have no elements.
+        memories = (self.offsets, self.state) if self.state else (self.offsets,)
+        sizes = [0, *(max(extent(offsets), ALIGNMENT) for offsets in memories)]
         return w.table(
             w.text(name),
             w.table(*(w.text(pytree.treespec_dumps(pytree.tree_structure(t))) for t in trees)),

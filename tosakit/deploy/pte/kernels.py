@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tosakit.deploy import DeployError
 from tosakit.deploy.forms import is_quantized, plain_form, reciprocal
 from tosakit.runtime.ports import Port, dtype_named
 
@@ -23,7 +22,6 @@ class Kernel(NamedTuple):
 
 def into_port(port: Port) -> list[Kernel]:
     """As `Port.to_array`."""
-    _require_real(port)
     kernels, shape, dtype = [], port.host_shape, dtype_named(port.dtype.name)
     floats = plain_form(shape, torch.float32)
     if is_quantized(port):
@@ -43,7 +41,6 @@ def into_port(port: Port) -> list[Kernel]:
 
 def out_of_port(port: Port) -> list[Kernel]:
     """As `Port.to_tensor`."""
-    _require_real(port)
     kernels, shape, dtype = [], port.host_shape, dtype_named(port.dtype.name)
     if port.nhwc:
         kernels.append(Kernel("aten::permute_copy", (_TO_NCHW,), plain_form(shape, dtype)))
@@ -53,14 +50,6 @@ def out_of_port(port: Port) -> list[Kernel]:
             Kernel("quantized_decomposed::dequantize_per_tensor", grid, plain_form(shape, dtype))
         )
     return kernels + _cast(dtype, plain_form(shape, port.host_dtype))
-
-
-def _require_real(port: Port) -> None:
-    if port.host_dtype.is_complex:
-        raise DeployError(
-            "a .pte cannot pass complex numbers to or from a delegate: have the model take and "
-            "give their two parts, with torch.view_as_complex and torch.view_as_real"
-        )
 
 
 def _cast(dtype: torch.dtype, result: Port) -> list[Kernel]:
