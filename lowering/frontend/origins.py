@@ -14,7 +14,10 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 # globals or locals. A dynamic one gives its nodes for sizes a made-up module.
 _STRICT_ROOT = re.compile(r"^L\['self'\]\.?")
 _NOT_A_SUBMODULE = re.compile(r"[GL]\[|_empty_nn_module_stack")
-_TORCH = str(Path(torch.__file__).parent)
+# PyTorch's own files, here or on the machine that exported the model, and the code it generates.
+_PYTORCH_FILE = re.compile(
+    rf"^{re.escape(str(Path(torch.__file__).parent))}/|-packages[/\\]torch[/\\]|^<eval_with_key>"
+)
 
 
 def operator_name(node: fx.Node) -> str:
@@ -30,10 +33,16 @@ def module_stack(node: fx.Node) -> list[tuple[str, str]]:
     return [(path, kind) for path, kind in modules if not _NOT_A_SUBMODULE.match(path)]
 
 
+def module_classes(graph: fx.Graph) -> dict[str, str]:
+    """The class of each module that a graph runs, by its path. The model's own path is ""."""
+    stacks = (module_stack(node) for node in graph.nodes if node.op == "call_function")
+    return {path: kind.rpartition(".")[2] for stack in stacks for path, kind in stack}
+
+
 def origin(node: fx.Node) -> Origin:
     """The innermost module, and the innermost line that is the user's rather than PyTorch's."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(_TORCH + "/")]
-    file, line = (own or frames or [("", 0)])[-1]
+    own = [frame for frame in frames if not _PYTORCH_FILE.search(frame[0])]
+    file, line = (own or [("", 0)])[-1]
     module, _ = (module_stack(node) or [("", "")])[-1]
     return Origin(node.name, operator_name(node), module, file, int(line))

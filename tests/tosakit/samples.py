@@ -45,6 +45,40 @@ class Accumulator(nn.Module):
         return {"total": self.total * 2, "rectified": x.relu()}
 
 
+class LogOfSoftmax(nn.Module):
+    """Takes [4, 16]. Small probabilities round to zero, so nearly all its error is in the log."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc = _filled(nn.Linear(16, 16))
+
+    def forward(self, x):
+        return torch.log(torch.softmax(self.fc(x) + x, -1) + 1e-7)
+
+
+class Thrice(nn.Module):
+    """Takes [2, 4]. One line calls one layer and one gate three times."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.gate = _filled(nn.Linear(4, 4)), nn.Tanh()
+
+    def forward(self, x):
+        for _ in range(3):
+            x = self.gate(self.fc(x))
+        return x
+
+
+def transformer():
+    """Takes [1, 4, 8]."""
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    return _filled(nn.TransformerEncoder(layer, 2, enable_nested_tensor=False))
+
+
+def looping(x):
+    return torch.while_loop(lambda y: y.sum() < 9, lambda y: (y.abs() + 1,), (x,))[0]
+
+
 def file_of(inputs, outputs, names=("y",), version="1.0"):
     return write(Graph(tuple(inputs), tuple(outputs), tuple(names)), version)
 

@@ -1,14 +1,20 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from torch import nn
 
+import tosakit
+from tests.support import FP, INT, U55, module_of
 from tests.tosakit import samples
-from tests.tosakit.samples import FIXTURES, HOSTILE, convolution_file, file_of
+from tests.tosakit.samples import FIXTURES, HOSTILE, Accumulator, convolution_file, file_of, ramp
 from tosa_ref import DType, const, make, placeholder
+from tosa_ref.ir.text import all_graphs
+from tosakit.inspection.report.folding import fold
 from tosakit.inspection.summary import macs
 
 PUBLIC = sorted((Path(__file__).parents[3] / "shared" / "public").glob("*.tosa"))
@@ -113,6 +119,92 @@ def test_saved_programs(cli):
     assert len(shown["delegates"]) == 2
     assert shown["fallbacks"][0]["reason"] in cli("inspect", FIXTURES / "v1_fallback").out
     assert "no manifest.json" in cli("inspect", ".", status=1).err
+
+
+def test_a_faulty_file_has_partial_figures_or_no_page(cli):
+    assert "2 (partial)" in cli("inspect", written(samples.unreadable_file()), status=1).out
+    assert json.loads(cli("inspect", "a.tosa", "--json", status=1).out)["partial"]
+    assert "partial" not in cli("inspect", written(convolution_file())).out
+    assert "no page was written" in cli("inspect", written(b""), "--html", "p.html", status=1).err
+    assert not Path("p.html").exists()
+
+
+def test_totals_and_costs_are_those_of_the_builds(cli):
+    x = ramp(2, 4)
+    program = tosakit.compile(Accumulator(), (x,), U55, calibration=[(x,)], keep_on_host=["middle"])
+    program.save("out")
+    shown, text = json.loads(cli("inspect", "out", "--json").out), cli("inspect", "out").out
+    totals, cycles = shown["totals"], sum(build.cycles for build in program.npu)
+    assert len(program.npu) == 2 and totals["estimates"]["cycles"] == cycles
+    assert totals["estimates"]["sram_bytes"] == max(build.sram_bytes for build in program.npu)
+    assert totals["verified"] is True and shown["accuracy"]["sqnr"] == program.accuracy.sqnr
+    layers = [(layer.cycles, layer.name) for build in program.npu for layer in build.layers]
+    assert (shown["layers"][0]["cycles"], shown["layers"][0]["name"]) == max(layers)
+    assert all(part in text for part in (f"{cycles:,}", f"{program.accuracy.sqnr:.1f} dB"))
+    assert shown["classes"]["first"] == "Linear" and shown["classes"][""] == "Accumulator"
+    assert tosakit.load("out").contents.classes == shown["classes"]
+
+
+def test_without_an_npu_layers_are_ranked_by_macs(cli):
+    shown = json.loads(cli("inspect", FIXTURES / "v1_int8", "--json").out)
+    ranked = [(layer["name"], layer["macs"]) for layer in shown["layers"]]
+    assert ranked == [("0", 4 * 4 * 4 * 18), ("4", 64 * 3)]
+    assert shown["delegates"][0]["vela"] is None and shown["classes"] == {}
+
+
+def test_a_function_is_not_merged_with_a_module_of_its_name():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.linear = nn.Parameter(ramp(8, 8)), nn.Linear(8, 8)
+
+        def forward(self, x):
+            return self.linear(nn.functional.linear(x, self.weight).relu())
+
+    x = ramp(4, 8)
+    program = tosakit.compile(Model().eval(), (x,), U55, calibration=[(x,)])
+    nodes = {layer.name: layer.node for layer in program.error_report()}
+    assert (nodes["linear()"], nodes["linear"]) == ("linear", "linear_1")
+    assert {"linear", "linear()"} <= {layer.name for layer in program.npu[0].layers}
+
+
+def test_source_lines_are_never_in_pytorch():
+    def files(model, x):
+        graph = tosakit.compile(model, (x,), f"{FP}+controlflow").delegates[0].graph()
+        return {o.file for inner in all_graphs(graph) for n in inner.nodes for o in n.origins}
+
+    assert files(samples.convnet(), ramp(1, 2, 6, 6)) == {""}
+    in_loop = files(module_of(samples.looping), ramp(4))
+    assert in_loop and in_loop <= {"samples.py", "support.py"}
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "target", "options"),
+    [
+        (Accumulator, (2, 4), f"{INT}+variable", {}),
+        (Accumulator, (2, 4), INT, {"keep_on_host": ["middle"]}),
+        (samples.convnet, (1, 2, 6, 6), U55, {"keep_on_host": ["aten.relu", "aten.flatten"]}),
+        (samples.convnet, (1, 2, 6, 6), INT, {"nhwc_io": True}),
+    ],
+)
+def test_every_row_of_the_page_has_a_place(model, shape, target, options):
+    x = ramp(*shape)
+    text = tosakit.compile(model(), (x,), target, calibration=[(x,)], **options).html()
+    (view,) = json.loads(re.search(r'type="application/json">(.*)</script>', text)[1])["views"]
+    rows = [*view["errors"], *view["costs"], *view["fallbacks"]]
+    assert rows and [row for row in rows if not row["at"]] == []
+
+
+def test_a_module_that_is_entered_again_gets_another_block():
+    modules = ["a.x", "a.y", "b", "a.x", "a.x"]
+    boxes = [
+        {"op": "ABS", "family": "math", "module": module, "reads": [index - 1] * bool(index)}
+        for index, module in enumerate(modules)
+    ]
+    items = fold(boxes, {})
+    assert [item["path"] for item in items[5:] if item["parent"] is None] == ["a", "b", "a.x"]
+    assert [items[box["parent"]]["path"] for box in boxes] == modules
+    assert boxes[0]["parent"] != boxes[3]["parent"] == boxes[4]["parent"]
 
 
 def test_inspecting_and_running_a_file_import_no_torch(tmp_path):

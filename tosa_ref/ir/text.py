@@ -1,5 +1,6 @@
 """The text form of nodes and graphs."""
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,20 @@ def label(op: str, name: str, origins: tuple[Origin, ...]) -> str:
     if origin.file:
         words.append(f"({printable(origin.file)}:{origin.line})")
     return " ".join(words)
+
+
+def layer_name(origin: Origin, modules: Container[str]) -> str:
+    """The module's path, or the PyTorch node's name for an operator outside any submodule.
+
+    A call of `F.linear` beside a module named `linear` becomes "linear()".
+    """
+    return origin.module or origin.node + "()" * (origin.node in modules)
+
+
+def modules_of(graph: Graph) -> set[str]:
+    """The paths of the modules that a graph's operators came from."""
+    nodes = (node for inner in all_graphs(graph) for node in inner.nodes)
+    return {origin.module for node in nodes for origin in node.origins if origin.module}
 
 
 def describe(node: Node) -> str:

@@ -40,6 +40,19 @@ class Build(Protocol):
 
 
 @dataclass(frozen=True)
+class Estimates:
+    """What a build is expected to cost on its device, for `tosakit inspect` and the report."""
+
+    figures: Mapping[str, int]
+    """Such as "cycles". A name that ends in "_bytes" is a size."""
+    layer_cycles: Mapping[str, int]
+    verified: bool
+    warnings: Sequence[str] = ()
+    reused: Sequence[str] = ()
+    """The memories that delegates use in turn. Their total is the largest figure, not the sum."""
+
+
+@dataclass(frozen=True)
 class Backend:
     """A device that takes some TOSA. As it stands, it takes all of it and has no tools of its own.
 
@@ -50,6 +63,8 @@ class Backend:
     """What users give as the target."""
     tosa: ClassVar[str] = ""
     """The version, profiles and extensions that it takes, such as "TOSA-1.0+INT+int16"."""
+    compiler: ClassVar[str] = ""
+    """The name of the device's own compiler, under which its estimates are shown."""
     keeps_unread_inputs: ClassVar[bool] = True
     """Whether a file may have an input that nothing in it reads."""
 
@@ -118,14 +133,22 @@ class Backend:
         """The build that `Build.pack` saved."""
         return None
 
+    def estimates(self, build: Any) -> Estimates | None:
+        """The costs of one of this back end's builds."""
+        return None
 
-def find_backend(name: str, **options: Any) -> Backend:
-    """The back end with this name, among all that this process has defined."""
+
+def known_backends() -> list[type[Backend]]:
+    """All that this process has defined."""
     classes = Backend.__subclasses__()
     for known in classes:
         classes += known.__subclasses__()
+    return classes
+
+
+def find_backend(name: str, **options: Any) -> Backend:
     # The latest definition wins, as when a notebook's cell is run again.
-    for known in reversed(classes):
+    for known in reversed(known_backends()):
         if (known.name or known.tosa) and (backend := known.named(name, **options)):
             return backend
     raise TargetError(

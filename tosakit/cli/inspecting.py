@@ -1,6 +1,6 @@
 """`tosakit inspect`."""
 
-import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,22 @@ from tosakit.backends import Target
 from tosakit.cli import options
 from tosakit.cli.arrays import write_file
 from tosakit.cli.options import PATH
-from tosakit.cli.terminal import line, say, size_text, table, working
+from tosakit.cli.terminal import line, print_json, say, table
 from tosakit.inspection import report
 from tosakit.inspection.diff import difference
-from tosakit.inspection.summary import Inspected, delegates_of, layer_errors
+from tosakit.inspection.program import InspectedProgram, cost_unit
+from tosakit.inspection.rows import (
+    UNITS,
+    accuracy_rows,
+    file_rows,
+    place_text,
+    program_rows,
+    size_text,
+)
+from tosakit.inspection.summary import Inspected
 from tosakit.runtime import bundle
 
 _LAYERS_SHOWN = 10
-_OBJECTIONS_SHOWN = 20
 
 
 @click.command()
@@ -49,10 +57,15 @@ def inspect(
       tosakit inspect old.tosa --diff new.tosa
       tosakit inspect out --html report.html
     """
-    saved, files = _open(path, Target.parse(target) if target else None)
-    summaries = [file.summary() for file in files]
+    try:
+        program, files = _open(path, Target.parse(target) if target else None)
+        others = _open(diff, None)[1] if diff else []
+    except Exception:
+        if html:
+            say(f"no page was written to {html}", stderr=True)
+        raise
+    summaries = [file.summary for file in files]
     if diff:
-        others = _open(diff, None)[1]
         if len(others) != len(files):
             raise ValueError(
                 f"'{path}' has {len(files)} TOSA files and '{diff}' has {len(others)}: "
@@ -60,23 +73,22 @@ def inspect(
             )
         found = list(map(difference, files, others))
         if as_json:
-            _print_json(found if saved else found[0])
+            print_json(found if program else found[0])
         for changes in () if as_json else found:
             _show_difference(changes)
     elif as_json:
         for file, summary in zip(files, summaries) if list_operators else ():
             summary["listing"] = _listing(file)
-        _print_json(_program_json(saved, summaries) if saved else summaries[0])
+        print_json(program.summary if program else summaries[0])
     else:
-        if saved:
-            _show_program(path, saved)
-        for file, summary in zip(files, summaries):
-            _show_file(summary)
+        if program:
+            _show_program(path, program)
+        for file in files:
+            _show_file(file, with_layers=not program)
             if list_operators:
                 say("\n".join(["", *_listing(file)]))
     if html:
-        with working("Laying out the graph"):
-            write_file(html, report.page(path.resolve().name, files, saved).encode())
+        write_file(html, report.page(path.resolve().name, program or files[0]).encode())
         say(f"wrote {html}", stderr=True)
     for summary in summaries:
         if summary["fault"]:
@@ -85,48 +97,49 @@ def inspect(
             raise ValueError(f"{target} does not take {summary['file']}: {objections[0]}")
 
 
-def _open(path: Path, target: Target | None) -> tuple[bundle.Bundle | None, list[Inspected]]:
+def _open(path: Path, target: Target | None) -> tuple[InspectedProgram | None, list[Inspected]]:
     if not path.is_dir():
         return None, [Inspected.of(path.name, tosa_bytes(path), target)]
     saved = bundle.read(path)
     with bundle.reading(path):
-        return saved, delegates_of(saved, target)
+        program = InspectedProgram(saved, target)
+    return program, [file for shape in program.shapes.values() for file in shape.files]
 
 
-def _print_json(value: Any) -> None:
-    say(json.dumps(value, indent=2))
-
-
-def _program_json(saved: bundle.Bundle, summaries: list[dict[str, Any]]) -> dict[str, Any]:
-    shown = {key: saved.manifest[key] for key in ("target", "npu", "fallbacks")}
-    files = [entry["file"] for entry in saved.manifest["delegates"]]
-    own = [summary for summary in summaries if summary["file"] in files]
-    variants = {name: _program_json(variant, summaries) for name, variant in saved.variants.items()}
-    shown |= {"delegates": own, "errors": layer_errors(saved)}
-    return shown | ({"variants": variants} if variants else {})
-
-
-def _show_program(path: Path, saved: bundle.Bundle) -> None:
-    line(f"{path}: a program for {saved.manifest['target']}", "bold")
-    _show_shape(saved, [("state", entry["name"]) for entry in saved.manifest["state"]])
-    for name, variant in saved.variants.items():
+def _show_program(path: Path, program: InspectedProgram) -> None:
+    line(f"{path}: a program for {program.summary['target']}", "bold")
+    _show_shape(program)
+    for name, variant in program.variants.items():
         line(f"variant {name!r}", "bold")
-        _show_shape(variant, [("file", entry["file"]) for entry in variant.manifest["delegates"]])
+        _show_shape(variant)
 
 
-def _show_shape(saved: bundle.Bundle, more_rows: list[tuple[str, Any]]) -> None:
-    manifest = saved.manifest
-    counts = [
-        ("delegates", len(manifest["delegates"])),
-        ("on the host", len(manifest["fallbacks"])),
-    ]
-    table(counts + more_rows)
-    if fallbacks := manifest["fallbacks"]:
+def _show_shape(program: InspectedProgram) -> None:
+    summary = program.summary
+    widened = [("widened", str(layer)) for layer in program.widened]
+    table([*program_rows(program), *accuracy_rows(program), *widened])
+    if fallbacks := summary["fallbacks"]:
         say()
-        rows = [(f["op"], f["module"], f"{f['file']}:{f['line']}", f["reason"]) for f in fallbacks]
+        rows = [
+            (f["op"], f["module"], place_text(f["file"], f["line"]), f["reason"]) for f in fallbacks
+        ]
         table(rows, ("host operator", "module", "line", "reason"))
-    show_errors(layer_errors(saved))
+    _show_costs(summary["layers"], program.classes)
+    show_errors(summary["errors"])
     say()
+
+
+def _show_costs(layers: list[dict[str, Any]], classes: Mapping[str, str]) -> None:
+    if not layers:
+        return
+    unit = cost_unit(layers)
+    total = sum(layer[unit] for layer in layers)
+    rows = [
+        (row["name"], classes.get(row["name"], ""), f"{row[unit]:,}", f"{row[unit] / total:.1%}")
+        for row in layers[:_LAYERS_SHOWN]
+    ]
+    say()
+    table(rows, ("costliest layers", "class" * bool(classes), UNITS[unit], "share"), right=(2, 3))
 
 
 def show_errors(layers: list[dict[str, Any]]) -> None:
@@ -151,34 +164,25 @@ def _port_text(port: dict[str, Any]) -> str:
     return f"{text}, scale {port['scale']:.6g}, zero point {port['zero_point']}"
 
 
-def _show_file(summary: dict[str, Any]) -> None:
+def _show_file(file: Inspected, with_layers: bool) -> None:
+    summary = file.summary
     line(f"{summary['file']}: TOSA {summary['version']}, {size_text(summary['bytes'])}", "bold")
     if fault := summary["fault"]:
         place = "" if fault["operator"] is None else f" at operator {fault['operator']}"
         line(f"  INVALID{place}: {fault['message']}", "red")
-        say("  What follows is what could be read.")
-    rows = [
-        ("needs", summary["needs"] or "unknown"),
-        *(("input", _port_text(port)) for port in summary["inputs"]),
-        *(("output", _port_text(port)) for port in summary["outputs"]),
-        ("operators", f"{sum(summary['operators'].values()):,}"),
-        ("weights", size_text(summary["weight_bytes"])),
-        ("MACs", f"{summary['macs']:,}"),
-        ("peak live memory", size_text(summary["peak_live_bytes"])),
-    ]
-    for name, figure in (summary["vela"] or {}).items():
-        text = size_text(figure) if name.endswith("_bytes") else f"{figure:,}"
-        rows.append((f"Vela {name.removesuffix('_bytes')}", text))
-    table(rows)
+    if summary["partial"]:
+        say("  These figures are partial: they cover only what could be read.")
+    ports = [(side[:-1], _port_text(p)) for side in ("inputs", "outputs") for p in summary[side]]
+    table([*ports, *file_rows(file), *(("warning", text) for text in summary["warnings"])])
+    if with_layers:
+        _show_costs(summary["layers"], {})
     say()
     table(summary["operators"].items(), ("operator", "count"), right=[1])
-    if (check := summary["check"]) and not fault:
+    if (check := summary["check"]) and (check["objections"] or not fault):
         objections = check["objections"]
         verdict = f"has {len(objections)} objection(s)" if objections else "takes this file"
         say(f"\n{check['target']} {verdict}", "red" if objections else "green")
-        table([text] for text in objections[:_OBJECTIONS_SHOWN])
-        if objections[_OBJECTIONS_SHOWN:]:
-            say("  ... --list and --json show them all")
+        table([text] for text in objections)
 
 
 def _listing(inspected: Inspected) -> list[str]:
@@ -189,7 +193,7 @@ def _listing(inspected: Inspected) -> list[str]:
         lines.append(text)
         if reason := marks.get(text.strip().partition(": ")[0]):
             lines.append(f"  ^^^ {reason}")
-    if (fault := inspected.file.fault) and not inspected.file.graph.outputs:
+    if (fault := inspected.file.fault) and inspected.summary["partial"]:
         lines[-1] = f"  ^^^ reading stopped: {printable(fault.message)}"
     return lines
 

@@ -3,6 +3,7 @@
 Names come from users' files, so their control characters are escaped and no markup is read.
 """
 
+import json
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -29,6 +30,10 @@ def line(text: str, style: str = "") -> None:
     say(printable(text), style)
 
 
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
 def table(
     rows: Iterable[Sequence[Any]], header: Sequence[str] = (), right: Sequence[int] = ()
 ) -> None:
@@ -52,10 +57,3 @@ def table(
 def working(doing: str) -> AbstractContextManager[object]:
     """Show a spinner while the block runs, if stderr is a terminal."""
     return _console(stderr=True).status(Text(printable(doing)))
-
-
-def size_text(size: int) -> str:
-    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if size >= scale:
-            return f"{size / scale:.1f} {unit}"
-    return f"{size} B"

@@ -10,7 +10,10 @@ from quantizer import Quantized
 from quantizer.calibration.statistics import KERNELS
 from tosa_ref import Array, DType, Executor, Graph, Node, Origin, evaluate, ordered
 from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT, Op
+from tosa_ref.ir.text import layer_name, modules_of
 from tosakit.runtime.accuracy import MASK_MAGNITUDE, LayerError, decibels
+
+_ARITHMETIC = ("aten.add.", "aten.sub.", "aten.mul.", "aten.div.")
 
 
 def _energies(expected: Array, actual: Array) -> Array:
@@ -52,22 +55,25 @@ def layer_errors(quantized: Quantized, sample: Iterable[Sequence[Array]]) -> lis
                 totals[node] += [*_energies(expected, actual), *own, clipped, expected.size]
                 local[node] = actual.astype(np.float32)
 
-    by_name: dict[str, LayerError] = {}
+    modules = modules_of(source)
+    steps: dict[tuple[str, bool], list[LayerError]] = defaultdict(list)
     for node, (signal, noise, own_signal, own_noise, clipped, count) in totals.items():
-        origin = _main_origin(node, quantized)
-        if origin is None:
-            continue
-        name = origin.module or origin.node
-        own_sqnr = decibels(own_signal, own_noise)
-        new = LayerError(name, origin.op, decibels(signal, noise), own_sqnr, clipped / count)
-        if old := by_name.get(name):
-            worse = min(old, new, key=lambda layer: layer.own_sqnr)
-            together = decibels(1, 10 ** (-old.own_sqnr / 10) + 10 ** (-new.own_sqnr / 10))
-            new = replace(
-                new, op=worse.op, own_sqnr=together, clipped=max(old.clipped, new.clipped)
-            )
-        by_name[name] = new
-    return list(by_name.values())
+        if origin := _main_origin(node, quantized):
+            is_input = node.op == Op.INPUT
+            name = origin.node if is_input else layer_name(origin, modules)
+            figures = decibels(signal, noise), decibels(own_signal, own_noise), clipped / count
+            steps[name, is_input].append(LayerError(name, origin.op, *figures, origin.node))
+    return list(map(_together, steps.values()))
+
+
+def _together(steps: Sequence[LayerError]) -> LayerError:
+    """One row for a module's steps. Their noise adds up, and the worst of them is named."""
+    return replace(
+        min(steps, key=lambda step: step.own_sqnr),
+        sqnr=steps[-1].sqnr,
+        own_sqnr=decibels(1, sum(10 ** (-step.own_sqnr / 10) for step in steps)),
+        clipped=max(step.clipped for step in steps),
+    )
 
 
 def _main_origin(node: Node, quantized: Quantized) -> Origin | None:
@@ -79,4 +85,9 @@ def _main_origin(node: Node, quantized: Quantized) -> Origin | None:
         step for step in steps if step.dtype.is_float and step.inputs and step.op not in MOVEMENT
     ]
     products = [step for step in work if step.op in CONVOLUTIONS or step.op == Op.MATMUL]
-    return next((step.origins[0] for step in reversed(products or work) if step.origins), None)
+    chief = next((step for step in reversed(products or work) if step.origins), None)
+    if chief is None or products:
+        return chief.origins[0] if chief else None
+    # A chain such as log(x + 1e-7) is one step, and its error is the function's.
+    own = [origin for origin in chief.origins if origin.module == chief.origins[0].module]
+    return min(own, key=lambda origin: origin.op.startswith(_ARITHMETIC))

@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from lowering.frontend.capture import Captured
+from lowering.frontend.origins import module_classes
 from lowering.frontend.signature import Signature, TensorSpec
 from partitioner import host_module
 from tosakit.compiling.claiming import fallbacks
@@ -46,7 +47,10 @@ def link(job: Compilation) -> None:
             link(variant)
     programs = {name: variant.program for name, variant in job.variants.items()}
     variants = {name: program.contents for name, program in programs.items()}
-    contents = Contents(job.target, signature, module, delegates, fallbacks(job), builds, variants)
+    classes = module_classes(job.captured.graph)
+    contents = Contents(
+        job.target, signature, module, delegates, fallbacks(job), builds, variants, classes
+    )
     job.program = Program(
         contents,
         KeptForMeasuring(job.parts, job.weight_copies) if job.quantizes else None,

@@ -61,14 +61,18 @@ class KeptForMeasuring:
     """Each region's float and integer graphs, and the few batches to compare them on."""
 
     def __init__(self, parts: Sequence[Part], copies: dict[int, Array]) -> None:
-        self._regions = [(part.quantized, part.samples) for part in parts if part.samples]
-        for quantized, _ in self._regions:
+        self._regions = {i: (p.quantized, p.samples) for i, p in enumerate(parts) if p.samples}
+        for quantized, _ in self._regions.values():
             _copy_weights(quantized.source, copies)
 
     def error_report(self) -> ErrorReport:
         if not self._regions:
             raise ValueError("an error report needs calibration data: pass calibration=")
-        layers = [layer for region in self._regions for layer in layer_errors(*region)]
+        layers = [
+            replace(layer, delegate=index)
+            for index, region in self._regions.items()
+            for layer in layer_errors(*region)
+        ]
         return ErrorReport(sorted(layers, key=lambda layer: layer.own_sqnr))
 
 

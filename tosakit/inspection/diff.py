@@ -8,14 +8,25 @@ import numpy as np
 
 from tosa_ref import Array, Node
 from tosa_ref.ir.operators import CONSTANTS
-from tosakit.inspection.summary import Inspected, attributes, is_operator, type_text
+from tosakit.inspection.summary import Inspected, attributes, compiler_keys, is_operator, type_text
 
-_NOT_FIGURES = ("file", "operators", "profiles", "extensions", "check", "vela")
+_NOT_FIGURES = (
+    "file",
+    "operators",
+    "profiles",
+    "extensions",
+    "check",
+    "layers",
+    "verified",
+    "warnings",
+    "partial",
+)
 
 
 def difference(old: Inspected, new: Inspected) -> dict[str, Any]:
     """The figures and operator counts that differ, as pairs, and a diff of the operators."""
-    before, after = old.summary(), new.summary()
+    before, after = old.summary, new.summary
+    ignored = {*_NOT_FIGURES, *compiler_keys()}
     counts = {
         op: [before["operators"].get(op, 0), after["operators"].get(op, 0)]
         for op in sorted({*before["operators"], *after["operators"]})
@@ -26,7 +37,7 @@ def difference(old: Inspected, new: Inspected) -> dict[str, Any]:
         "figures": {
             key: [before[key], after[key]]
             for key in before
-            if key not in _NOT_FIGURES and before[key] != after[key]
+            if key not in ignored and before[key] != after[key]
         },
         "operators": {op: pair for op, pair in counts.items() if pair[0] != pair[1]},
         "lines": list(difflib.unified_diff(old_lines, new_lines, lineterm="", n=1))[2:],

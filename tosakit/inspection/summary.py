@@ -12,9 +12,9 @@ from tosa_ref import Graph, Node, Target, Variable, objection, requirements
 from tosa_ref.interpreter.cost import macs
 from tosa_ref.ir.operators import BOOKKEEPING, CONSTANTS, Op
 from tosa_ref.ir.table import OPERATORS
-from tosa_ref.ir.text import all_graphs, describe
+from tosa_ref.ir.text import all_graphs, describe, layer_name, modules_of
 from tosa_ref.spec.verifier import byte_size, everything, first_objection
-from tosakit.runtime.bundle import Bundle
+from tosakit.backends.backend import Estimates, known_backends
 
 _SHOWN_VALUES = 8
 
@@ -28,16 +28,14 @@ class Inspected:
     file: tosa_ref.File
     target: Target | None = None
     entry: dict[str, Any] | None = None
+    compiler: str = ""
+    """The name of the device's own compiler, which made the `estimates`."""
+    estimates: Estimates | None = None
 
     @classmethod
-    def of(
-        cls,
-        name: str,
-        data: bytes | memoryview,
-        target: Target | None = None,
-        entry: dict[str, Any] | None = None,
-    ) -> "Inspected":
-        return cls(name, len(data), tosa_ref.read(data, level="none"), target, entry)
+    def of(cls, name: str, data: bytes | memoryview, *rest: Any) -> "Inspected":
+        """`rest` are the fields after `file`."""
+        return cls(name, len(data), tosa_ref.read(data, level="none"), *rest)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -51,6 +49,30 @@ class Inspected:
         target = self.target or everything(self.file.version)
         return {node: reason for node in self.nodes if (reason := objection(node, target))}
 
+    @cached_property
+    def layer_names(self) -> dict[Node, str]:
+        """The layer that each operator's cost counts towards."""
+        modules = modules_of(self.file.graph)
+        return {
+            node: layer_name(node.origins[0], modules) if node.origins else node.name
+            for node in self.nodes
+            if is_operator(node)
+        }
+
+    def layers(self) -> list[dict[str, Any]]:
+        """The layers that cost anything, the costliest first. Without an NPU, cycles are None."""
+        counts: Counter[str] = Counter()
+        for node, name in self.layer_names.items():
+            counts[name] += macs(node)
+        cycles = self.estimates.layer_cycles if self.estimates else {}
+        costs = Counter(cycles) or counts
+        return [
+            {"name": name, "cycles": cycles.get(name), "macs": counts[name]}
+            for name, cost in costs.most_common()
+            if cost
+        ]
+
+    @cached_property
     def summary(self) -> dict[str, Any]:
         file, graph, entry = self.file, self.file.graph, self.entry or {}
         scales = {
@@ -78,36 +100,34 @@ class Inspected:
             "weight_bytes": sum(map(weight_bytes, self.nodes)),
             "macs": sum(map(macs, self.nodes)),
             "peak_live_bytes": peak_live_bytes(graph),
-            "vela": entry.get("vela", {}).get("figures"),
+            **dict.fromkeys(compiler_keys()),
+            **({self.compiler.lower(): self.estimates.figures} if self.estimates else {}),
+            "verified": self.estimates and self.estimates.verified,
+            "warnings": list(self.estimates.warnings) if self.estimates else [],
+            "layers": self.layers(),
+            "partial": bool(file.fault and not graph.outputs),
             "fault": file.fault and file.fault._asdict(),
             "check": self.target
-            and {"target": str(self.target), "objections": self._objections(self.target)},
+            and {"target": str(self.target), "objections": [text for text, _ in self.objections]},
         }
 
-    def _objections(self, target: Target) -> list[str]:
-        found = [f"{describe(node)}: {reason}" for node, reason in self.marks.items()]
+    @cached_property
+    def objections(self) -> list[tuple[str, Node | None]]:
+        """All that the target has against the file, each with the operator to blame, if any."""
+        if not (target := self.target):
+            return []
+        found: list[tuple[str, Node | None]]
+        found = [(f"{describe(node)}: {reason}", node) for node, reason in self.marks.items()]
         if not found and (whole := first_objection(self.file.graph, target)):
-            found.append(whole[1])
+            found.append((whole[1], None))
         if self.file.version != target.version:
-            found.insert(0, f"the file is TOSA {self.file.version}, not {target.version}")
+            found.insert(0, (f"the file is TOSA {self.file.version}, not {target.version}", None))
         return found
 
 
-def delegates_of(saved: Bundle, target: Target | None = None) -> list[Inspected]:
-    """The files of the example's shape, and then those of each variant."""
-    return [
-        Inspected.of(entry["file"], saved.files[entry["file"]], target, entry)
-        for member in (saved, *saved.variants.values())
-        for entry in member.manifest["delegates"]
-    ]
-
-
-def layer_errors(saved: Bundle) -> list[dict[str, Any]]:
-    """The rows of the error report. A figure that is not finite is a text, such as "inf"."""
-    return [
-        {key: value["float"] if isinstance(value, dict) else value for key, value in row.items()}
-        for row in saved.manifest["errors"] or ()
-    ]
+def compiler_keys() -> list[str]:
+    """The keys of a summary that can hold a device compiler's figures."""
+    return [backend.compiler.lower() for backend in known_backends() if backend.compiler]
 
 
 def is_operator(node: Node) -> bool:

@@ -108,6 +108,9 @@ class LayerError:
     """Decibels against this layer in float on the same, quantized, inputs."""
     clipped: float
     """The share of its values that lie outside its range."""
+    node: str = field(default="", compare=False)
+    """The name of the PyTorch node that adds most of this error."""
+    delegate: int = field(default=0, compare=False)
 
 
 class ErrorReport(list[LayerError]):

@@ -22,6 +22,8 @@ class Contents:
     """What the device's own compiler made of each delegate, if it has one."""
     variants: dict[str, "Contents"] = field(default_factory=dict)
     """The same model at other shapes, by name. All have the same state, and no variants."""
+    classes: dict[str, str] = field(default_factory=dict)
+    """The name of each module's class, by the module's path."""
 
     def inputs_read(self, index: int) -> list[str]:
         """The names of a delegate's inputs, less any that the device's compiler dropped."""

@@ -176,9 +176,11 @@ class Program:
 
     def html(self) -> str:
         """A self-contained page that shows the program."""
-        with suppress(ValueError):  # Without calibration data, there is no error chart.
-            self.error_report()
-        return report.of_program(f"Program for {self.target}", self._packed())
+        for program in (self, *self.variants.values()):
+            with suppress(ValueError):  # Without calibration data, there is no error chart.
+                program.error_report()
+        title = f"{self.contents.classes.get('', 'Program')} for {self.target}"
+        return report.of_program(title, self._packed())
 
     def _repr_html_(self) -> str:
         return report.inline(self.html())

@@ -1,7 +1,6 @@
 """A program's contents as a manifest and files, and back."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -16,6 +15,9 @@ from tosakit.runtime.contents import Contents
 from tosakit.runtime.delegate import Delegate
 from tosakit.runtime.fallbacks import Fallback, Source
 from tosakit.runtime.ports import dtype_name, dtype_named
+
+# The first release refuses a row with any other key, so a row's place is saved beside it.
+_ERROR_KEYS = ("name", "op", "sqnr", "own_sqnr", "clipped")
 
 
 def pack(
@@ -77,7 +79,9 @@ def _pack_shape(
             "written_inputs": signature.written_inputs,
         },
         "errors": errors
-        and [{k: encoder.value(v) for k, v in asdict(row).items()} for row in errors],
+        and [{key: encoder.value(getattr(row, key)) for key in _ERROR_KEYS} for row in errors],
+        "error_places": [{"node": row.node, "delegate": row.delegate} for row in errors or ()],
+        "classes": program.classes,
     }
     graph = encoder.graph(program.module)
     if program.fallbacks:
@@ -114,7 +118,11 @@ def unpack_errors(saved: Bundle) -> ErrorReport | None:
     if (rows := saved.manifest["errors"]) is None:
         return None
     decode = Decoder(b"", ()).value
-    return ErrorReport(LayerError(**{k: decode(v) for k, v in row.items()}) for row in rows)
+    places = saved.manifest.get("error_places") or [{}] * len(rows)
+    return ErrorReport(
+        LayerError(**{k: decode(v) for k, v in row.items()}, **place)
+        for row, place in zip(rows, places)
+    )
 
 
 def _unpack_contents(saved: Bundle, first_state: Mapping[str, torch.Tensor]) -> Contents:
@@ -147,4 +155,5 @@ def _unpack_contents(saved: Bundle, first_state: Mapping[str, torch.Tensor]) -> 
     builds = [target.backend.unpack(entry, files) for entry in manifest["delegates"]]
     variants = {name: _unpack_contents(v, first_state) for name, v in saved.variants.items()}
     built = [build for build in builds if build]
-    return Contents(target, signature, module, delegates, fallbacks, built, variants)
+    classes = manifest.get("classes", {})
+    return Contents(target, signature, module, delegates, fallbacks, built, variants, classes)

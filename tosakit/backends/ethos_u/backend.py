@@ -11,7 +11,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tosa_ref import Array, Graph, Node, Target, TargetError
-from tosakit.backends.backend import Backend
+from tosakit.backends.backend import Backend, Estimates
 from tosakit.backends.ethos_u import board, limits
 from tosakit.backends.ethos_u.build import NpuBuild
 from tosakit.backends.ethos_u.vela import NpuWarning
@@ -39,6 +39,7 @@ NAMES = [f"ethos-{name}-{macs}" for name, family in _FAMILIES.items() for macs i
 @dataclass(frozen=True)
 class EthosU(Backend):
     tosa: ClassVar[str] = "TOSA-1.0+INT+int16+int4+doubleround"
+    compiler = "Vela"
     keeps_unread_inputs: ClassVar[bool] = False
 
     accelerator: str
@@ -153,3 +154,6 @@ class EthosU(Backend):
 
     def unpack(self, entry: Mapping[str, Any], files: Mapping[str, bytes]) -> NpuBuild:
         return NpuBuild.unpack(entry, files)
+
+    def estimates(self, build: NpuBuild) -> Estimates:
+        return build.estimates()

@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 
 import tosa_ref
 from tosa_ref import Array, Graph, Origin
+from tosa_ref.ir.text import layer_name, modules_of
+from tosakit.backends.backend import Estimates
 from tosakit.backends.ethos_u import checking, executorch_blob
 from tosakit.backends.ethos_u.checking import PortDescription
 from tosakit.backends.ethos_u.schedules import Schedule
@@ -157,10 +159,15 @@ class NpuBuild:
         line = f"Vela: {self.cycles:,} cycles, {', '.join(sizes)}; {verdict}"
         return "\n  warning: ".join([line, *self.warnings])
 
+    def estimates(self) -> Estimates:
+        figures = {name: getattr(self, name) for name in _FIGURES}
+        cycles = {layer.name: layer.cycles for layer in self.layers}
+        return Estimates(figures, cycles, self.verified, self.warnings, reused=["sram_bytes"])
+
     def pack(self, stem: str) -> tuple[dict[str, Any], dict[str, bytes]]:
         entry = {
             "file": f"{stem}.vela.npz",
-            "figures": {name: getattr(self, name) for name in _FIGURES},
+            "figures": self.estimates().figures,
             "verified": self.verified,
             "inputs": [port._asdict() for port in self.inputs.values()],
             "outputs": [port._asdict() for port in self.outputs.values()],
@@ -213,11 +220,12 @@ def _placed(ports: Sequence[PortDescription], slots: Sequence[Slot]) -> dict[str
 def _layers(graph: Graph, steps: Iterable[Step]) -> tuple[Layer, ...]:
     """Sums the steps by module, in the order in which the modules first run."""
     by_name: dict[str, list[Step]] = defaultdict(list)
+    modules = modules_of(graph)
     for step in steps:
         # A graph that was read lists all of its file's operators as effects.
         origins = () if step.operator is None else graph.effects[step.operator].origins
         origin = origins[0] if origins else Origin("(ports)")
-        by_name[origin.module or origin.node].append(step)
+        by_name[layer_name(origin, modules)].append(step)
     return tuple(
         Layer(
             name,

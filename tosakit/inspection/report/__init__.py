@@ -2,41 +2,38 @@
 
 import html
 import json
-from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
 
-from tosakit.inspection.summary import Inspected, delegates_of, layer_errors
+from tosakit.inspection.program import InspectedProgram
+from tosakit.inspection.report.views import file_view, program_view
+from tosakit.inspection.summary import Inspected
 from tosakit.runtime.bundle import Bundle
 
+_SCRIPTS = ("elements.js", "layout.js", "graph.js", "panels.js", "search.js", "page.js")
 
-def page(title: str, inspected: Sequence[Inspected], saved: Bundle | None = None) -> str:
-    from tosakit.inspection.report.drawing import file_drawings, program_drawing
 
-    drawings = [view for i, file in enumerate(inspected) for view in file_drawings(file, i)]
-    if saved and (saved.manifest["fallbacks"] or not drawings):
-        drawings.insert(0, program_drawing(saved))
-    data = {
-        "title": title,
-        "files": [file.summary() for file in inspected],
-        "drawings": drawings,
-        "program": saved and {key: saved.manifest[key] for key in ("target", "npu", "fallbacks")},
-        "errors": layer_errors(saved) if saved else [],
-    }
-    template, style, script = (
-        files(__name__).joinpath(f"page.{kind}").read_text("utf-8")
-        for kind in ("html", "css", "js")
+def page(title: str, shown: Inspected | InspectedProgram) -> str:
+    if isinstance(shown, Inspected):
+        views = [file_view(shown)]
+    else:
+        views = [program_view(shape) | {"variant": name} for name, shape in shown.shapes.items()]
+    template, style, *scripts = (
+        files(__name__).joinpath(name).read_text("utf-8")
+        for name in ("page.html", "page.css", *_SCRIPTS)
     )
     # With no "<" in the data, no name can end its element.
-    text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    return Template(template).substitute(style=style, script=script, data=text)
+    data = json.dumps({"title": title, "views": views}, separators=(",", ":"))
+    return Template(template).substitute(
+        style=style, script="\n".join(scripts), data=data.replace("<", "\\u003c")
+    )
 
 
 def of_program(title: str, saved: Bundle) -> str:
-    return page(title, delegates_of(saved), saved)
+    return page(title, InspectedProgram(saved))
 
 
 def inline(text: str) -> str:
     """A page in a frame of its own, for a notebook."""
-    style = "width:100%;height:640px;border:1px solid #8884;border-radius:6px"
+    style = "width:100%;height:700px;box-sizing:border-box;border:1px solid #8884;border-radius:6px"
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(text)}"></iframe>'

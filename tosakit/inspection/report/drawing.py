@@ -1,13 +1,16 @@
 """Graphs as boxes for the page to draw. A box `reads` the boxes that give its operands."""
 
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from tosa_ref import Graph, Node
 from tosa_ref.interpreter.cost import macs
 from tosa_ref.ir.operators import CONSTANTS, INDEXING, MOVEMENT, POOLS, PRODUCTS, REDUCTIONS, Op
 from tosa_ref.ir.text import all_graphs
-from tosakit.inspection.report.layout import Box, laid_out
+from tosakit.inspection.report.folding import Item, fold
+from tosakit.inspection.rows import place_text
 from tosakit.inspection.summary import Inspected, attributes, type_text
 from tosakit.runtime.bundle import Bundle
 
@@ -19,67 +22,105 @@ _FAMILIES = {
     "port": {Op.INPUT},
 }
 _FAMILY = {op: family for family, ops in _FAMILIES.items() for op in ops}
+_ROLES = {
+    "cond_graph": "condition",
+    "body_graph": "body",
+    "then_graph": "then branch",
+    "else_graph": "else branch",
+}
 
 
-def file_drawings(inspected: Inspected, index: int) -> Iterator[dict[str, Any]]:
-    """One for the entry block, and one for each branch or loop body."""
+@dataclass
+class Drawing:
+    title: str
+    items: list[Item]
+    """The boxes, with operands before their readers, and then the blocks that hold them."""
+    file: int | None = None
+    """The position of its TOSA file in the program."""
+    boxes: dict[Node, int] = field(default_factory=dict)
+
+
+def file_drawings(
+    inspected: Inspected, file: int, classes: Mapping[str, str], first: int
+) -> Iterator[Drawing]:
+    """One for the entry block, and one for each branch or loop body, numbered from `first`."""
     graphs = all_graphs(inspected.file.graph)
-    titles = {
-        g: f"{inspected.name} @graph{i}" if i else inspected.name for i, g in enumerate(graphs)
-    }
-    for graph, title in titles.items():
-        yield {"title": title, "file": index, **laid_out(_boxes(graph, inspected, titles))}
+    numbers = {graph: number for number, graph in enumerate(graphs, first)}
+    titles = {graphs[0]: inspected.name}
+    for node in inspected.nodes:
+        for role, inner in _inner_graphs(node):
+            owner = node.origins[0].node if node.origins else node.name or node.op
+            titles.setdefault(inner, f"{inspected.name}: {role} of {owner}")
+    for graph in graphs:
+        boxes, positions = _boxes(graph, inspected, numbers)
+        yield Drawing(titles[graph], fold(boxes, classes), file, positions)
 
 
-def _boxes(graph: Graph, inspected: Inspected, titles: dict[Graph, str]) -> list[Box]:
-    boxes: list[Box] = []
+def _inner_graphs(node: Node) -> list[tuple[str, Graph]]:
+    return [(_ROLES[name], graph) for name, graph in node.attrs.items() if name in _ROLES]
+
+
+def _boxes(
+    graph: Graph, inspected: Inspected, numbers: dict[Graph, int]
+) -> tuple[list[Item], dict[Node, int]]:
+    boxes: list[Item] = []
     position: dict[Node, int] = {}
+    outputs = set(graph.outputs)
     for node in graph.nodes:
         if node.op == Op.RESULT:
             position[node] = position[node.inputs[0]]
-        elif node.op not in CONSTANTS or node in graph.outputs or node in inspected.marks:
+        elif node.op not in CONSTANTS or node in outputs or node in inspected.marks:
             position[node] = len(boxes)
-            facts = {"tensor": node.name, "result": type_text(node)}
-            if count := macs(node):
-                facts["MACs"] = f"{count:,}"
+            origin = node.origins[0] if node.origins and node.op != Op.INPUT else None
+            constants = (operand for operand in node.inputs if operand not in position)
             boxes.append(
                 {
                     "op": node.op,
-                    "label": next((o.module for o in node.origins if o.module), node.name),
+                    "label": (origin and _pytorch_operators(node)) or node.name,
+                    "module": origin and origin.module,
+                    "layer": inspected.layer_names.get(node),
                     "type": type_text(node),
                     "family": _FAMILY.get(node.op, "math"),
+                    "macs": macs(node),
                     "reads": [position[v] for v in node.operands if v in position],
-                    "facts": facts | attributes(node),
-                    "constants": [
-                        [str(v.type), attributes(v)["value"]]
-                        for v in node.inputs
-                        if v not in position
+                    "facts": {"tensor": node.name, **attributes(node)},
+                    "constants": [[str(v.type), attributes(v)["value"]] for v in constants],
+                    "origins": [
+                        [o.node, o.op, o.module, place_text(o.file, o.line)] for o in node.origins
                     ],
-                    "origins": [origin._asdict() for origin in node.origins],
-                    "opens": [titles[v] for v in node.attrs.values() if isinstance(v, Graph)],
+                    "opens": [[role, numbers[inner]] for role, inner in _inner_graphs(node)],
                     "fault": inspected.marks.get(node),
                 }
             )
     names = graph.output_names or [str(index) for index in range(len(graph.outputs))]
     for name, node in zip(names, graph.outputs):
-        boxes.append(_port("OUTPUT", name, str(node.type), [position[node]]))
+        boxes.append(_box("OUTPUT", name, str(node.type), [position[node]]))
     if (fault := inspected.file.fault) and not graph.outputs:
-        stop = _port("FAULT", "reading stopped here", "", [len(boxes) - 1] if boxes else [])
+        stop = _box("FAULT", "reading stopped here", "", [len(boxes) - 1] if boxes else [])
         boxes.append({**stop, "fault": fault.message})
-    return boxes
+    return boxes, position
 
 
-def _port(op: str, name: str, type_: str, reads: list[int]) -> Box:
-    return {"op": op, "label": name, "type": type_, "family": "port", "reads": reads}
+def _pytorch_operators(node: Node) -> str:
+    """Such as "conv2d, batch_norm", for those that the node does the work of."""
+    names = (origin.op.split(".")[:2][-1] for origin in node.origins)
+    return ", ".join(dict.fromkeys(filter(None, names)))
 
 
-def program_drawing(saved: Bundle) -> dict[str, Any]:
-    """The delegates, and the host's operators between them."""
+def _box(op: str, label: str, type_: str, reads: list[int], family: str = "port") -> Item:
+    return {"op": op, "label": label, "type": type_, "family": family, "reads": reads}
+
+
+def program_drawing(saved: Bundle, delegate_drawings: list[int]) -> Drawing:
+    """The delegates, and the host's operators between them. Those name their `fallback`."""
     manifest = saved.manifest
-    reasons = {(f["op"], f["module"], f["line"]): f["reason"] for f in manifest["fallbacks"]}
+    # Calls of one operator from one line are listed in the order in which they run.
+    fallbacks: dict[tuple[Any, ...], deque[int]] = defaultdict(deque)
+    for index, row in enumerate(manifest["fallbacks"]):
+        fallbacks[_host_name(row["op"]), row["module"], row["file"], row["line"]].append(index)
     tensors = (spec for spec in manifest["signature"]["inputs"] if "name" in spec)
     inputs = iter([*tensors, *manifest["state"]])
-    boxes: list[Box] = []
+    boxes: list[Item] = []
     givers: list[list[int]] = []
     for entry in saved.host_graph:
         operands = _nodes_in([entry.get("args"), entry.get("kwargs")])
@@ -91,21 +132,31 @@ def program_drawing(saved: Bundle) -> dict[str, Any]:
         if entry["kind"] == "input":
             spec = next(inputs)
             type_ = f"{spec['dtype']}{list(spec['shape'])}" if "dtype" in spec else "state"
-            boxes.append(_port(Op.INPUT, spec["name"], type_, reads))
+            boxes.append(_box(Op.INPUT, spec["name"], type_, reads))
         elif entry["kind"] == "output":
-            boxes.append(_port("OUTPUT", "results", "", reads))
+            boxes.append(_box("OUTPUT", "results", "", reads))
         elif entry["kind"] == "delegate":
-            file = manifest["delegates"][entry["index"]]["file"]
-            box = _port("DELEGATE", file, manifest["target"], reads)
-            boxes.append({**box, "family": "product", "opens": [file]})
+            index = entry["index"]
+            file = manifest["delegates"][index]["file"]
+            box = _box("DELEGATE", file, "", reads, "product")
+            boxes.append(box | {"delegate": index, "opens": [[file, delegate_drawings[index]]]})
         else:
-            op = entry["operator"].removeprefix("higher_order.")
+            op = _host_name(entry["operator"])
             module, file, line = entry.get("source", ("", "", 0))
-            reason = reasons.get((op, module, line), "it only joins other steps")
-            origin = {"op": op, "module": module, "file": file, "line": line}
-            details = {"family": "host", "facts": {"reason": reason}, "origins": [origin]}
-            boxes.append({**_port(op, module, "host", reads), **details})
-    return {"title": "Delegates and host", "file": None, **laid_out(boxes)}
+            box = _box(op, module or place_text(file, line), "host", reads, "host")
+            box["origins"] = [["", op, module, place_text(file, line)]]
+            box["facts"] = {"reason": "it only joins other steps"}
+            if waiting := fallbacks[op, module, file, line]:
+                box["fallback"] = waiting.popleft()
+                box["facts"]["reason"] = manifest["fallbacks"][box["fallback"]]["reason"]
+            boxes.append(box)
+    return Drawing("Delegates and host", boxes)
+
+
+def _host_name(operator: str) -> str:
+    """An operator's name, which the list of fallbacks and the host graph spell differently."""
+    name = operator.removeprefix("higher_order.").removeprefix("operator.")
+    return "aten.reshape.default" if name == "aten.view.default" else name
 
 
 def _nodes_in(stored: Any) -> Iterator[int]:
