@@ -15,6 +15,7 @@ class Outcome(NamedTuple):
 def cli(capsys, tmp_path, monkeypatch):
     """Runs the command line in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
     def run(*arguments, status=0):
         capsys.readouterr()

@@ -1,4 +1,5 @@
 import importlib
+import inspect
 import json
 import re
 import sys
@@ -16,7 +17,9 @@ import tosakit
 from tests.support import INT, U55, module_of, sqnr
 from tests.tosakit.samples import FIXTURES, Accumulator, convnet, file_of, ramp
 from tosa_ref import DType, Graph, make, placeholder
+from tosakit.cli import app
 from tosakit.cli.arrays import read_inputs, samples
+from tosakit.inspection import verdicts
 
 IMAGE = ramp(1, 2, 6, 6)
 A, B = np.arange(6.0).reshape(2, 3), np.ones((2, 3), np.float32)
@@ -40,7 +43,7 @@ def subtraction(cli):
 
 def test_help_and_version(cli):
     assert re.fullmatch(r"tosakit \d+\.\d+\.\d+\n", cli("--version").out)
-    for command in ("compile", "run", "inspect", "ops", "demo"):
+    for command in ("compile", "run", "evaluate", "inspect", "ops", "demo"):
         assert command in cli("--help").out
         assert f"\n    tosakit {command}" in cli(command, "--help").out
     assert "Missing" in cli("run", status=2).err
@@ -78,6 +81,88 @@ def test_bad_arrays_are_named_and_nothing_is_lost(cli, subtraction, arguments, m
     Path("y.npz").write_bytes(b"earlier")
     assert message in cli("run", subtraction, *arguments.split(), "-o", "y.npz", status=1).err
     assert Path("y.npz").read_bytes() == b"earlier"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["pairs", "as bs", "b=bs a=as", "as/2.npy bs/2.npy as/10.npy bs/10.npy", "stack.npz"],
+)
+def test_run_takes_many_samples(cli, subtraction, arguments):
+    for folder in ("pairs", "as", "bs"):
+        Path(folder).mkdir()
+        Path(folder, "._2.npy").write_bytes(b"what macOS leaves")
+        Path(folder, "labels.txt").write_text("cat")
+    for number in (2, 10):
+        np.savez(f"pairs/{number}.npz", a=A * number, b=B)
+        np.save(f"as/{number}.npy", A * number)
+        np.save(f"bs/{number}.npy", B)
+    np.savez("stack.npz", np.stack([A * 2, A * 10]), np.stack([B, B]))
+    cli("run", subtraction, *arguments.split(), "-o", "y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), [A * 2 - B, A * 10 - B])
+
+
+def test_run_cuts_a_long_batch_and_carries_the_state_on(cli):
+    x, program = ramp(6, 4), tosakit.load(FIXTURES / "v1_fallback")
+    np.save("x.npy", x.numpy())
+    cli("run", FIXTURES / "v1_fallback", "x.npy", "-o", "y.npz")
+    expected = torch.cat([program(batch)["total"] for batch in x.split(2)])
+    np.testing.assert_array_equal(np.load("y.npz")["total"], expected)
+    np.save("odd.npy", x[:5].numpy())
+    assert "no whole number" in cli("run", FIXTURES / "v1_fallback", "odd.npy", status=1).err
+    Path("empty").mkdir()
+    assert "has no .npy or .npz" in cli("run", FIXTURES / "v1_fallback", "empty", status=1).err
+
+
+def test_calibration_from_many_files_and_evaluation(cli):
+    model, images = (
+        exported(convnet(), IMAGE),
+        ramp(3, 2, 6, 6) * torch.arange(1, 4).view(3, 1, 1, 1),
+    )
+    np.save("all.npy", images.numpy())
+    Path("data").mkdir()
+    for index, image in enumerate(images):
+        np.save(f"data/{index}.npy", image.numpy())
+    files = set()
+    for data in ("all.npy", "data", "data/0.npy data/1.npy data/2.npy"):
+        cli("compile", model, *f"-t {INT} -c {data} -o out --no-errors".split())
+        files.add(Path("out/delegate_0.tosa").read_bytes())
+    assert len(files) == 1
+    shown = json.loads(cli("evaluate", "out", model, "data", "--json").out)
+    expected = tosakit.load("out").evaluate(convnet(), [(image,) for image in images.split(1)])
+    assert shown["calls"] == 3
+    assert shown["sqnr"] == pytest.approx(expected.sqnr)
+    other = exported(module_of(torch.add), IMAGE, IMAGE + 1)
+    assert "was not compiled from" in cli("evaluate", "out", other, "data", status=1).err
+
+
+def test_precision_reaches_4_bit_weights(cli):
+    command = (
+        "compile",
+        exported(convnet(), IMAGE),
+        "-c",
+        "x.npy",
+        "-o",
+        "out",
+        "--min-sqnr",
+        "none",
+    )
+    np.save("x.npy", ramp(4, 2, 6, 6).numpy())
+    cli(*command, "-t", f"{INT}+int4", "--precision", "0=8,w4")
+    nodes = tosakit.load("out").delegates[0].graph().nodes
+    weights = [node.inputs[1].dtype for node in nodes if node.op == "CONV2D"]
+    assert weights == [DType.INT4, DType.INT8]
+    assert "needs +int4" in cli(*command, "-t", INT, "--precision", "0=w4", status=1).err
+    assert "NAME=w4" in cli(*command, "-t", INT, "--precision", "0=8,16", status=1).err
+
+
+def test_each_parameter_of_the_api_has_an_option():
+    renamed = {"example_inputs": "shape", "example_kwargs": "shape", "name": "target"}
+    renamed |= {"variants": "variant", "nhwc_io": "nhwc", "port_scales": "port_scale"}
+    options = {parameter.name for parameter in app.commands["compile"].params}
+    for function in (tosakit.compile, tosakit.Target.ethos_u):
+        assert {
+            renamed.get(name, name) for name in inspect.signature(function).parameters
+        } <= options
 
 
 def widening_file(dtype, unsigned=False, version="1.0"):
@@ -132,7 +217,7 @@ def test_damage_to_any_byte_of_an_npz_is_named_or_harmless(tmp_path, save):
         for data in (whole[:at], *flipped):
             path.write_bytes(data)
             try:
-                array = read_inputs([str(path)], ["x"])["x"]
+                array = read_inputs([str(path)], ["x"])[0]["x"]
             except ValueError as error:
                 assert "broken.npz" in str(error)
             else:
@@ -282,14 +367,31 @@ def test_demo(cli):
 
 
 def test_ops_depend_on_the_target(cli):
-    def verdicts(text, target):
+    def listed(text, target):
         rows = [line.split() for line in cli("ops", text, "-t", target).out.splitlines()]
         return {row[0]: row[2] for row in rows if row and row[0].startswith("aten.")}
 
-    assert verdicts("conv2d", INT)["aten.conv2d"] == "yes"
-    assert verdicts("bitwise_and", INT) != verdicts("bitwise_and", "TOSA-1.0+FP")
-    assert verdicts("nonzero", "TOSA-1.0+FP")["aten.nonzero"] == "no"
+    assert listed("conv2d", INT)["aten.conv2d"] == "yes"
+    assert listed("bitwise_and", INT) != listed("bitwise_and", "TOSA-1.0+FP")
+    assert listed("nonzero", "TOSA-1.0+FP")["aten.nonzero"] == "no"
     assert "no listed operator" in cli("ops", "nonesuch", status=1).err
+
+
+def test_ops_are_tried_again_only_when_something_changed(cli, monkeypatch):
+    tries = []
+
+    def tried(target, containing):
+        tries.append(target)
+        return [verdicts.Support(name, "lowered", "yes", "") for name in ("aten.abs", "aten.cos")]
+
+    monkeypatch.setattr("tosakit.inspection.operators.tried", tried)
+    assert cli("ops").out == cli("ops").out
+    assert "aten.abs" not in cli("ops", "COS").out and len(tries) == 1
+    cli("ops", "-t", INT)
+    cli("ops", "--import", "json")
+    monkeypatch.setattr(verdicts, "version", lambda package: "a newer PyTorch")
+    cli("ops")
+    assert len(tries) == 4
 
 
 def test_the_operator_page_is_current(cli):

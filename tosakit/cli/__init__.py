@@ -14,6 +14,7 @@ from tosakit.cli.terminal import say
     commands=[
         compiling.compile,
         running.run,
+        compiling.evaluate,
         deploying.deploy,
         inspecting.inspect,
         compiling.ops,

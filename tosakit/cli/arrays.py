@@ -2,54 +2,88 @@
 
 import io
 import math
+import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import cycle
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
 from tosa_ref import Array, Graph, Node, Shape
 
+ARRAY_SUFFIXES = (".npy", ".npz")
 _ZIP_PREFIX = b"PK"
 # numpy.savez calls the arrays that it is given by position arr_0, arr_1 and so on.
 _UNNAMED_PREFIX = "arr_"
+_Choice = TypeVar("_Choice")
+_Result = TypeVar("_Result")
 
 
-def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
-    """An array for each name, from arguments such as `x.npy`, `mask=m.npy` or `all.npz`."""
-    named: list[tuple[str, Array]] = []
-    positional: list[Array] = []
+def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> list[dict[str, Array]]:
+    """Sets of an array for each name, from arguments such as `x.npy`, `mask=m.npy`, `all.npz` or
+    a folder of such files. The nth array of each input goes into the nth set."""
+    columns: dict[str, list[Array]] = {name: [] for name in names}
+    takes = f"the model takes {', '.join(map(repr, names)) or 'no inputs'}"
+    # Each of these goes to the next input that has no name given: one array, or a folder's.
+    unnamed: list[list[Array]] = []
     for argument in arguments:
         name, equals, path = argument.partition("=")
         if not equals or Path(argument).exists():
             name, path = "", argument
-        arrays = _load(path)
-        if name and len(arrays) != 1:
-            raise ValueError(f"{argument!r} names one input, but has {len(arrays)} arrays")
-        for key, array in arrays.items():
-            # The name of an only array, for an only input, does not matter.
-            unnamed = key.startswith(_UNNAMED_PREFIX) or (len(arrays) == len(names) == 1)
-            if not name and key not in names and unnamed:
-                positional.append(array)
-            else:
-                named.append((name or key, array))
+        in_folder: list[Array] = []
+        is_folder = Path(path).is_dir()
+        for file in _files_in(Path(path)) if is_folder else [path]:
+            arrays = _load(file)
+            if name and len(arrays) != 1:
+                raise ValueError(f"{argument!r} names one input, but has {len(arrays)} arrays")
+            for key, array in arrays.items():
+                # The name of an only array, for an only input, does not matter.
+                owner = name or (names[0] if len(arrays) == len(names) == 1 else key)
+                if owner in columns:
+                    columns[owner].append(array)
+                elif name or not key.startswith(_UNNAMED_PREFIX):
+                    raise ValueError(f"there is no input {owner!r}: {takes}")
+                elif is_folder and len(arrays) == 1:
+                    in_folder.append(array)
+                elif len(arrays) > len(names):
+                    raise ValueError(f"{len(arrays)} arrays were given in {file!r}, but {takes}")
+                else:
+                    unnamed.append([array])
+        unnamed += [in_folder] if in_folder else []
 
-    takes = f"the model takes {', '.join(map(repr, names)) or 'no inputs'}"
-    given: dict[str, Array] = {}
-    for name, array in named:
-        if name not in names:
-            raise ValueError(f"there is no input {name!r}: {takes}")
-        if name in given:
-            raise ValueError(f"input {name!r} is given twice")
-        given[name] = array
-    unfilled = [name for name in names if name not in given]
-    if len(positional) > len(unfilled):
-        raise ValueError(f"{len(named) + len(positional)} arrays were given, but {takes}")
-    if missing := unfilled[len(positional) :]:
+    unfilled = [name for name in names if not columns[name]]
+    if missing := unfilled[len(unnamed) :]:
         raise ValueError(f"input {missing[0]!r} is missing: {takes}")
-    given.update(zip(unfilled, positional))
-    return {name: given[name] for name in names}
+    if unnamed and (not unfilled or len(unnamed) % len(unfilled)):
+        given = sum(map(len, [*unnamed, *columns.values()]))
+        raise ValueError(f"{given} arrays were given, but {takes}")
+    for name, group in zip(cycle(unfilled), unnamed):
+        columns[name] += group
+    if len({len(column) for column in columns.values()}) > 1:
+        fewest, *_, most = sorted(names, key=lambda name: len(columns[name]))
+        often, rarely = (_times(len(columns[name])) for name in (most, fewest))
+        raise ValueError(f"input {most!r} is given {often}, but {fewest!r} {rarely}")
+    return [dict(zip(names, row)) for row in zip(*columns.values())] or [{}]
+
+
+def _times(count: int) -> str:
+    return {1: "once", 2: "twice"}.get(count, f"{count} times")
+
+
+def _files_in(folder: Path) -> list[str]:
+    """A folder's arrays in the order of their names, in which 2.npy comes before 10.npy."""
+    files = [
+        str(path)
+        for path in folder.iterdir()
+        if path.suffix.lower() in ARRAY_SUFFIXES and not path.name.startswith(".")
+    ]
+    if not files:
+        raise ValueError(
+            f"the folder '{folder}' has no .npy or .npz file: write them with numpy.save"
+        )
+    return sorted(files, key=lambda file: (re.sub(r"\d+", lambda n: n[0].zfill(20), file), file))
 
 
 def _load(path: str) -> dict[str, Array]:
@@ -80,9 +114,9 @@ def _read_whole(file: BinaryIO) -> dict[str, Array]:
 
 
 def samples(arrays: Mapping[str, Array], shapes: Sequence[Shape]) -> list[tuple[Array, ...]]:
-    """Split calibration data into tuples of inputs that have the given shapes.
+    """Split arrays into tuples of inputs that have the given shapes.
 
-    For an input of shape [B, C], an array may have the shape [N, B, C], [N, C] or [B, C].
+    For an input of shape [B, C], an array may have the shape [N, B, C], [N, C], [B, C] or [C].
     """
     columns = []
     for (name, array), shape in zip(arrays.items(), shapes):
@@ -90,6 +124,8 @@ def samples(arrays: Mapping[str, Array], shapes: Sequence[Shape]) -> list[tuple[
             columns.append(array)
         elif array.shape == shape:
             columns.append(array[None])
+        elif shape and array.shape == shape[1:]:
+            columns.append(np.resize(array, (1, *shape)))
         elif shape and array.size and array.ndim == len(shape) and array.shape[1:] == shape[1:]:
             # The last batch is filled up with the first samples.
             batches = math.ceil(len(array) / shape[0])
@@ -97,13 +133,24 @@ def samples(arrays: Mapping[str, Array], shapes: Sequence[Shape]) -> list[tuple[
         else:
             forms = [", ".join(map(str, ("N", *tail))) for tail in (shape, shape[1:])]
             raise ValueError(
-                f"the calibration data for {name!r} has shape {list(array.shape)}: "
-                f"expected [{forms[0]}] or [{forms[1]}], with N at least 1"
+                f"input {name!r} is {array.dtype}{list(array.shape)}, but the model takes "
+                f"{list(shape)}. Of several samples, it expected [{forms[0]}] or [{forms[1]}]"
             )
     if len({len(column) for column in columns}) > 1:
         counts = ", ".join(f"{len(column)} for {name!r}" for name, column in zip(arrays, columns))
-        raise ValueError(f"the inputs have different numbers of calibration samples: {counts}")
+        raise ValueError(f"the inputs have different numbers of samples: {counts}")
     return list(zip(*columns))
+
+
+def first_that_fits(attempt: Callable[[_Choice], _Result], choices: Iterable[_Choice]) -> _Result:
+    """The result for the first choice that raises no ValueError, or else the first one's error."""
+    refusals = []
+    for choice in choices:
+        try:
+            return attempt(choice)
+        except ValueError as error:
+            refusals.append(error)
+    raise refusals[0]
 
 
 def to_tensor(name: str, array: Array, dtype: Any) -> Any:

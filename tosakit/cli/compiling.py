@@ -18,24 +18,57 @@ import click
 import tosakit
 from tosakit.backends import Target
 from tosakit.cli import options
-from tosakit.cli.arrays import write_file
+from tosakit.cli.arrays import ARRAY_SUFFIXES, write_file
 from tosakit.cli.inspecting import show_errors
 from tosakit.cli.options import PATH
-from tosakit.cli.terminal import say, table, working
+from tosakit.cli.terminal import print_json, say, table, working
+from tosakit.inspection.program import accuracy_json
+from tosakit.inspection.verdicts import support
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
+# Each word of --precision, and the field of `Precision` that it sets. Only weights have 4 bits.
+_PRECISION_WORDS: dict[str, tuple[str, Any]] = {
+    "8": ("bits", 8),
+    "16": ("bits", 16),
+    "float": ("bits", "float"),
+    "4": ("weight_bits", 4),
+    "w4": ("weight_bits", 4),
+    "w8": ("weight_bits", 8),
+    "per-tensor": ("per_channel", False),
+}
 
-@click.command()
+
+class _CompileCommand(click.Command):
+    """Lets one -c take all the files that a shell makes of data/*.npy."""
+
+    def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
+        spelled: list[str] = []
+        for argument in arguments:
+            follows_data = len(spelled) > 1 and spelled[-2] in ("-c", "--calibration")
+            is_data = argument.lower().endswith(ARRAY_SUFFIXES) or os.path.isdir(argument)
+            spelled += ["-c"] * (follows_data and is_data and argument[0] != "-") + [argument]
+        return super().parse_args(context, spelled)
+
+
+@click.command(cls=_CompileCommand)
 @click.argument("model", type=PATH)
 @click.option("-o", "--output", type=PATH, required=True, help="The folder to save in.")
 @options.target
-@click.option("-c", "--calibration", multiple=True, metavar="FILE", help="Samples: .npz or .npy.")
+@click.option(
+    "-c",
+    "--calibration",
+    multiple=True,
+    metavar="DATA",
+    help="Samples: .npz or .npy files, or folders of them.",
+)
 @click.option("--shape", metavar="SHAPES", help="Fix a dynamic export's inputs, as in 1x32,32.")
 @click.option("--variant", multiple=True, metavar="NAME=SHAPES", help="Compile for these too.")
 @click.option("--keep-on-host", multiple=True, metavar="NAME", help="Leave this in PyTorch.")
-@click.option("--precision", multiple=True, metavar="NAME=BITS", help="8, 16 or float for this.")
+@click.option(
+    "--precision", multiple=True, metavar="NAME=BITS", help="8, 16, float, or w4 for 4-bit weights."
+)
 @click.option(
     "--min-sqnr", default="auto", metavar="DB", help="Fail below this accuracy; or auto, or none."
 )
@@ -43,9 +76,9 @@ if TYPE_CHECKING:
 @click.option("--nhwc", is_flag=True, help="Make the file's 4-D ports channels-last.")
 @click.option("--integer-io", is_flag=True, help="Take and give the ports' integers.")
 @click.option("--port-scale", multiple=True, metavar="PORT=SCALE,ZERO", help="Fix this port.")
-@click.option("--system-config", help="Vela's system, for an Ethos-U.")
-@click.option("--memory-mode", help="Vela's memory mode, for an Ethos-U.")
-@click.option("--config", metavar="FILE", help="A board's own .ini file for Vela.")
+@click.option("--system-config", help="The system around an Ethos-U.")
+@click.option("--memory-mode", help="An Ethos-U's memory mode.")
+@click.option("--config", metavar="FILE", help="An Ethos-U board's own .ini file.")
 @click.option("--sram-bytes", type=int, metavar="N", help="The most SRAM that an Ethos-U may use.")
 @click.option("--smallest", is_flag=True, help="Use the least SRAM, at any cost in cycles.")
 @click.option("--no-errors", is_flag=True, help="Do not measure each quantized layer's error.")
@@ -84,7 +117,7 @@ def compile(
       tosakit compile model.pt2 -o out
       tosakit compile dynamic.pt2 -o out --shape 1x64 --variant long=1x256
       tosakit compile model.pt2 -t TOSA-1.0+INT -c data.npz -o out --html report.html
-      tosakit compile model.pt2 -t ethos-u55-128 -c data.npz -o out --precision fc=16
+      tosakit compile model.pt2 -t ethos-u55-128 -c samples/ -o out --precision fc=16
     """
     settings = {
         "system_config": system_config,
@@ -96,7 +129,8 @@ def compile(
     chosen = Target.parse(
         target, **{k: value for k, value in settings.items() if value is not None}
     )
-    precisions, port_scales = dict(map(_precision, precision)), dict(map(_port_scale, port_scale))
+    port_scales = dict(map(_port_scale, port_scale))
+    precisions = dict(map(_precision, precision))
     least_sqnr = _min_sqnr(min_sqnr)
     with working(f"Loading {model}"):
         exported = _load(model)
@@ -105,7 +139,7 @@ def compile(
         examples = Examples(exported)
         inputs = examples.saved if shape is None else examples.described(shape)
         others = {name: examples.described(text) for name, text in _variants(variant).items()}
-        shapes = [inputs, *others.values()]
+        shapes = [list(tensors.values()) for tensors in (inputs, *others.values())]
         batches = examples.batches(calibration, shapes) if calibration else None
         args, kwargs = (None, None) if shape is None else examples.call(inputs)
     # Calibration shows a progress bar of its own.
@@ -156,11 +190,16 @@ def _variants(arguments: Sequence[str]) -> dict[str, str]:
     return variants
 
 
-def _precision(argument: str) -> tuple[str, int | str]:
-    path, equals, bits = argument.rpartition("=")
-    if not equals or bits not in ("8", "16", "float"):
-        raise ValueError(f"--precision takes NAME=8, NAME=16 or NAME=float, not {argument!r}")
-    return path, bits if bits == "float" else int(bits)
+def _precision(argument: str) -> tuple[str, "tosakit.Precision"]:
+    name, equals, text = argument.rpartition("=")
+    words = [_PRECISION_WORDS.get(word.strip().lower()) for word in text.split(",")]
+    fields = dict(word for word in words if word)
+    if not equals or len(fields) != len(words):
+        raise ValueError(
+            "--precision takes NAME=8, NAME=16 or NAME=float for activations, NAME=w4 for 4-bit "
+            f"weights, NAME=per-tensor, or several as in NAME=8,w4; not {argument!r}"
+        )
+    return name, tosakit.Precision(**fields)
 
 
 def _min_sqnr(argument: str) -> Any:
@@ -240,9 +279,45 @@ def _load(path: Path) -> "ExportedProgram":
 
 def _write_page(program: "tosakit.Program", path: Path | None) -> None:
     if path:
-        with working("Laying out the graph"):
+        with working("Writing the report"):
             write_file(path, program.html().encode())
         say(f"wrote {path}", stderr=True)
+
+
+@click.command()
+@click.argument("folder", type=PATH)
+@click.argument("model", type=PATH)
+@click.argument("data", nargs=-1, required=True)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.imports
+def evaluate(folder: Path, model: Path, data: tuple[str, ...], as_json: bool) -> None:
+    """Compare a saved program with its float model, on your own data.
+
+    MODEL is the .pt2 file that the program was compiled from. DATA are .npz or .npy files, or
+    folders of them, as for --calibration.
+
+    \b
+    Examples:
+      tosakit evaluate out model.pt2 test_images.npz
+      tosakit evaluate out model.pt2 samples/ --json
+    """
+    with working(f"Loading {model}"):
+        exported, program = _load(model), tosakit.load(folder)
+        from tosakit.cli.examples import Examples
+
+        shapes = [member.signature.tensors for member in (program, *program.variants.values())]
+        examples = Examples(exported)
+        if list(examples.saved) != (names := [spec.name for spec in shapes[0]]):
+            raise ValueError(
+                f"'{folder}' was not compiled from '{model}': "
+                f"it takes {names}, and the model {list(examples.saved)}"
+            )
+        batches = examples.batches(data, shapes)
+    accuracy = program.evaluate(exported, batches)
+    if as_json:
+        print_json(accuracy_json(accuracy))
+    else:
+        say(accuracy)
 
 
 @click.command()
@@ -263,13 +338,14 @@ def ops(containing: str, target: str, markdown: bool) -> None:
     chosen = Target.parse(target)
     # Some of the operators that are tried log that they are in beta.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    with working("Trying each operator"):
-        from tosakit.inspection import operators
+    if markdown:
+        from tosakit.inspection.operators import manual_page
 
-        found = operators.manual_page() if markdown else operators.support(chosen, containing)
-    if isinstance(found, str):
-        say(found)
+        say(manual_page())
         return
+    with working("Trying each operator"):
+        # An imported module may add lowerings, which the cache knows nothing of.
+        found = support(chosen, containing, cached=not options.imported())
     if not found:
         raise ValueError(f"no listed operator has {containing!r} in its name")
     table(found, ("operator", "route", "delegated", "reason"))

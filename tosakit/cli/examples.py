@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.export import ExportedProgram
 
 from lowering.frontend.dynamic import user_inputs
 from lowering.frontend.torch_private import pytree
-from tosakit.cli.arrays import read_inputs, samples, to_tensor
+from tosakit.cli.arrays import ARRAY_SUFFIXES, first_that_fits, read_inputs, samples, to_tensor
 from tosakit.compiling.derived_calls import resized
 from tosakit.compiling.variants import Call
 
@@ -35,8 +36,8 @@ class Examples:
 
     def described(self, text: str) -> dict[str, torch.Tensor]:
         """The inputs that a text such as "1x32,32" or "example.npz" stands for."""
-        if text.endswith((".npy", ".npz")):
-            return self._tensors(list(read_inputs([text], list(self.saved)).values()))
+        if text.endswith(ARRAY_SUFFIXES):
+            return self._tensors(list(read_inputs([text], list(self.saved))[0].values()))
         if not _SHAPES.fullmatch(text) or text.count(",") + 1 != len(self.saved):
             raise ValueError(
                 f"{text!r} is neither an .npz or .npy file, nor a shape for each of "
@@ -53,18 +54,16 @@ class Examples:
             tensors[name] = resized([saved], shape)
         return tensors
 
-    def batches(self, files: Sequence[str], shapes: Sequence[dict[str, torch.Tensor]]) -> list[Any]:
-        """The calibration data, as calls of the first of these shapes that it fits."""
-        arrays, refusals = read_inputs(files, list(self.saved)), []
-        for tensors in shapes:
-            try:
-                split = samples(arrays, [tuple(tensor.shape) for tensor in tensors.values()])
-            except ValueError as error:
-                refusals.append(error)
-                continue
-            calls = (self.call(self._tensors(sample)) for sample in split)
-            return [(args, kwargs) if kwargs else args for args, kwargs in calls]
-        raise refusals[0]
+    def batches(self, files: Sequence[str], shapes: Sequence[Sequence[Any]]) -> list[Any]:
+        """The files' samples as calls. `shapes` has the inputs of the example and of each variant,
+        and each file is split for the first of them that it fits."""
+        choices = [[tuple(tensor.shape) for tensor in tensors] for tensors in shapes]
+        calls = (
+            self.call(self._tensors(sample))
+            for arrays in read_inputs(files, list(self.saved))
+            for sample in first_that_fits(partial(samples, arrays), choices)
+        )
+        return [(args, kwargs) if kwargs else args for args, kwargs in calls]
 
     def _tensors(self, arrays: Sequence[Any]) -> dict[str, torch.Tensor]:
         return {

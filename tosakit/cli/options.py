@@ -8,11 +8,18 @@ import click
 
 # click does not check the path, so that a failure to open it is reported like any other error.
 PATH = click.Path(path_type=Path, readable=False)
+_IMPORTED = "tosakit.imported"
+
+
+def imported() -> tuple[str, ...]:
+    """The modules that --import named."""
+    return tuple(click.get_current_context().meta[_IMPORTED])
 
 
 def _import_modules(
     context: click.Context, option: click.Parameter, modules: tuple[str, ...]
 ) -> None:
+    context.meta[_IMPORTED] = modules
     for module in modules:
         sys.path.append(".")  # An installed script does not look in the current folder.
         import_module(module)

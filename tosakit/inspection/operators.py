@@ -4,7 +4,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -24,6 +24,7 @@ from partitioner import Claims
 from tosakit.backends import Target
 from tosakit.compiling.claiming import rehearse
 from tosakit.inspection.probes import probe
+from tosakit.inspection.verdicts import Support
 
 _MAIN_TARGETS = ("TOSA-1.0+FP", "TOSA-1.0+INT", "ethos-u55-128", "ethos-u85-256")
 _INTRODUCTION = """\
@@ -44,14 +45,7 @@ delegated runs in PyTorch. For the reasons, and for other targets, run `tosakit 
 """
 
 
-class Support(NamedTuple):
-    operator: str
-    route: str
-    verdict: str
-    reason: str
-
-
-def support(target: Target, containing: str = "") -> list[Support]:
+def tried(target: Target, containing: str = "") -> list[Support]:
     """A row for each operator whose name contains the text."""
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
         return [
@@ -62,7 +56,7 @@ def support(target: Target, containing: str = "") -> list[Support]:
 
 
 def manual_page() -> str:
-    columns = [support(Target.parse(name)) for name in _MAIN_TARGETS]
+    columns = [tried(Target.parse(name)) for name in _MAIN_TARGETS]
     totals = [Counter(row.verdict for row in column) for column in columns]
     summary = [
         [word, *(str(total[word]) for total in totals)]
