@@ -4,10 +4,13 @@ VELA_4 := .venv-vela4/bin/vela
 VULKAN := .venv-vulkan
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-system lint conformance npu-conformance opinfo fuzz npu-fuzz bench package-check
+.PHONY: demo examples test test-system lint conformance npu-conformance opinfo fuzz npu-fuzz bench package-check
 
 demo: .venv/.runtime
 	$(BIN)/tosakit demo
+
+# Installs what the scripts in examples/ need.
+examples: .venv/.bench
 
 test: lint $(VELA_4)
 	OMP_NUM_THREADS=1 VELA_4=$(CURDIR)/$(VELA_4) $(BIN)/pytest -q -n auto -m "not system"
