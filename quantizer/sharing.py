@@ -56,7 +56,7 @@ class Pool:
         `ports` names the PyTorch node behind each of the graph's inputs and outputs.
         """
         known = identities(graph)
-        roles = {node: _roles(node, graph, known, ports) for node in statistics.summaries}
+        roles = {node: roles_of(node, graph, known, ports) for node in statistics.summaries}
         used: set[Summary] = set()
         for node, own in statistics.summaries.items():
             others = (entry for role in roles[node] for entry in self._summaries[role])
@@ -96,7 +96,7 @@ def _all_roles(roles: Mapping[Node, Iterable[Hashable]]) -> set[Hashable]:
     return {role for of_node in roles.values() for role in of_node}
 
 
-def _roles(
+def roles_of(
     node: Node, graph: Graph, known: Mapping[Node, Sequence[Hashable]], ports: Mapping[Node, str]
 ) -> list[Hashable]:
     """A tensor's identities. Those as a layer's input come first, since they fix its channels."""

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from lowering import RuleSet, Unsupported, Value, lowers
     from quantizer import CalibrationError, Precision
     from tosakit.backends import Backend, Target
-    from tosakit.compiler import compile
+    from tosakit.compiler import compile, prepare_qat
     from tosakit.compiling.claiming import DelegationError
     from tosakit.compiling.debugging import CompilerError
     from tosakit.deploy import DeployError
@@ -22,7 +22,7 @@ _HOMES = {
     "lowering": ("RuleSet", "Unsupported", "Value", "lowers"),
     "quantizer": ("CalibrationError", "Precision"),
     "tosakit.backends": ("Backend", "Target"),
-    "tosakit.compiler": ("compile",),
+    "tosakit.compiler": ("compile", "prepare_qat"),
     "tosakit.compiling.claiming": ("DelegationError",),
     "tosakit.compiling.debugging": ("CompilerError",),
     "tosakit.deploy": ("DeployError",),
@@ -53,6 +53,7 @@ __all__ = [
     "compile",
     "load",
     "lowers",
+    "prepare_qat",
 ]
 
 

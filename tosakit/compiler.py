@@ -1,5 +1,6 @@
-"""`tosakit.compile`."""
+"""`tosakit.compile` and `tosakit.prepare_qat`."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from tosakit.compiling.debugging import naming_variant
 from tosakit.compiling.judging import MinSqnr, check_min_sqnr, judge
 from tosakit.compiling.variants import variant_calls
 from tosakit.runtime.program import Program
+from tosakit.training.student import Student
 
 
 def compile(
@@ -40,6 +42,7 @@ def compile(
 
     Args:
         model: A module, or an exported program. Its dynamic dimensions take the example's sizes.
+            A module from `prepare_qat` keeps the options and the scales that it was given there.
         example_inputs: Positional arguments, which fix every shape and dtype.
         target: Such as "TOSA-1.0+FP", "TOSA-1.0+INT+int16", "TOSA-0.80+BI" or "ethos-u55-128".
         example_kwargs: Keyword arguments.
@@ -58,7 +61,79 @@ def compile(
             "auto" aims at 20, warns below that and raises below 10. None widens no layer and
             refuses nothing.
     """
+    student = model if isinstance(model, Student) else None
+    options = _options(keep_on_host, whole, precision, integer_io, nhwc_io, min_sqnr, port_scales)
+    source = student.model if student else model
+    job = _job(source, example_inputs, target, example_kwargs, variants, calibration, options)
+    if student:
+        student.hand_over(job)
+    pipeline.run(job, through="calibrate")
+    if min_sqnr is not None:
+        check_calibration(job)
+    program = pipeline.run(job).program
+    if job.quantizes and min_sqnr is not None:
+        warn_of_unseen_inputs(job)
+        judge(program, min_sqnr)
+        for name, variant in program.variants.items():
+            judge(variant, min_sqnr, f"variant {name!r}: ")
+    return program
+
+
+def prepare_qat(
+    model: torch.nn.Module,
+    example_inputs: Sequence[Any] | torch.Tensor | None = None,
+    target: str | Target | Backend = "TOSA-1.0+INT",
+    *,
+    calibration: Iterable[Any],
+    example_kwargs: Mapping[str, Any] | None = None,
+    variants: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Student:
+    """A trainable copy of a model, which rounds where its integer program will.
+
+    It takes the arguments of `compile`. After training, compile it for the same target.
+    """
+    if not isinstance(model, torch.nn.Module) or isinstance(model, Student):
+        raise TypeError(f"expected a float nn.Module, got {type(model).__name__}")
+    if not Target.parse(target).has_integer or calibration is None:
+        raise ValueError("prepare_qat needs an integer target and calibration data")
+    # Options may name submodules, so they are copied along with the model.
+    model, chosen = copy.deepcopy((model, _options(**options)))
+    job = _job(model.eval(), example_inputs, target, example_kwargs, variants, calibration, chosen)
+    for member in job.family:
+        member.for_training = True
+    pipeline.run(job, through="calibrate")
+    if chosen.min_sqnr is not None:
+        check_calibration(job)
+    return Student(pipeline.run(job, through="widen")).train()
+
+
+def _options(
+    keep_on_host: Sequence[Selector] = (),
+    whole: bool = False,
+    precision: Mapping[Selector, Precision | int | str] | None = None,
+    integer_io: bool = False,
+    nhwc_io: bool = False,
+    min_sqnr: MinSqnr = "auto",
+    port_scales: PortScales | None = None,
+) -> Options:
     check_min_sqnr(min_sqnr)
+    kept = keep_on_host if isinstance(keep_on_host, list | tuple | set) else [keep_on_host]
+    return Options(
+        list(kept), whole, precision or {}, integer_io, nhwc_io, min_sqnr, port_scales or {}
+    )
+
+
+def _job(
+    model: torch.nn.Module | ExportedProgram,
+    example_inputs: Sequence[Any] | torch.Tensor | None,
+    target: str | Target | Backend,
+    example_kwargs: Mapping[str, Any] | None,
+    variants: Mapping[str, Any] | None,
+    calibration: Iterable[Any] | None,
+    options: Options,
+) -> Compilation:
+    """Check the arguments, and export the model at each of its shapes."""
     target = Target.parse(target)
     target.backend.require_tools()
     args = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else example_inputs
@@ -73,10 +148,6 @@ def compile(
         raise TypeError("example_inputs are needed to compile a module")
     if module is not None:
         target.backend.review(module)
-    kept = keep_on_host if isinstance(keep_on_host, list | tuple | set) else [keep_on_host]
-    options = Options(
-        list(kept), whole, precision or {}, integer_io, nhwc_io, min_sqnr, port_scales or {}
-    )
 
     def compilation(args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None) -> Compilation:
         exported = (
@@ -94,13 +165,4 @@ def compile(
     for name, call in calls.items():
         with naming_variant(name):
             job.variants[name] = compilation(*call)
-    pipeline.run(job, through="calibrate")
-    if min_sqnr is not None:
-        check_calibration(job)
-    program = pipeline.run(job).program
-    if job.quantizes and min_sqnr is not None:
-        warn_of_unseen_inputs(job)
-        judge(program, min_sqnr)
-        for name, variant in program.variants.items():
-            judge(variant, min_sqnr, f"variant {name!r}: ")
-    return program
+    return job

@@ -5,7 +5,7 @@ Export numbers nodes as they come. One operator more or less at some shape, such
 """
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import count
 
 from torch import fx
@@ -13,10 +13,14 @@ from torch import fx
 from lowering.frontend.origins import origin
 
 
-def align_names(graphs: Sequence[fx.Graph]) -> None:
-    """Rename operators in place. The first graph keeps its names, and no name has two meanings."""
-    names: dict[Hashable, str] = {}
-    taken: set[str] = set()
+def align_names(
+    graphs: Sequence[fx.Graph], earlier: Mapping[Hashable, str] = {}
+) -> dict[Hashable, str]:
+    """Rename operators in place. The first graph keeps its names, and no name has two meanings.
+
+    It gives the names, so that a later call can go on from them as `earlier`.
+    """
+    names, taken = dict(earlier), set(earlier.values())
     operands = {n.name for graph in graphs for n in graph.nodes if n.op != "call_function"}
     for graph in graphs:
         occurrences: Counter[Hashable] = Counter()
@@ -31,3 +35,4 @@ def align_names(graphs: Sequence[fx.Graph]) -> None:
                 )
                 taken.add(names[identity])
             node.name = names[identity]
+    return names

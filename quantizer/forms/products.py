@@ -16,6 +16,7 @@ from quantizer.forms.builder import Builder, form
 from quantizer.forms.fixed_point import Fixed, as_int32, multiplied, on_grid, requantized
 from quantizer.forms.normalization import MAX_PROBABILITY, softmax_terms
 from quantizer.grids import Grid, Scale
+from quantizer.weights.given import four_bit_group_size, group_of, with_zero_point
 from quantizer.weights.rounding import IntegerWeights, quantize_weights
 from quantizer.weights.scales import Layer
 from tosa_ref import Array, DType, Node, Shape, const, make, supports
@@ -77,12 +78,15 @@ def convolution(builder: Builder, node: Node) -> Fixed:
 
 def _with_constant_weights(builder: Builder, node: Node, x: Fixed, constant_bias: bool) -> Fixed:
     """One convolution, or the sum of one for each byte of the activations and of the weights."""
-    halves = None if supports(builder.target, node.op, x.dtype) else _bytes_of(x)
+    groups = _four_bit_groups(builder, node)
+    four_bits = groups or builder.plan.precision[node].weight_bits == 4
+    # TOSA has 4-bit weights only with 8-bit activations.
+    direct = supports(builder.target, node.op, x.dtype) and (x.dtype is DType.INT8 or not four_bits)
+    halves = None if direct else _bytes_of(x)
     limit = _LIMIT_IN_BYTES if halves else _ACCUMULATORS[x.dtype][1]
-    terms = _weights(builder, node, x, limit, constant_bias)
+    terms = _weights(builder, node, x, limit, constant_bias, groups)
     if len(terms) == 1:
         builder.weights[node] = terms[0], x.scale
-    dtype = DType.INT4 if builder.plan.precision[node].weight_bits == 4 else DType.INT8
 
     def convolved(x: Fixed, levels: Node, integers: IntegerWeights) -> Fixed:
         scale: Scale = integers.scale
@@ -90,14 +94,31 @@ def _with_constant_weights(builder: Builder, node: Node, x: Fixed, constant_bias
         if np.ptp(scale) == 0:
             scale, max_integer = float(scale[0]), float(max_integer.max())
         bias = const(integers.bias, _ACCUMULATORS[x.dtype][0])
-        return Fixed(_convolve(node, x, levels, bias), scale, 0, max_integer)
+        return Fixed(_convolve(node, x, levels, bias, integers.zero_point), scale, 0, max_integer)
 
     parts = []
     for integers in terms:
-        levels = const(integers.weight, dtype)
+        levels = const(integers.weight, DType.INT4 if integers.bits == 4 else DType.INT8)
         pieces = zip(halves, _for_each_byte(integers)) if halves else [(x, integers)]
-        parts += [convolved(piece, levels, piece_integers) for piece, piece_integers in pieces]
+        parts += [convolved(_channels(piece, own.channels), levels, own) for piece, own in pieces]
     return _sum(builder, parts)
+
+
+def _four_bit_groups(builder: Builder, node: Node) -> list[range]:
+    """The input channels of each group, if the model's weights are to keep their groups."""
+    weight, scales = node.inputs[1], own_scales(node.inputs[1])
+    # The groups' results are summed in 32 bits, which would be slow on an NPU.
+    can_keep = "int4" in builder.target.extensions and not builder.policy.narrow_between_operators
+    if scales is None or builder.rehearsal or not can_keep:
+        return []
+    size = four_bit_group_size(by_output(node, weight.array), by_output(node, scales))
+    return [range(at, at + size) for at in range(0, weight.shape[-1], size)] if size else []
+
+
+def _channels(x: Fixed, channels: range | None) -> Fixed:
+    if channels is None:
+        return x
+    return x.with_node(Value(x.node).narrow(-1, channels.start, len(channels)).node)
 
 
 def _for_each_byte(whole: IntegerWeights) -> tuple[IntegerWeights, IntegerWeights]:
@@ -105,8 +126,8 @@ def _for_each_byte(whole: IntegerWeights) -> tuple[IntegerWeights, IntegerWeight
     high_bias = np.rint(whole.bias / _BYTE)
     bound = whole.max_accumulator / _BYTE + _BYTE
     return (
-        IntegerWeights(whole.weight, high_bias, whole.scale * _BYTE, bound),
-        IntegerWeights(whole.weight, whole.bias - high_bias * _BYTE, whole.scale, bound),
+        replace(whole, bias=high_bias, scale=whole.scale * _BYTE, max_accumulator=bound),
+        replace(whole, bias=whole.bias - high_bias * _BYTE, max_accumulator=bound),
     )
 
 
@@ -118,15 +139,16 @@ def by_output(conv: Node, weight: Array) -> Array:
 
 
 def _weights(
-    builder: Builder, node: Node, x: Fixed, limit: float, constant_bias: bool
+    builder: Builder, node: Node, x: Fixed, limit: float, constant_bias: bool, groups: list[range]
 ) -> list[IntegerWeights]:
-    """The integer weights. Wide weights have a second term, for what the first leaves out."""
+    """The integer weights. Wide ones have a second term, and grouped ones a term for each group."""
     weight, outputs = node.inputs[1], node.shape[-1]
     if builder.rehearsal:
         # Any plausible values will do, since a rehearsal is never run.
         ones = np.ones(outputs)
         levels = np.broadcast_to(np.int8(1), weight.shape)
-        return [IntegerWeights(levels, ones, ones * x.scale / 1e3, ones * 1e5)]
+        bits = builder.plan.precision[node].weight_bits
+        return [IntegerWeights(levels, ones, ones * x.scale / 1e3, ones * 1e5, bits)]
     bias = np.broadcast_to(node.inputs[2].array if constant_bias else 0, outputs).astype(np.float64)
     if not np.isfinite(bias).all() or not math.isfinite(weight.array.sum(dtype=np.float32)):
         where = next((origin.module or origin.node for origin in node.origins), node.op)
@@ -153,11 +175,17 @@ def _weights(
 
     def in_ir_order(integers: IntegerWeights) -> IntegerWeights:
         levels = integers.weight[:, :, 0].T if depthwise else integers.weight
-        return replace(integers, weight=np.ascontiguousarray(levels).reshape(weight.shape))
+        return replace(
+            integers, weight=np.ascontiguousarray(levels).reshape(*weight.shape[:-1], -1)
+        )
 
     def quantized(layer: Layer) -> IntegerWeights:
+        # Only int8 weights of int8 activations may have a zero point on every target.
+        layer = with_zero_point(layer) if x.dtype is DType.INT8 else layer
         return in_ir_order(quantize_weights(layer, patches, pinned))
 
+    if groups:
+        return [replace(quantized(group_of(layer, own)), channels=own) for own in groups]
     if builder.plan.has_wide_weights(node):
         first = quantize_weights(layer, None, pinned)
         steps = first.scale.astype(np.float32)[:, None, None] / scale
@@ -184,7 +212,7 @@ def _weights(
     if (shared.max_accumulator + np.abs(levels)).max() > limit:
         return [quantized(layer)]
     bound = shared.max_accumulator + np.abs(levels)
-    return [IntegerWeights(shared.weight, levels, shared.scale * x.scale, bound)]
+    return [replace(shared, bias=levels, scale=shared.scale * x.scale, max_accumulator=bound)]
 
 
 def _accumulator_bound(left: Fixed, right: Fixed, terms: int, limit: float) -> float:

@@ -147,7 +147,9 @@ class ForwardAnalysis:
     def can_widen(self, node: Node) -> bool:
         """Whether an operator's activations may get 16 bits without the user asking for it."""
         choice = self.precision[node]
-        if choice.bits or choice.weight_bits == 4 or node.op in self.policy.only_8_bits:
+        # Beside 4-bit weights, 16 bits are two bytes that are summed in 32, which NPUs do slowly.
+        is_slow = choice.weight_bits == 4 and self.policy.narrow_between_operators
+        if choice.bits or is_slow or node.op in self.policy.only_8_bits:
             return False
         if node.op in CONVOLUTIONS and node.inputs[1].op == Op.CONST:
             return True

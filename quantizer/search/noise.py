@@ -178,7 +178,9 @@ def _weight_error(conv: Node, trace: Trace, quantized: Quantized) -> Tensor:
     x, weight, bias = (trace.values[operand] for operand in conv.inputs)
     scale = integers.scale.astype(np.float32)
     shape = weight.shape[2:] if conv.op == Op.DEPTHWISE_CONV2D else (-1, *[1] * (weight.dim() - 1))
-    rounded = as_tensor(integers.weight) * as_tensor(scale.reshape(shape))
+    rounded = (as_tensor(integers.weight).float() - integers.zero_point) * as_tensor(
+        scale.reshape(shape)
+    )
     if conv.inputs[2].op == Op.CONST:
         bias = as_tensor(integers.bias * integers.scale).float()
     steps = x / torch.tensor(input_scale, dtype=torch.float32)

@@ -30,7 +30,10 @@ class IntegerWeights:
     """The scale of each output channel's accumulator and bias."""
     max_accumulator: Array
     """For each output channel, the largest magnitude that any input can sum to."""
+    bits: int
     zero_point: int = 0
+    channels: range | None = None
+    """The input channels that the weights are for, if not all."""
 
 
 def quantize_weights(layer: Layer, patches: PatchStatistics | None, pinned: bool) -> IntegerWeights:
@@ -62,7 +65,8 @@ def quantize_weights(layer: Layer, patches: PatchStatistics | None, pinned: bool
     bias = np.rint(
         np.clip(bias, worst_sum - layer.accumulator_limit, layer.accumulator_limit - worst_sum)
     )
-    return IntegerWeights(weight, bias, scale, worst_sum + np.abs(bias), layer.zero_point)
+    bits = layer.precision.weight_bits
+    return IntegerWeights(weight, bias, scale, worst_sum + np.abs(bias), bits, layer.zero_point)
 
 
 class _Rounder:

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,7 +11,8 @@ from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantiz
 from torch.ao.quantization.quantize_fx import prepare_qat_fx
 
 import tosakit
-from tests.support import FP, INT, U55, check_with_arm, module_of
+from tests.quantizer.test_weights import convolutions
+from tests.support import FP, INT, U55, Net, check_with_arm, module_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*(torch.ao.quantization|reduce_range)")
 aten = torch.ops.aten
@@ -105,3 +107,24 @@ def test_a_model_from_qat_needs_no_calibration(flow):
         torch.testing.assert_close(program(x), frozen(x), rtol=0, atol=1.001 * step)
         assert torch.isclose(program(x), frozen(x)).float().mean() > 0.8
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("target", [INT, U55])
+@pytest.mark.parametrize("zero_point", [128, 40, 230])
+def test_weights_keep_their_integers_whatever_their_zero_point(target, zero_point):
+    levels = torch.randint(256, (6, 32)) - zero_point
+
+    def forward(m, x):
+        weight = torch.fake_quantize_per_tensor_affine(m.weight, 0.01, zero_point, 0, 255)
+        y = nn.functional.linear(
+            torch.fake_quantize_per_tensor_affine(x, 0.03, 5, -128, 127), weight
+        )
+        return torch.fake_quantize_per_tensor_affine(y, 0.2, 0, -128, 127)
+
+    model, x = Net(forward, weight=levels * 0.01), torch.randn(8, 32)
+    program = tosakit.compile(model, (x,), target, whole=True)
+    check_with_arm(program, x)
+    (conv,) = convolutions(program)
+    stored = conv.inputs[1].array.reshape(6, 32).astype(int)
+    np.testing.assert_array_equal(stored - conv.attrs["weight_zp"], levels)
+    torch.testing.assert_close(program(x), model(x), rtol=0, atol=0.201)

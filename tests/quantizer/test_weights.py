@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
 
 import tosa_ref
 import tosakit
@@ -74,3 +75,26 @@ def test_rare_large_weights_saturate_at_four_bits():
     )
     unclipped = functional.linear(*x, layer.weight.round())
     assert sqnr(layer(*x), program(*x)) > sqnr(layer(*x), unclipped) + 1.5
+
+
+@pytest.mark.parametrize("extensions", ["+int4", "+int16+int4", ""])
+def test_groups_from_torchao_keep_their_integers_where_the_target_has_int4(extensions):
+    layer = nn.Linear(96, 16)
+    quantize_(layer, IntxWeightOnlyConfig(torch.int4, PerGroup(32)))
+    program = check_integer(layer, torch.randn(8, 96), target=INT + extensions, decibels=27)
+    weights = list(dict.fromkeys(conv.inputs[1] for conv in convolutions(program)))
+    assert [weight.dtype.bits for weight in weights] == ([4] * 3 if extensions else [8])
+    if extensions:
+        stored = np.concatenate([weight.array.reshape(16, 32) for weight in weights], 1)
+        np.testing.assert_array_equal(stored, layer.weight.qdata.clamp(min=-7))
+
+
+@pytest.mark.parametrize("extensions", ["+int4", "+int16+int4"])
+@torch.no_grad()
+def test_four_bit_layers_can_be_given_wider_activations(extensions):
+    layer = nn.Linear(64, 16)
+    layer.weight.copy_(torch.randint(-7, 8, (16, 64)))
+    precision = {nn.Linear: tosakit.Precision(weight_bits=4)}
+    options = {"target": INT + extensions, "precision": precision, "min_sqnr": 55, "decibels": 50}
+    program = check_integer(layer, torch.randn(8, 64), **options)
+    assert [conv.inputs[1].dtype.bits for conv in convolutions(program)] == [4, 4]

@@ -1,6 +1,6 @@
 """What the passes read and write."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -74,6 +74,12 @@ class Compilation:
     may_quantize: bool = True
     variants: dict[str, "Compilation"] = field(default_factory=dict)
     """The same model at other shapes. They go through each pass along with this one."""
+    for_training: bool = False
+    """Whether the weights will be trained with rounding, or have been."""
+    after_calibration: Callable[["Compilation"], None] = lambda _: None
+    """Lets a trained model put back the statistics and scales that it was trained with."""
+    reference: Callable[..., Sequence[Any]] | None = None
+    """The flat model that accuracy is measured against, if it is not the one that was captured."""
 
     passes_run: int = 0
     vetoes: dict[str, str] = field(default_factory=dict)

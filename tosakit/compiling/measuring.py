@@ -39,7 +39,7 @@ def _accuracy(job: Compilation, kept_calls: KeptCalls) -> Accuracy:
 
 def float_model(job: Compilation) -> Runner:
     """The model as it was exported, run by PyTorch from its first state."""
-    return flat_runner(job.captured.module().forward, job.captured.signature)
+    return flat_runner(job.reference or job.captured.module().forward, job.captured.signature)
 
 
 def _work(graph: Graph) -> float:

@@ -22,7 +22,8 @@ def simplify_for_quantizing(job: Compilation) -> None:
         part.graph = simplify_for_integers(
             part.graph, lambda node: precision_of(node, chosen).bits == "float"
         )
-        part.graph = with_cluster_scales(part.graph, lambda node: precision_of(node, chosen))
+        if not job.for_training:
+            part.graph = with_cluster_scales(part.graph, lambda node: precision_of(node, chosen))
     pin_ports(job)
 
 

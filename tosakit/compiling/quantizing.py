@@ -43,6 +43,7 @@ def calibrate(job: Compilation) -> None:
             for part, calibrator in zip(member.parts, own):
                 _allow_example(member, part, calibrator)
                 calibrator.finish()
+    job.after_calibration(job)
 
 
 def _calibrator(job: Compilation, part: Part) -> Calibrator:

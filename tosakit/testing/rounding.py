@@ -16,9 +16,9 @@ from lowering.frontend.capture import Captured
 from quantizer import Precision
 from tosakit.compiling.batches import Shape, run_batches
 from tosakit.compiling.compilation import Compilation
+from tosakit.compiling.layer_weights import product_of
 from tosakit.testing.calls import effect_names
 from tosakit.testing.compare import as_real, is_real_valued, largest, ordinary
-from tosakit.testing.quantized_weights import PRODUCTS
 
 # Each trial stretches every range by one of these factors, so that each rounds differently.
 _STRETCHES = (1.0, 1.031, 1.067, 1.103, 1.139, 1.171, 1.211, 1.249)
@@ -211,7 +211,7 @@ def _rounded_weight(
     values = weight.double()
     kept = ordinary(values)
     top: Any = largest(values[kept])
-    product = PRODUCTS.get(getattr(user.target, "overloadpacket", None))
+    product = product_of(user)
     if product and precision.per_channel:
         others = [axis for axis in range(weight.dim()) if axis != product.output_axis]
         top = torch.where(kept, values, 0).abs().amax(others, keepdim=True)

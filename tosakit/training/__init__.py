@@ -1,0 +1,1 @@
+"""Quantization-aware training: a module that rounds where its program will."""
