@@ -8,6 +8,7 @@ import resource
 import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from benchmarks import models
 from tosa_ref.arm import check_profile, run_reference_model
 
 FP, INT = "TOSA-1.0+FP", "TOSA-1.0+INT"
-TARGETS = [FP, "TOSA-0.80+MI", INT, "TOSA-1.0+INT+int16", "TOSA-0.80+BI"]
+TARGETS = [FP, INT, "TOSA-1.0+INT+int16", "TOSA-0.80+BI"]
 NPUS = {
     "resnet18": ["ethos-u55-128", "ethos-u85-256"],
     "mobilenet_v2_trained": ["ethos-u55-128", "ethos-u85-256"],
@@ -80,21 +81,25 @@ def measure(name):
     expected = [model(*batch) for batch in held_out]
     weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
     # The first export and compile pay for imports.
-    tosakit.compile(model, example, INT, calibration=calibration[:1])
+    tosakit.compile(model, example, INT, calibration=calibration[:1], min_sqnr=None)
     figures = {
         "eager_calibration": timed(lambda: [model(*batch) for batch in calibration], 3)[0],
         "export": timed(lambda: torch.export.export(model, example), 5)[0],
         "targets": {},
     }
     for target in TARGETS + NPUS.get(name, []):
-
-        def compiled(target=target):
-            return tosakit.compile(model, example, target, calibration=calibration, whole=True)
-
         row = figures["targets"][target] = {}
-        if target in (FP, INT):
-            row["memory"] = peak_growth(compiled) / weight_bytes
-        row["compile"], program = timed(compiled, 5 if target in (FP, INT) else 1)
+        programs = []
+
+        def compiled(target=target, row=row, programs=programs):
+            compile_ = partial(tosakit.compile, calibration=calibration, whole=True)
+            row["compile"], program = timed(lambda: compile_(model, example, target))
+            programs.append(program)
+
+        row["memory"] = peak_growth(compiled) / weight_bytes
+        program = programs.pop()
+        if program.accuracy:
+            row["stated"] = program.accuracy.sqnr
         nodes = tosa_ref.load(program.delegates[0].tosa).graph.nodes
         row["operators"] = sum(bool(node.inputs) for node in nodes)
         row |= models.score(name, expected, [program(*batch) for batch in held_out])
@@ -102,7 +107,9 @@ def measure(name):
             against_arm(program, example, weight_bytes) if program.target.version == "1.0" else {}
         )
         if program.npu:
-            row["cycles"] = program.npu[0].cycles
+            (build,) = program.npu
+            assert build.verified
+            row |= {"cycles": build.cycles, "sram_kib": build.sram_bytes // 1024}
     return figures
 
 

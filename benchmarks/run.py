@@ -46,10 +46,12 @@ TABLES = [
         True,
         {
             "SQNR (dB)": "{sqnr_db:.1f}",
+            "Stated SQNR (dB)": "{stated:.1f}",
             "Cosine": "{cosine:.4f}",
             "Top-1 agreement": "{top1_agree}",
             "Operators": "{operators:,}",
             "Cycles": "{cycles:,}",
+            "SRAM (KiB)": "{sram_kib:,}",
         },
     ),
     (

@@ -101,7 +101,7 @@ class IntegerRanges:
             operands = [v for v in node.inputs if v.dtype.is_float and v.op != Op.CONST]
             starts = node.op in (Op.CAST, Composite.ANGLE) and not node.inputs[0].dtype.is_float
             follows = node.op in _FOLLOWED and operands and derived.issuperset(operands)
-            if not node.dtype.is_float or not (starts or follows):
+            if not node.dtype.is_float or not (starts or follows or _is_frame(node)):
                 continue
             derived.add(node)
             self._derived.append(node)
@@ -167,6 +167,8 @@ class IntegerRanges:
         for node in self._derived:
             if node.op == Op.CAST:
                 known[node] = outcome.integers[node.inputs[0]]
+            elif _is_frame(node):
+                known[node] = node.attrs["low"], node.attrs["high"]
             elif node.op == Composite.FUNCTION:
                 known[node] = self._of_function(node, outcome)
             else:
@@ -211,6 +213,12 @@ class IntegerRanges:
         start = max(int(low), seen.start - (capacity - len(seen)) // 2)
         stop = min(int(high) + 1, start + capacity)
         return range(max(int(low), stop - capacity), stop)
+
+
+def _is_frame(node: Node) -> bool:
+    """Whether a tensor is an 8-bit input as it came, which may hold any byte on a later call."""
+    is_pinned_port = node.op == Composite.PIN and node.inputs[0].op == Op.INPUT
+    return is_pinned_port and (node.attrs["scale"], node.attrs["zero_point"]) == (1, 0)
 
 
 def _towards(start: float, end: float) -> Array:

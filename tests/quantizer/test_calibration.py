@@ -81,7 +81,7 @@ def test_data_streams():
 
 def held_out_sqnr(model, draw):
     batches = [(draw(),) for _ in range(16)]
-    program = tosakit.compile(model, batches[0], INT, calibration=batches)
+    program = tosakit.compile(model, batches[0], INT, calibration=batches, min_sqnr=None)
     return sqnr(eager(model, x := draw()), program(x))
 
 
