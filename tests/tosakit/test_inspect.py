@@ -185,13 +185,15 @@ def test_source_lines_are_never_in_pytorch():
         (Accumulator, (2, 4), INT, {"keep_on_host": ["middle"]}),
         (samples.convnet, (1, 2, 6, 6), U55, {"keep_on_host": ["aten.relu", "aten.flatten"]}),
         (samples.convnet, (1, 2, 6, 6), INT, {"nhwc_io": True}),
+        (samples.convnet, (1, 2, 6, 6), f"{INT}+int16", {"min_sqnr": 47}),
     ],
 )
 def test_every_row_of_the_page_has_a_place(model, shape, target, options):
     x = ramp(*shape)
     text = tosakit.compile(model(), (x,), target, calibration=[(x,)], **options).html()
     (view,) = json.loads(re.search(r'type="application/json">(.*)</script>', text)[1])["views"]
-    rows = [*view["errors"], *view["costs"], *view["fallbacks"]]
+    rows = [*view["errors"], *view["costs"], *view["fallbacks"], *view["widened"]]
+    assert view["widened"] or "min_sqnr" not in options
     assert rows and [row for row in rows if not row["at"]] == []
 
 

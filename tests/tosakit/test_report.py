@@ -22,6 +22,7 @@ import tosakit
 from tests.support import FP, INT, U55, module_of
 from tests.tosakit import samples
 from tests.tosakit.samples import HOSTILE, Accumulator, convnet, convolution_file, ramp
+from tosa_ref import DType, make, placeholder
 from tosakit.inspection import report
 from tosakit.inspection.summary import Inspected
 from tosakit.runtime.accuracy import Widening
@@ -214,6 +215,24 @@ def test_no_boxes_overlap_and_fit_keeps_labels(show, transformer):
     assert box(page, "CONV2D").locator(".far").bounding_box()["height"] >= 10
 
 
+def test_a_wide_block_keeps_its_title_in_sight(show, transformer):
+    page = show(transformer.html())
+    page.set_viewport_size({"width": 400, "height": 900})
+    block(page, "layers.0").click()
+    page.locator("#zoom-in").click()
+    assert block(page, "layers.0").bounding_box()["x"] < -100
+    expect(block(page, "layers.0").locator(".module")).to_be_in_viewport(ratio=1)
+
+
+def test_a_large_file_without_modules_opens_on_its_start(show):
+    inputs = [placeholder(f"x{index}", DType.FP32, (index + 1,)) for index in range(30)]
+    unread = [placeholder(f"state{index}", DType.FP32, (1, 1)) for index in range(30)]
+    outputs = [make("ABS", x) for x in inputs]
+    page = show(samples.file_of(inputs + unread, outputs, [f"y{index}" for index in range(30)]))
+    expect(box(page, "x0")).to_be_in_viewport()
+    expect(block(page, "(unread inputs)")).to_contain_text("30 ports")
+
+
 def test_search_finds_what_is_on_the_screen(show, transformer):
     page, nodes = show(transformer.html()), transformer.delegates[0].graph().nodes
     counts = Counter(node.op for node in nodes)
@@ -276,7 +295,7 @@ def test_each_call_of_a_layer_or_fallback_has_its_own_row(show):
         card.click()
         places.append(page.locator(".selected").evaluate("e => e.transform.baseVal[0].matrix.f"))
     assert len(places) == 3 and places == sorted(set(places))
-    for row in page.locator('#errors .row:has(bdi:text-is("fc"))').all():
+    for row in page.locator('#errors .row[title^="fc "]').all():
         row.click()
         files.add(page.input_value("#drawings"))
     assert files == {f"delegate_{index}.tosa" for index in range(3)}

@@ -73,11 +73,11 @@ def _nestings(boxes: list[Item], classes: Mapping[str, str]) -> list[Nesting]:
             found[index] = ()
         elif readers[index]:
             found[index] = _shared([found[reader] for reader in readers[index]])
-        elif not found[index]:
-            # The rest would fill one very wide row, so they and their copies get a block.
-            copies = [i for i in boxes[index]["reads"] if boxes[i]["op"] == Op.IDENTITY]
-            for member in (index, *copies):
-                found[member] = ("(unread inputs)" if kind[0] == Op.INPUT else "(more outputs)",)
+        elif kind[0] == Op.INPUT:
+            # These would fill one very wide row, as would many copies of one result.
+            found[index] = ("(unread inputs)",)
+        elif boxes[source := boxes[index]["reads"][0]]["op"] == Op.IDENTITY and not found[index]:
+            found[index] = found[source] = ("(copied outputs)",)
     return found
 
 

@@ -3,7 +3,7 @@
 const [graph, scene, overview] = ["graph", "scene", "overview"].map(byId);
 // `moved` is whether the user has chosen this view. If not, it is chosen again when the window changes.
 const camera = { x: 0, y: 0, scale: 1, moved: false };
-const MARGIN = 24, READABLE_SCALE = 0.75, SMALLEST_FIT = 0.3;
+const MARGIN = 24, READABLE_SCALE = 0.75, DISTANT_SCALE = 0.6, SMALLEST_FIT = 0.3;
 const OPERATORS_OPENED_AT_ONCE = 8, WRAPPER_SHARE = 0.6;
 let shown = [], edges = [];
 
@@ -52,15 +52,17 @@ function itemElement(item) {
   const room = Math.floor((width - indent - 16) / 6) - figure.length;
   // From afar, only a name is shown, as large as its box allows.
   const far = tail(block ? item.label : item.family === "port" ? item.label : item.op, 16);
+  item.heading = svg("g", {},
+    svg("text", { class: block ? "module" : "op", x: indent, y: 18 }, name),
+    svg("text", { class: "label", x: indent, y: 35 }, (item.family === "host" ? tail : head)(second, room)),
+    svg("text", { class: "far", x: item.open ? 12 : width / 2, y: BOX.height / 2, style: `--most:${Math.min(34, 350 / (far.length || 1))}px` }, far),
+    block ? svg("path", { class: "chevron", d: item.open ? "M10,11l5,5l5,-5" : "M12,9l5,5l-5,5" }) : []);
   const element = svg("g", { class: block ? `block ${item.open ? "open" : "folded"} ${around(item).length % 2 ? "odd" : ""}` : `box ${item.fault ? "fault" : item.family}`, transform: `translate(${item.x},${item.y})` },
     svg("title", {}, block ? `${item.path} ${item.kind}` : `${item.op} ${item.type ?? ""} ${item.module ?? item.label}`),
     svg("rect", { width, height, rx: item.family === "port" ? 16 : block ? 9 : 5 }),
-    svg("text", { class: block ? "module" : "op", x: indent, y: 18 }, name),
-    svg("text", { class: "label", x: indent, y: 35 }, (item.family === "host" ? tail : head)(second, room)),
+    item.heading,
     svg("text", { class: "type", x: width - 10, y: 18 }, type),
-    svg("text", { class: "figure", x: width - 10, y: 35 }, figure),
-    svg("text", { class: "far", x: item.open ? 12 : width / 2, y: BOX.height / 2, style: `--most:${Math.min(34, 350 / far.length)}px` }, far),
-    block ? svg("path", { class: "chevron", d: item.open ? "M10,11l5,5l5,-5" : "M12,9l5,5l-5,5" }) : []);
+    svg("text", { class: "figure", x: width - 10, y: 35 }, figure));
   element.onclick = (event) => {
     const belowTitle = event.clientY - element.querySelector("rect").getBoundingClientRect().top > FRAME.top * camera.scale;
     if (block && !(item.open && belowTitle)) toggle(item);
@@ -98,8 +100,12 @@ function paint() {
 function look(x, y, scale = camera.scale) {
   Object.assign(camera, { x, y, scale });
   scene.setAttribute("transform", `translate(${x},${y}) scale(${scale})`);
-  scene.classList.toggle("distant", scale < 0.6);
-  scene.style.setProperty("--scale", scale < 0.6 ? scale : 1);
+  scene.classList.toggle("distant", scale < DISTANT_SCALE);
+  scene.style.setProperty("--scale", scale < DISTANT_SCALE ? scale : 1);
+  // The title of a wide block slides along its top, to stay in sight.
+  for (const block of shown.filter((item) => item.open)) {
+    block.heading.setAttribute("transform", `translate(${clamp(-x / scale - block.x, 0, block.width - BOX.width)})`);
+  }
   drawOverview();
 }
 
@@ -113,14 +119,17 @@ function scaleToFit() {
   return Math.min((graph.clientWidth - 2 * MARGIN) / width, (graph.clientHeight - 2 * MARGIN) / height, 1);
 }
 
+const restingTop = (scale) => Math.max((graph.clientHeight - state.drawing.root.height * scale) / 3, MARGIN);
+
 // Shows the whole graph, or its start if that would take a scale below `least`.
 function fit(least) {
   const { root } = state.drawing, scale = Math.max(scaleToFit(), least);
-  // A graph that is wider than the window is centred on an early module of some size.
+  // A graph that is wider than the window is centred on the largest module near its top.
   const weight = (item) => item.operators ?? 0;
-  const main = shown.filter((item) => !item.open).reduce((a, b) => (weight(b) > 2 * weight(a) ? b : a));
+  const closed = shown.filter((item) => !item.open).sort((a, b) => a.y - b.y);
+  const main = closed.reduce((a, b) => (b.y * scale < graph.clientHeight && weight(b) > weight(a) ? b : a));
   const middle = root.width * scale > graph.clientWidth ? main.x + main.width / 2 : root.width / 2;
-  look(graph.clientWidth / 2 - middle * scale, Math.max((graph.clientHeight - root.height * scale) / 3, MARGIN), scale);
+  look(graph.clientWidth / 2 - middle * scale, restingTop(scale), scale);
   camera.moved = false;
   camera.least = least;
 }
@@ -129,7 +138,8 @@ function centreOn(item, scale = Math.max(camera.scale, READABLE_SCALE)) {
   const { root } = state.drawing;
   const middle = root.width * scale < graph.clientWidth ? root.width / 2 : item.x + item.width / 2;
   const height = Math.min(item.height * scale, graph.clientHeight - 2 * MARGIN);
-  moveTo(graph.clientWidth / 2 - middle * scale, (graph.clientHeight - height) / 2 - item.y * scale, scale);
+  const y = (graph.clientHeight - height) / 2 - item.y * scale;
+  moveTo(graph.clientWidth / 2 - middle * scale, Math.min(y, restingTop(scale)), scale);
 }
 
 function zoom(factor, x = graph.clientWidth / 2, y = graph.clientHeight / 2) {

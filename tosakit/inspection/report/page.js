@@ -34,6 +34,7 @@ function colourBy(colour) {
   state.colour = colour;
   for (const button of byId("colours").querySelectorAll("button")) button.ariaPressed = button.id === `by-${colour}`;
   render();
+  look(camera.x, camera.y);
 }
 
 function select(item) {

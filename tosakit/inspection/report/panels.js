@@ -1,6 +1,6 @@
 // The summary beside the graph, and the details of what is selected.
 
-const ROWS_AT_FIRST = 6, POOR_SQNR = 20, GOOD_SQNR = 30, LEAST_CLIPPED_SHOWN = 1e-4;
+const ROWS_AT_FIRST = 6, SHORT_NAME = 10, POOR_SQNR = 20, GOOD_SQNR = 30, LEAST_CLIPPED_SHOWN = 1e-4;
 
 const breakable = (text) => text.split(/(?<=\.)(?=\D)|(?<=[a-z])(?=[A-Z][a-z])/).flatMap((part) => [part, html("wbr")]);
 const facts = (pairs) => (pairs.length ? [html("dl", "", pairs.flatMap(([name, value]) => [html("dt", "", name), html("dd", "", value)]))] : []);
@@ -35,15 +35,17 @@ function bar(className, name, share, figure, tip, action) {
 
 const errorText = (layer) =>
   `own ${decibels(layer.own_sqnr)}, overall ${decibels(layer.sqnr)}${layer.clipped >= LEAST_CLIPPED_SHOWN ? `, ${(100 * layer.clipped).toFixed(2)}% clipped` : ""}`;
+// A short name, such as a Sequential's "4", says little without its class.
+const named = ({ name, kind }) => (kind && name.length <= SHORT_NAME ? [name, html("span", "note", ` ${kind}`)] : name);
 const totalCost = () => sum(state.view.costs.map((row) => row.cost));
 
 function showSummary() {
   const { program, files, alerts, checkedFor, objections, unit, costs, accuracy = [], widened = [], errors = [], fallbacks = [] } = state.view;
   const total = totalCost(), partial = files.some((file) => file.partial);
   const sqnrOf = (layer) => (layer.own_sqnr === "inf" ? Infinity : Number(layer.own_sqnr) || 0);
-  const costRow = (row) => bar("cost", row.name, row.cost / costs[0].cost, `${compact(row.cost)} · ${percent(row.cost / total)}`,
+  const costRow = (row) => bar("cost", named(row), row.cost / costs[0].cost, `${compact(row.cost)} · ${percent(row.cost / total)}`,
     `${row.name} ${row.kind}: ${count(row.cost)} ${unit}`, going(row.at));
-  const errorRow = (layer) => bar(sqnrOf(layer) < POOR_SQNR ? "fault" : sqnrOf(layer) < GOOD_SQNR ? "convert" : "math", layer.name,
+  const errorRow = (layer) => bar(sqnrOf(layer) < POOR_SQNR ? "fault" : sqnrOf(layer) < GOOD_SQNR ? "convert" : "math", named(layer),
     10 ** ((sqnrOf(errors[0]) - sqnrOf(layer)) / 20) || 0, decibels(layer.own_sqnr), `${layer.name} (${layer.op}): ${errorText(layer)}`, going(layer.at));
   byId("summary").replaceChildren(
     ...alerts.map(({ text, at }) => clickable("alert", going(at), text)),

@@ -34,7 +34,10 @@ def program_view(program: InspectedProgram) -> dict[str, Any]:
     if has_overview:
         view.drawings[0] = overview = program_drawing(program.saved, view.entries)
         hosted = {b["fallback"]: (0, i) for i, b in enumerate(overview.items) if "fallback" in b}
-    errors = [row | {"at": view.mark_error(row)} for row in summary["errors"]]
+    errors = [
+        row | {"at": view.mark_error(row), "kind": program.classes.get(row["name"])}
+        for row in summary["errors"]
+    ]
     return view.shown(summary["layers"]) | {
         "program": [("target", summary["target"]), *program_rows(program)],
         "accuracy": accuracy_rows(program),
