@@ -360,7 +360,7 @@ def jupyter(tmp_path):
     folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
     environment = os.environ | dict.fromkeys(folders, str(tmp_path))
     environment["PYTHONPATH"] = str(Path(tosakit.__file__).parents[1])
-    options = "--no-browser --allow-root --ip=127.0.0.1 --port=0 --LabApp.news_url=None"
+    options = "--no-browser --allow-root --ip=127.0.0.1 --port=0 --expose-app-in-browser"
     command = [sys.executable, "-m", "notebook", *options.split()]
     with subprocess.Popen(command, cwd=tmp_path, env=environment) as server:
         try:
@@ -384,11 +384,16 @@ def test_in_a_real_notebook(browser, jupyter, tmp_path, transformer):
     with browser.new_page(viewport={"width": 900, "height": 1000}) as page:
         page.set_default_timeout(180_000)
         page.goto(f"{address}notebooks/a.ipynb?token={token}")
-        page.wait_for_selector(
-            '.jp-Notebook-ExecutionIndicator[data-status="idle"]', state="attached"
+        # A cell that is run before the kernel has connected is silently skipped.
+        page.wait_for_function(
+            """() => {
+                const notebook = window.jupyterapp?.shell.currentWidget;
+                const kernel = notebook?.sessionContext?.session?.kernel;
+                return kernel?.connectionStatus === "connected" && kernel.status === "idle";
+            }"""
         )
-        page.locator(".jp-CodeCell .cm-content").click()
-        page.keyboard.press("Control+Enter")
+        page.evaluate("async () => { await jupyterapp.commands.execute('notebook:run-cell'); }")
+        expect(page.locator(".jp-OutputArea iframe")).to_be_attached(timeout=30_000)
         frame = page.frame_locator(".jp-OutputArea iframe")
         block(frame, "layers.0").wait_for()
         graph = frame.locator("#graph").bounding_box()
