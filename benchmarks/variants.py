@@ -63,10 +63,12 @@ def smollm2(target):
     calls = [call for tokens in calibration for call in chunks(tokens, CHUNK)]
     variants = {"decode": chunks(calibration[0], 1)[0]}
 
+    options = {"example_kwargs": calls[0], "variants": variants, "calibration": calls}
+    if "+int4" in target:
+        options["precision"] = {"model.model.layers": tosakit.Precision(weight_bits=4)}
+
     start = cpu_seconds()
-    program = tosakit.compile(
-        model, (), target, example_kwargs=calls[0], variants=variants, calibration=calls, whole=True
-    )
+    program = tosakit.compile(model, (), target, whole=True, **options)
     decode = program.variants["decode"]
     return {
         "compile_seconds": cpu_seconds() - start,

@@ -23,6 +23,9 @@ _MIN_ROWS = 64
 _LEAST_SHARE = 1 / 256
 # The candidates for a channel's scale are range**a / gain**b, with these exponents.
 _POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)
+# Beside 4-bit weights and 16-bit inputs, only these are used. The noise model knows nothing of
+# the weights' clipping, and chose worse ones for a language model.
+_POWERS_FOR_4_BITS = (0.25, 0.5)
 # Input noise is negligible below this share of the weights' noise, or of the signal (60 dB).
 _NEGLIGIBLE_BESIDE_WEIGHTS, _NEGLIGIBLE_BESIDE_SIGNAL = 0.05, 1e-6
 # A channel may reach this many standard deviations past this quantile of all channels' maxima.
@@ -93,6 +96,7 @@ class Balance:
         usual, lively = np.quantile(variance, (0.75, 0.9))
         self._variance = variance + max(usual / 2, lively / 5)
         self._gain: Array = np.sum([r.gain for r in self._readers], 0, np.float64) + 1e-30
+        self._weight_bits = weight_bits
         self._weight_levels = (1 << weight_bits - 1) - 1
 
     def _interval(self, channel_scales: Array) -> tuple[float, float]:
@@ -143,7 +147,10 @@ class Balance:
                 np.maximum(v, v.max() * _LEAST_SHARE + 1e-30, dtype=np.float64)
                 for v in (sizes, np.sqrt(self._gain))
             )
-            candidates = [sizes**a / gains**b for a, b in product(_POWERS, _POWERS[:-1])]
+            powers = list(product(_POWERS, _POWERS[:-1]))
+            if (self._weight_bits, bits) == (4, 16):
+                powers = [_POWERS_FOR_4_BITS]
+            candidates = [sizes**a / gains**b for a, b in powers]
             channel_scales = min(
                 candidates, key=lambda s: self._input_noise(s, bits) + self._weight_noise(s)
             )

@@ -92,8 +92,8 @@ def corrupt(monkeypatch, op, change):
     """Every integer graph gets a fault in each node of one kind."""
     build = quantizer.build
 
-    def faulty(plan):
-        right = build(plan)
+    def faulty(plan, **options):
+        right = build(plan, **options)
         graph = right.graph.mapped(
             lambda node, inputs: (change if node.op == op else rebuilt)(node, inputs)
         )

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from torch import fx
 
 from quantizer import Widened
-from quantizer.planning.widening import name_of
+from quantizer.planning.widening import Widen, name_of
 from quantizer.search.choosing import Candidates
 from tosa_ref.ir.operators import MOVEMENT, Op
 from tosakit.compiling.compilation import Compilation
@@ -124,7 +124,15 @@ def _widened_for_tokens(job: Compilation, passes: Passes, before: _Trial) -> _Tr
         # Calls that were resized from another shape's would only count the same data twice.
         for part in member.parts if member.kept_calls and not member.kept_calls.independent else ():
             candidates.add(part.plan, part.quantized, part.samples)
-    if not (chosen := candidates.choose(before.sqnr, lambda *_: _RATE_THAT_PAYS)):
+    chosen = candidates.choose(before.sqnr, lambda *_: _RATE_THAT_PAYS)
+    # A wide input frees its channels' scales to suit 4-bit weights, which no estimate foresees.
+    chosen |= {
+        Widen("activations", name_of(node))
+        for part in job.parts
+        for node in part.quantized.weights
+        if part.plan.precision[node].weight_bits == 4 and part.plan.can_widen(node)
+    }
+    if not chosen:
         return before
     _requantize(job, before.widened | chosen, passes)
     if (trial := _tried(job, passes)).sqnr > before.sqnr:
