@@ -21,6 +21,8 @@ def private_names(source):
     """Private names that come from torch, or that are read from an object and not defined here."""
     nodes = list(ast.walk(ast.parse(source)))
     own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | NAMED_TUPLE_API
+    stored = (n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store))
+    own |= {node.attr for node in stored if ast.unparse(node.value) == "self"}
     paths = []
     for node in nodes:
         match node:

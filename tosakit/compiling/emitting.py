@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 import lowering
 import tosa_ref
@@ -83,10 +84,15 @@ def _samples(job: Compilation, part: Part) -> list[dict[str, Array]]:
         arrays = [np.array(grid.quantize(array) if grid else array) for grid, array in floats]
     elif all(node in examples for node in part.region.inputs):
         given = zip(part.inputs, part.region.inputs)
-        arrays = [port.to_array(examples[node].nan_to_num()) for port, node in given]
+        arrays = [port.to_array(_without_nan(examples[node])) for port, node in given]
     else:
         return []
     return [{p.name: array for p, array in zip(part.inputs, arrays) if p in part.delegate.inputs}]
+
+
+def _without_nan(tensor: torch.Tensor) -> torch.Tensor:
+    # PyTorch has no `nan_to_num` for 8-bit floats.
+    return tensor.float().nan_to_num().to(tensor.dtype) if tensor.is_floating_point() else tensor
 
 
 def _with_variables(graph: Graph, variables: dict[int, Variable], pairs: dict[int, int]) -> Graph:

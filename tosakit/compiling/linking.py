@@ -70,8 +70,12 @@ def _with_integer_io(captured: Captured, part: Part) -> tuple[Signature, Delegat
     names = {spec.name for spec in specs}
     names.update(region.graph.output_names[: sum(node in region.outputs for node in results)])
 
+    ports = (*delegate.inputs, *delegate.outputs)
+    if any(port.name in names and port.host_dtype.is_complex for port in ports):
+        raise ValueError("integer_io cannot give a complex tensor's integers: use view_as_real")
+
     def given(port: Port) -> Port:
-        is_float = port.host_dtype.to_real().is_floating_point
+        is_float = port.host_dtype.is_floating_point
         return bare(port) if port.name in names and port.scale is not None and is_float else port
 
     inputs, outputs = tuple(map(given, delegate.inputs)), tuple(map(given, delegate.outputs))
