@@ -11,7 +11,7 @@ from torch import fx
 from quantizer import Widened
 from quantizer.planning.widening import Widen, name_of
 from quantizer.search.choosing import Candidates
-from tosa_ref.ir.operators import MOVEMENT, Op
+from tosa_ref.ir.operators import MOVEMENT, PRODUCTS, Op
 from tosakit.compiling.compilation import Compilation
 from tosakit.runtime.accuracy import POOR_SQNR_DB, Accuracy, Widening
 
@@ -64,7 +64,12 @@ def widen(job: Compilation, passes: Passes) -> None:
     goal = float(POOR_SQNR_DB if isinstance(min_sqnr, str) else min_sqnr)
     trial = _tried(job, passes)
     if min_sqnr == "auto" and trial.sqnr < _TOKEN_SQNR_DB and _generates_tokens(job):
-        trial = _widened_for_tokens(job, passes, trial)
+        has_4_bits = any(choice.weight_bits == 4 for choice in job.precision_by_name.values())
+        trial = (
+            _widened_beside_4_bits(job, passes)
+            if has_4_bits
+            else _widened_for_tokens(job, passes, trial)
+        )
     if abs(trial.sqnr - goal) < _DOUBT_DB and trial.calls < _CALLS_IN_DOUBT:
         for member in job.family:
             member.least_calls = _CALLS_IN_DOUBT
@@ -125,13 +130,6 @@ def _widened_for_tokens(job: Compilation, passes: Passes, before: _Trial) -> _Tr
         for part in member.parts if member.kept_calls and not member.kept_calls.independent else ():
             candidates.add(part.plan, part.quantized, part.samples)
     chosen = candidates.choose(before.sqnr, lambda *_: _RATE_THAT_PAYS)
-    # A wide input frees its channels' scales to suit 4-bit weights, which no estimate foresees.
-    chosen |= {
-        Widen("activations", name_of(node))
-        for part in job.parts
-        for node in part.quantized.weights
-        if part.plan.precision[node].weight_bits == 4 and part.plan.can_widen(node)
-    }
     if not chosen:
         return before
     _requantize(job, before.widened | chosen, passes)
@@ -139,6 +137,25 @@ def _widened_for_tokens(job: Compilation, passes: Passes, before: _Trial) -> _Tr
         return trial
     _requantize(job, before.widened, passes)
     return before
+
+
+def _widened_beside_4_bits(job: Compilation, passes: Passes) -> _Trial:
+    """Give every product of a language model with 4-bit weights a wide input.
+
+    That frees the channels' scales to suit the weights. No estimate foresees the gain, and the
+    weights' own noise hides it from the SQNR, but the perplexity shows it.
+    """
+    products = (
+        node
+        for part in job.parts
+        for node in part.plan.graph.nodes
+        if node.op in PRODUCTS and part.plan.can_widen(node)
+    )
+    _requantize(job, frozenset(Widen("activations", name_of(node)) for node in products), passes)
+    # Such a model is near the limit for refusing it, which a few tokens must not decide.
+    for member in job.family:
+        member.least_calls = _CALLS_IN_DOUBT
+    return _tried(job, passes)
 
 
 def _requantize(job: Compilation, widened: Widened, passes: Passes) -> None:
