@@ -26,6 +26,7 @@ _POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)
 # Beside 4-bit weights and 16-bit inputs, only these are used. The noise model knows nothing of
 # the weights' clipping, and chose worse ones for a language model.
 _POWERS_FOR_4_BITS = (0.25, 0.5)
+_TYPICAL_SHARE = 0.95
 # Input noise is negligible below this share of the weights' noise, or of the signal (60 dB).
 _NEGLIGIBLE_BESIDE_WEIGHTS, _NEGLIGIBLE_BESIDE_SIGNAL = 0.05, 1e-6
 # A channel may reach this many standard deviations past this quantile of all channels' maxima.
@@ -76,6 +77,12 @@ def _own_margins(summary: Summary) -> Array:
     return np.asarray(np.maximum(greatest, 1e-30) * (_OWN_MARGIN * spread - 1))
 
 
+def _typical_rows(sample: Array) -> Array:
+    """The sample without its largest rows. A language model's first token dwarfs all the others."""
+    energies = np.square(sample).sum(1)
+    return np.asarray(sample[energies <= np.quantile(energies, _TYPICAL_SHARE)])
+
+
 class Balance:
     """Estimates the noise in the outputs of the convolutions that read one tensor."""
 
@@ -91,7 +98,8 @@ class Balance:
             self._low = np.maximum(self._low, np.minimum(summary.channel_low - margin, 0))
             self._high = np.minimum(self._high, np.maximum(summary.channel_high + margin, 0))
         self._readers = [_Sensitivity.of(conv) for conv in convs]
-        variance = summary.sample.var(0, dtype=np.float64)
+        sample = _typical_rows(summary.sample) if weight_bits == 4 else summary.sample
+        variance = sample.var(0, dtype=np.float64)
         # A small sample misses a channel that is seldom active, so each is drawn towards the rest.
         usual, lively = np.quantile(variance, (0.75, 0.9))
         self._variance = variance + max(usual / 2, lively / 5)
