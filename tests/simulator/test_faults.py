@@ -1,5 +1,6 @@
 """The simulator reports a stream that is wrong, damaged or beyond what it models."""
 
+import runpy
 import subprocess
 import sys
 from dataclasses import replace
@@ -7,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from ethosu import mlw_codec
+from numba.core import caching
 
 import tosa_ref
 from tests.simulator.layers import I32, Layers
@@ -168,6 +170,16 @@ def test_the_weight_decoder_undoes_velas_encoder_and_survives_damage(spread, den
     np.testing.assert_array_equal(weight_codecs.decode_standard(encoded, len(weights)), weights)
     for damaged in (encoded[: len(encoded) // 2 - 1], encoded + encoded, rng.bytes(len(encoded))):
         assert len(weight_codecs.decode_standard(damaged, len(weights))) < len(weights)
+
+
+def test_weights_decode_where_no_folder_can_be_written(monkeypatch):
+    def refuse(locator):
+        raise PermissionError(locator.get_cache_path())
+
+    monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", refuse)
+    decode = runpy.run_path(weight_codecs.__file__)["decode_standard"]
+    weights = [3, 0, -7, 100]
+    assert decode(bytes(mlw_codec.encode(weights)), len(weights)).tolist() == weights
 
 
 def test_the_simulator_needs_neither_torch_nor_vela():

@@ -4,6 +4,10 @@ Vela has a decoder for the standard format, but it ends the process on a damaged
 just what a faulty command stream may hand us.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
+from typing import ParamSpec, TypeVar
+
 import numpy as np
 from numba import njit
 
@@ -17,6 +21,9 @@ _UNCOMPRESSED = 7
 _LONGEST_SLICE = 1 << 15
 _CHUNK_SYMBOLS = 12
 _DAMAGED = -1
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 def decode_fast(stream: bytes, count: int) -> Array:
@@ -43,7 +50,14 @@ def decode_standard(stream: bytes, count: int) -> Array:
     return weights[: max(_decode_slices(padded, 8 * len(stream), weights), 0)]
 
 
-@njit(cache=True)
+def _compiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    # numba refuses to cache when no folder can be written. Each process then compiles anew.
+    with suppress(RuntimeError):
+        return njit(cache=True)(function)
+    return njit(cache=False)(function)
+
+
+@_compiled
 def _take(data: Array, at: int, bits: int) -> tuple[int, int]:
     """Up to 16 bits, and the position after them."""
     byte = at >> 3
@@ -51,7 +65,7 @@ def _take(data: Array, at: int, bits: int) -> tuple[int, int]:
     return np.int64(window) >> (at & 7) & (1 << bits) - 1, at + bits  # type: ignore[return-value]
 
 
-@njit(cache=True)
+@_compiled
 def _decode_slices(data: Array, end: int, weights: Array) -> int:
     """A stream is a series of slices. Each lists palette indices, and may put zeros between them.
 
@@ -105,7 +119,7 @@ def _decode_slices(data: Array, end: int, weights: Array) -> int:
     return done if done <= len(weights) else _DAMAGED
 
 
-@njit(cache=True)
+@_compiled
 def _decode_chunks(
     data: Array,
     at: int,
