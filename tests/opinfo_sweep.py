@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 import tosakit
 from tests.cases.opinfo_cases import cases
 from tests.support import FP, sqnr
-from tosa_ref import Target, TosaError
+from tosa_ref import TosaError
 from tosa_ref.arm import check_profile
 
 FAILURES = ("wrong", "crash", "illegal")
@@ -53,7 +53,7 @@ def run_case(module, args, target, arm=True):
     def copies():
         return [x.clone() for x in args]
 
-    target = Target.parse(target)
+    target = tosakit.Target.parse(target)
     try:
         expected = pytree.tree_leaves(module(*copies()))
         exported = torch.export.export(module, tuple(copies()))

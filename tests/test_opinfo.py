@@ -22,6 +22,12 @@ def test_slice_is_right_and_mostly_delegated(target, first):
     assert statuses["delegated"] > 2 * statuses["host"]
 
 
+def test_the_sweep_takes_an_npu():
+    outcome = run_case(torch.nn.ReLU(), (torch.linspace(-5, 5, 11),), "ethos-u55-128")
+    assert outcome.status == "delegated"
+    assert outcome.decibels > 30
+
+
 def test_the_comparison_sees_a_small_error():
     expected = torch.linspace(-5, 5, 11)
     with pytest.raises(AssertionError):
