@@ -84,6 +84,7 @@ $(VELA_4):
 
 .venv-executorch/.ready:
 	$(PYTHON) -m venv .venv-executorch
-	.venv-executorch/bin/pip install -q torch==2.13.0 "executorch[ethos-u]==1.4.1" \
+	.venv-executorch/bin/pip install -q torch==2.13.0 "executorch[ethos-u]==1.5.1" \
 		transformers scikit-image scikit-learn
+	.venv-executorch/bin/pip install -q --no-deps timm
 	touch $@
