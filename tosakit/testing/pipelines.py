@@ -65,10 +65,8 @@ class BasePipeline(Generic[Inputs]):
             dynamic_shapes=dynamic_shapes,
             transform_passes=transform_passes,
         )
-        self.test_data, self.aten_ops, self.exir_ops = (
-            test_data,
-            *map(_listed, (aten_ops, exir_ops)),
-        )
+        self.test_data = test_data
+        self.aten_ops, self.exir_ops = _listed(aten_ops), _listed(exir_ops)
         self._stages: list[PipelineStage] = []
         self.add_stage(tester.export).add_stage(tester.check, self.aten_ops, suffix="aten")
         if use_to_edge_transform_and_lower:
