@@ -16,7 +16,7 @@ from lowering.frontend.importer import Importer, is_static
 from lowering.frontend.narrowing import Narrowing
 from lowering.frontend.origins import origin
 from lowering.frontend.tensors import NARROW_INTEGERS, ir_shape, ir_type, is_integer
-from lowering.frontend.torch_private import pytree
+from lowering.frontend.torch_private import packet_of, pytree
 from lowering.passes.integers import excess, narrowed
 from lowering.registry import Unsupported
 from lowering.value import Value
@@ -207,9 +207,7 @@ def _structure(piece: Graph) -> Hashable:
 def _read_by_strides(graph: fx.Graph) -> dict[fx.Node, str]:
     """The views that as_strided looks through. They must stay views, so they stay on the host."""
     storages = {
-        storage_of(node.args[0])
-        for node in graph.nodes
-        if getattr(node.target, "overloadpacket", None) in STRIDE_READERS
+        storage_of(node.args[0]) for node in graph.nodes if packet_of(node) in STRIDE_READERS
     }
     if not storages:
         return {}
@@ -217,6 +215,6 @@ def _read_by_strides(graph: fx.Graph) -> dict[fx.Node, str]:
         node: "as_strided reads the memory behind this view"
         for node in graph.nodes
         if storage_of(node) in storages
-        and getattr(node.target, "overloadpacket", None) not in STRIDE_READERS
+        and packet_of(node) not in STRIDE_READERS
         and any(storage_of(operand) == storage_of(node) for operand in node.all_input_nodes)
     }

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from lowering.frontend.origins import origin
+from lowering.frontend.torch_private import packet_of
 from partitioner.claiming import STRIDE_READERS
 from partitioner.regions import Partition, Region
 
@@ -21,9 +22,7 @@ def host_module(partition: Partition, call: RegionCall) -> fx.GraphModule:
     claims, graph, attributes = partition.claims, fx.Graph(), dict[str, Any]()
     new: dict[fx.Node, fx.Node] = {}
     region_results: dict[fx.Node, list[fx.Node]] = {}
-    strides_matter = any(
-        getattr(node.target, "overloadpacket", None) in STRIDE_READERS for node in claims.refusals
-    )
+    strides_matter = any(packet_of(node) in STRIDE_READERS for node in claims.refusals)
 
     def on_host(node: fx.Node) -> Any:
         if node not in new:

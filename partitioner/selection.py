@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from lowering.frontend.origins import module_stack
+from lowering.frontend.torch_private import packet_of
 
 Selector: TypeAlias = Any
 
@@ -32,7 +33,7 @@ def selected(
     name = str(selector).removeprefix("torch.ops.")
 
     def matches(node: fx.Node) -> bool:
-        packet = getattr(node.target, "overloadpacket", None)
+        packet = packet_of(node)
         return name in (str(node.target), str(packet)) or any(
             own_kind == kind
             or any(path in (own, "") or own.startswith(f"{path}.") for path in paths)

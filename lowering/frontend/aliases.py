@@ -11,7 +11,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from lowering.frontend.arrays import share_memory
-from lowering.frontend.torch_private import storage_id, with_graph
+from lowering.frontend.torch_private import packet_of, storage_id, with_graph
 
 aten = torch.ops.aten
 
@@ -29,7 +29,7 @@ def storage_of(node: fx.Node) -> int | None:
 
 def is_idle_dropout(node: fx.Node) -> bool:
     """Whether a node is a dropout that drops nothing, and so returns its operand itself."""
-    packet = getattr(node.target, "overloadpacket", None)
+    packet = packet_of(node)
     return packet in _DROPOUTS + _DROPOUTS_IN_PLACE and not (node.args[1] and node.args[2])
 
 

@@ -14,6 +14,7 @@ from lowering.frontend.torch_private import (
     HigherOrderOperator,
     mutates,
     overload_name,
+    packet_of,
 )
 
 aten = torch.ops.aten
@@ -61,11 +62,7 @@ def _writes_untraced(node: fx.Node) -> bool:
 
 
 def _updates_statistics(node: fx.Node) -> bool:
-    return _packet(node) in _HIDDEN_WRITERS and node.args[3] is not None and bool(node.args[5])
-
-
-def _packet(node: fx.Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
+    return packet_of(node) in _HIDDEN_WRITERS and node.args[3] is not None and bool(node.args[5])
 
 
 def _renames(graph: fx.Graph) -> dict[fx.Node, Any] | None:

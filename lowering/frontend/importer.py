@@ -25,7 +25,14 @@ from lowering.frontend.tensors import (
     ir_type,
     require_extension,
 )
-from lowering.frontend.torch_private import OpOverload, has_kernel, mutates, pytree, schema_of
+from lowering.frontend.torch_private import (
+    OpOverload,
+    has_kernel,
+    mutates,
+    packet_of,
+    pytree,
+    schema_of,
+)
 from lowering.frontend.weight_scales import WeightScales
 from lowering.registry import Call, Unsupported
 from lowering.value import Value
@@ -299,7 +306,7 @@ def _run_eagerly(node: fx.Node, args: Any, kwargs: Any) -> Any:
     with torch.no_grad():
         result = (aten.reshape.default if is_reshape else node.target)(*args, **kwargs)
     # Uninitialized memory must reach neither the file nor calibration, so it is zeroed.
-    is_empty = getattr(node.target, "overloadpacket", None) in UNINITIALIZED
+    is_empty = packet_of(node) in UNINITIALIZED
     return result.zero_() if is_empty else result
 
 

@@ -10,7 +10,7 @@ from torch import fx
 from lowering.bounds import Interval, hull
 from lowering.frontend.capture import Captured
 from lowering.frontend.tensors import is_integer
-from lowering.frontend.torch_private import OpOverload, schema_of
+from lowering.frontend.torch_private import OpOverload, packet_of, schema_of
 
 aten = torch.ops.aten
 
@@ -113,7 +113,7 @@ class Narrowing:
         moves = getattr(node.target, "is_view", False) or node.target is operator.getitem
         if Use.OUTPUT in uses or not (
             moves
-            or getattr(node.target, "overloadpacket", None) in _COPYING_OPERATORS
+            or packet_of(node) in _COPYING_OPERATORS
             or Use.INDEX in uses
             # On the host, a position would reach the delegate as a float, rounded to 8 bits.
             or (self._quantizes and Use.FLOAT in uses)

@@ -26,6 +26,7 @@ __all__ = [
     "mutates",
     "operator_names",
     "overload_name",
+    "packet_of",
     "pytree",
     "quantized_decomposed",
     "registered_decompositions",
@@ -100,3 +101,8 @@ def with_graph(
     )
     signature = program.graph_signature
     return program._update(module, signature, state_dict=state_dict, constants=constants)
+
+
+def packet_of(node: fx.Node) -> Any:
+    """The node's operator without its overload: `aten.add` for `aten.add.Tensor`, or else None."""
+    return getattr(node.target, "overloadpacket", None)

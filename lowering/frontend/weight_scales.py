@@ -7,7 +7,7 @@ import torch
 from torch import fx
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from lowering.frontend.torch_private import quantized_decomposed
+from lowering.frontend.torch_private import packet_of, quantized_decomposed
 
 aten, quantized = torch.ops.aten, quantized_decomposed()
 
@@ -33,7 +33,7 @@ FAKE_IF_ENABLED = aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams
 
 def holds_scale(node: fx.Node) -> bool:
     """Whether a node rounds to, or reads from, a scale of the model's own."""
-    packet = getattr(node.target, "overloadpacket", None)
+    packet = packet_of(node)
     is_fake = packet in (*FAKE_PER_TENSOR, *FAKE_PER_CHANNEL, FAKE_IF_ENABLED)
     return is_fake or getattr(node.target, "namespace", None) == "quantized_decomposed"
 
@@ -52,7 +52,7 @@ class WeightScales:
         self, node: fx.Node, args: Sequence[Any], result: Any, run: Callable[[Any], Any]
     ) -> None:
         """Record the scales of a folded node. `run` calls its operator on other arguments."""
-        packet = getattr(node.target, "overloadpacket", None)
+        packet = packet_of(node)
         if isinstance(result, tuple) and holds_scale(node):
             result = result[0]
         if not isinstance(result, torch.Tensor) or not result.is_floating_point():

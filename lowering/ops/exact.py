@@ -5,6 +5,7 @@ import math
 import torch
 from torch import fx
 
+from lowering.frontend.torch_private import packet_of
 from lowering.registry import call
 from lowering.value import Value, corrected, scaled_for_division, select
 from tosa_ref.ir.operators import Op
@@ -30,7 +31,7 @@ def last_bit_matters() -> bool:
 
 def _reaches_step(node: fx.Node, depth: int) -> bool:
     for user in node.users:
-        packet = getattr(user.target, "overloadpacket", None)
+        packet = packet_of(user)
         if packet in _STEP_FUNCTIONS or (
             packet in _CASTS and not user.meta["val"].is_floating_point()
         ):

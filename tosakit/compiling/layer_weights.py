@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
+from lowering.frontend.torch_private import packet_of
 from partitioner import Claims
 from quantizer import Quantized
 from quantizer.forms.products import by_output
@@ -36,7 +37,7 @@ _PRODUCTS: dict[Any, Product] = {
 
 
 def product_of(node: fx.Node) -> Product | None:
-    return _PRODUCTS.get(getattr(node.target, "overloadpacket", None))
+    return _PRODUCTS.get(packet_of(node))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from lowering.build import own_scales
+from lowering.frontend.torch_private import packet_of
 from tosakit.compiling.compilation import Compilation
 from tosakit.compiling.layer_weights import LayerWeights, layer_weights, product_of
 from tosakit.compiling.rounded_edges import rounded_edges
@@ -20,12 +21,8 @@ _AFFINE = (aten.add, aten.sub, aten.mul, aten.div, aten.batch_norm)
 _COPIES = (*_DROPOUTS, aten.clone, aten.contiguous, aten.to, aten.flatten)
 
 
-def _packet(node: fx.Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
-
-
 def _only_moves(node: fx.Node) -> bool:
-    return _packet(node) in _COPIES or getattr(node.target, "is_view", False)
+    return packet_of(node) in _COPIES or getattr(node.target, "is_view", False)
 
 
 class RoundingGraph:
@@ -65,8 +62,8 @@ class RoundingGraph:
             user.replace_input_with(operand, self._call(nn.Sequential(*modules), operand, user))
         insert_weight_rounding(self._nodes, self._weights, self._round_weight, self._correct_bias)
         for node in list(self._graph.nodes):
-            if _packet(node) in _DROPOUTS and not node.args[2]:
-                dropout = Dropout(_packet(node).__name__, node.args[1])
+            if packet_of(node) in _DROPOUTS and not node.args[2]:
+                dropout = Dropout(packet_of(node).__name__, node.args[1])
                 node.replace_all_uses_with(self._call(dropout, node.args[0], node))
                 self._graph.erase_node(node)
         with self._graph.inserting_before(
@@ -105,12 +102,12 @@ class RoundingGraph:
         """The nodes whose factors for each input channel the compiler may fold into a layer."""
         constants, steps = self._job.claims.constants, []
         node: Any = layer.source.args[layer.product.weight - 1]
-        while _only_moves(node) or _packet(node) in (*_AFFINE, *_NORMS):
+        while _only_moves(node) or packet_of(node) in (*_AFFINE, *_NORMS):
             computed = [operand for operand in node.all_input_nodes if operand not in constants]
             if len(computed) != 1:
                 break
             steps.append(node)
-            if _packet(node) in _NORMS:
+            if packet_of(node) in _NORMS:
                 break
             node = computed[0]
         # Steps that follow another layer are folded into that one.
@@ -120,7 +117,7 @@ class RoundingGraph:
         """The gain and shift of a layer norm whose result the program rounds before them."""
         names = {origin.node for origin in layer.convolutions[0].origins}
         for node in self._affine_steps_before(layer):
-            is_by_row = _packet(node) in (aten.layer_norm, aten.rms_norm)
+            is_by_row = packet_of(node) in (aten.layer_norm, aten.rms_norm)
             if is_by_row and node.name in names and layer.weight.dim() == 2:
                 given: list[Any] = [*node.args, None, None]
                 gain, shift = map(self._job.claims.constants.get, given[2:4])
