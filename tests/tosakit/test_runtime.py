@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -196,6 +197,15 @@ def test_a_fixed_argument_may_be_nan():
     torch.testing.assert_close(program(x, float("nan")), eager(model, x, torch.nan), equal_nan=True)
     with pytest.raises(ValueError, match="fixed to nan"):
         program(x, 1.0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32])
+def test_an_input_beyond_its_port_saturates(dtype):
+    limits = torch.iinfo(dtype)
+    port = tosakit.Port("x", (4,), np.dtype(limits.dtype), torch.float32, 0.5, 3)
+    with pytest.warns(tosakit.AccuracyWarning, match="far outside"):
+        levels = port.to_array(torch.tensor([2e9, -2e9, torch.inf, 1.25], requires_grad=True))
+    assert levels.tolist() == [limits.max, limits.min, limits.max, 5]
 
 
 def test_a_program_above_the_level_can_be_printed():

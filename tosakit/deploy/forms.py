@@ -10,7 +10,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tosakit.runtime.integer_state import bare
 from tosakit.runtime.ports import Port, dtype_name
 
 
@@ -29,23 +28,12 @@ def size_bytes(form: Port) -> int:
     return math.prod(form.shape) * form.dtype.itemsize
 
 
-def is_quantized(form: Port) -> bool:
-    """Whether its integers are scaled on their way to and from the model's own type."""
-    return form.scale is not None and form != bare(form)
-
-
 def keeps_bytes(source: Port, wanted: Port) -> bool:
     """Whether going from one form to the other, by way of the model's type, changes nothing."""
     host = source.host_dtype.to_real()
-    if is_quantized(source) or is_quantized(wanted):
+    if source.is_quantized or wanted.is_quantized:
         # A float32 gives back every 16-bit integer. A narrower float, or a wider integer, may not.
         exact = source.dtype.itemsize <= 2 and (host.itemsize >= 4 or not host.is_floating_point)
         return exact and anonymous(source) == anonymous(wanted)
     rounds = host.is_floating_point and host.itemsize < source.dtype.itemsize
     return not rounds and (source.dtype, source.nhwc) == (wanted.dtype, wanted.nhwc)
-
-
-def reciprocal(form: Port) -> np.float32:
-    """The factor by which the program multiplies values to quantize them."""
-    assert form.scale is not None
-    return np.float32(1 / form.scale)

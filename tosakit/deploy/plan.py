@@ -17,7 +17,7 @@ from tosa_ref import Array
 from tosakit.deploy.forms import anonymous, keeps_bytes, plain_form
 from tosakit.deploy.methods import running_forms
 from tosakit.runtime.contents import Contents
-from tosakit.runtime.delegate import call_delegate, ports_of
+from tosakit.runtime.delegate import delegate_calls, ports_of
 from tosakit.runtime.ports import Port
 
 
@@ -115,7 +115,7 @@ class _Planner:
         method, graph, signature = self.method, self.module.graph, self.method.contents.signature
         for node, spec in self.specs.items() if self.own_types else ():
             self.held[node].append(Buffer(spec.name, plain_form(spec.shape, spec.dtype)))
-        for index, call in enumerate(graph.find_nodes(op="call_function", target=call_delegate)):
+        for index, call in enumerate(delegate_calls(graph)):
             self._call(index, call)
 
         results: Any = graph.output_node().args[0]

@@ -19,7 +19,7 @@ from torch import fx
 from lowering.frontend.torch_private import HigherOrderOperator, OpOverload, has_kernel, pytree
 from tosa_ref import Origin
 from tosakit.runtime.bundle import StorageError
-from tosakit.runtime.delegate import Delegate, add_delegate_call, call_delegate
+from tosakit.runtime.delegate import Delegate, add_delegate_call, call_delegate, delegate_calls
 
 _FUNCTIONS = {
     f"{module.__name__}.{name}": getattr(module, name)
@@ -84,7 +84,7 @@ class Encoder:
         return entry
 
     def graph(self, module: fx.GraphModule) -> list[dict[str, Any]]:
-        calls = module.graph.find_nodes(op="call_function", target=call_delegate)
+        calls = delegate_calls(module.graph)
         files = {call.args[0] for call in calls}
         entries: list[dict[str, Any]] = []
         for node in module.graph.nodes:

@@ -13,6 +13,7 @@ from torch import fx
 from torch.utils.weak import WeakTensorKeyDictionary
 
 import tosa_ref
+from tosa_ref.wire.source import Source
 from tosakit.runtime.ports import Port
 
 _KINDS = ("inputs", "outputs", "variables")
@@ -42,6 +43,10 @@ class Delegate:
         """The file, read back."""
         return tosa_ref.read(self.tosa, level="none").graph
 
+    def load(self) -> tosa_ref.Model:
+        """The file in the interpreter, with the limits that a program runs it under."""
+        return _load(self.tosa)
+
     def ports_json(self) -> dict[str, list[dict[str, object]]]:
         return {kind: [port.to_json() for port in getattr(self, kind)] for kind in _KINDS}
 
@@ -55,6 +60,10 @@ class Delegate:
             return torch.frombuffer(self.tosa, dtype=torch.uint8)
 
 
+def _load(tosa: Source) -> tosa_ref.Model:
+    return tosa_ref.load(tosa, limits=_LIMITS, level="none")
+
+
 @lru_cache(maxsize=256)
 def ports_of(text: str) -> Delegate:
     return Delegate.from_json(b"", json.loads(text))
@@ -66,9 +75,9 @@ _variables_lock = threading.Lock()
 
 
 def _run(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
-    if tosa not in _models:
-        _models[tosa] = tosa_ref.load(tosa.numpy(), limits=_LIMITS, level="none")
-    model, delegate = _models[tosa], ports_of(ports)
+    if (model := _models.get(tosa)) is None:
+        model = _models[tosa] = _load(tosa.numpy())
+    delegate = ports_of(ports)
     model.threads = torch.get_num_threads()
     inputs = {port.name: port.to_array(x) for port, x in zip(delegate.inputs, operands)}
     with _variables_lock if delegate.variables else nullcontext():
@@ -90,6 +99,11 @@ torch.library.define("tosakit::delegate", "(Tensor tosa, str ports, Tensor[] ope
 torch.library.impl("tosakit::delegate", "cpu", _run)
 torch.library.register_fake("tosakit::delegate", _trace)
 call_delegate = torch.ops.tosakit.delegate.default
+
+
+def delegate_calls(graph: fx.Graph) -> list[Any]:
+    """A host graph's calls of the operator, in the order of the program's delegates."""
+    return graph.find_nodes(op="call_function", target=call_delegate)
 
 
 def add_delegate_call(

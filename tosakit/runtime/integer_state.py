@@ -13,8 +13,8 @@ from typing import Any
 from torch import fx
 
 from tosakit.runtime.contents import Contents
-from tosakit.runtime.delegate import Delegate, call_delegate
-from tosakit.runtime.ports import Port, dtype_named
+from tosakit.runtime.delegate import Delegate, delegate_calls
+from tosakit.runtime.ports import Port
 
 
 def integer_ports(program: Contents) -> dict[str, Port]:
@@ -48,12 +48,11 @@ def with_integer_state(program: Contents, names: Collection[str]) -> fx.GraphMod
 
 def bare(port: Port) -> Port:
     """The port as it is for a host that holds its integers."""
-    return replace(port, host_dtype=dtype_named(port.dtype.name))
+    return replace(port, host_dtype=port.torch_dtype)
 
 
 def _calls(program: Contents) -> dict[fx.Node, Delegate]:
-    calls = program.module.graph.find_nodes(op="call_function", target=call_delegate)
-    return dict(zip(calls, program.delegates))
+    return dict(zip(delegate_calls(program.module.graph), program.delegates))
 
 
 def _ports_of_state(program: Contents) -> Mapping[str, list[Port | None]]:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -36,26 +37,30 @@ class Port:
         return tuple(self.shape[axis] for axis in (0, 3, 1, 2)) if self.nhwc else self.shape
 
     @property
-    def _converts(self) -> bool:
-        """False where the caller has the port's own integers."""
-        return self.scale is not None and dtype_name(self.host_dtype) != self.dtype.name
+    def torch_dtype(self) -> torch.dtype:
+        """The file's type, as PyTorch names it."""
+        return dtype_named(self.dtype.name)
+
+    @cached_property
+    def is_quantized(self) -> bool:
+        """Whether its integers are scaled on their way to and from the model's own type."""
+        return self.scale is not None and self.host_dtype != self.torch_dtype
+
+    @cached_property
+    def reciprocal(self) -> np.float32:
+        """The factor by which values are multiplied to quantize them."""
+        assert self.scale is not None
+        return np.float32(1 / self.scale)
+
+    @cached_property
+    def integer_range(self) -> tuple[int, int]:
+        info = np.iinfo(self.dtype)
+        return info.min, info.max
 
     def to_array(self, tensor: torch.Tensor) -> Array:
-        tensor = tensor.detach().permute(0, 2, 3, 1) if self.nhwc else tensor.detach()
-        tensor = as_pairs(tensor)
-        if self._converts:
-            assert self.scale is not None and self.zero_point is not None
-            with np.errstate(all="ignore"):
-                levels = np.atleast_1d(to_numpy(tensor.float()) * np.float32(1 / self.scale))
-            lowest, highest = float(levels.min()), float(levels.max())
-            if math.isnan(lowest):
-                raise ValueError(f"input {self.name!r} holds NaN, which has no integer form")
-            info = np.iinfo(self.dtype)
-            self._warn_if_far_outside(lowest + self.zero_point, highest + self.zero_point, info)
-            np.rint(levels, out=levels)
-            levels += self.zero_point
-            levels.clip(np.float32(info.min), np.float32(info.max), out=levels)
-            return np.asarray(levels, self.dtype).reshape(tensor.shape)
+        tensor = as_pairs(tensor.permute(0, 2, 3, 1) if self.nhwc else tensor)
+        if self.is_quantized:
+            return self._quantized(to_numpy(tensor.float()))
         if self.limits:
             (low, high), least, greatest = self.limits, int(tensor.min()), int(tensor.max())
             if least < low or greatest > high:
@@ -66,14 +71,28 @@ class Port:
                 )
         return to_numpy(tensor).astype(self.dtype, copy=False)
 
-    def _warn_if_far_outside(self, lowest: float, highest: float, info: "np.iinfo[Any]") -> None:
+    def _quantized(self, values: Array) -> Array:
+        with np.errstate(all="ignore"):
+            levels = np.asarray(values * self.reciprocal)
+        np.rint(levels, out=levels)
+        levels += np.float32(self.zero_point)
+        lowest, highest = float(levels.min()), float(levels.max())
+        if math.isnan(lowest):
+            raise ValueError(f"input {self.name!r} holds NaN, which has no integer form")
+        least, greatest = self.integer_range
+        if (excess := max(least - lowest, highest - greatest)) > 0:
+            self._warn_if_far_outside(excess)
+            # A float32 would round the greatest int32 up, and it would then wrap around.
+            levels = levels.astype(np.promote_types(np.float32, self.dtype), copy=False)
+            levels.clip(least, greatest, out=levels)
+        return levels.astype(self.dtype)
+
+    def _warn_if_far_outside(self, excess: float) -> None:
         """Calibration may clip a rare value on purpose, but hardly by the whole range's width."""
-        if (
-            max(info.min - lowest, highest - info.max) > info.max - info.min
-            and not self.holds_masks
-        ):
+        least, greatest = self.integer_range
+        if excess > greatest - least and not self.holds_masks:
             assert self.scale is not None and self.zero_point is not None
-            low, high = ((end - self.zero_point) * self.scale for end in (info.min, info.max))
+            low, high = ((end - self.zero_point) * self.scale for end in (least, greatest))
             warnings.warn(
                 f"input {self.name!r} holds values far outside its calibrated range, {low:.3g} to "
                 f"{high:.3g}, and they saturate: prepare it as the calibration data was prepared",
@@ -82,7 +101,7 @@ class Port:
             )
 
     def to_tensor(self, array: Array) -> torch.Tensor:
-        if self._converts:
+        if self.is_quantized:
             array = array.astype(np.float32)
             array -= np.float32(self.zero_point)
             array *= np.float32(self.scale)

@@ -19,10 +19,11 @@ from tosa_ref import Array
 from tosa_ref.ir.operators import BOOKKEEPING
 from tosakit.deploy import c, pte, tflite, vgf
 from tosakit.inspection import report
+from tosakit.inspection.program import InspectedProgram
 from tosakit.runtime import bundle, evaluation, storage
 from tosakit.runtime.accuracy import Accuracy, ErrorReport, Measurable
 from tosakit.runtime.contents import Contents
-from tosakit.runtime.delegate import call_delegate, ports_of
+from tosakit.runtime.delegate import delegate_calls, ports_of
 from tosakit.runtime.integer_state import integer_ports, with_integer_state
 from tosakit.runtime.memory import require_separate_writes, with_own_memory
 from tosakit.runtime.ports import Port
@@ -85,10 +86,10 @@ class Program:
         name, inputs = matching(self.signature, signatures, args, kwargs)
         return (self if name is None else self.variants[name]), inputs
 
-    @torch.no_grad()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         program, inputs = self._dispatch(args, kwargs)
-        return program._run(inputs)
+        with torch.no_grad():
+            return program._run(inputs)
 
     @cached_property
     def _running_module(self) -> fx.GraphModule:
@@ -121,7 +122,7 @@ class Program:
                 port.name: port.to_array(interpreter.env[operand]).copy()
                 for port, operand in zip(ports_of(node.args[1]).inputs, node.args[2])
             }
-            for node in module.graph.find_nodes(op="call_function", target=call_delegate)
+            for node in delegate_calls(module.graph)
         ]
 
     def evaluate(
@@ -180,7 +181,7 @@ class Program:
             with suppress(ValueError):  # Without calibration data, there is no error chart.
                 program.error_report()
         title = f"{self.contents.classes.get('', 'Program')} for {self.target}"
-        return report.of_program(title, self._packed())
+        return report.page(title, InspectedProgram(self._packed()))
 
     def _repr_html_(self) -> str:
         return report.inline(self.html())

@@ -2,31 +2,29 @@
 
 import math
 
-import numpy as np
 import torch
 
 from tosakit.deploy import DeployError
 from tosakit.deploy.c.text import element_type, float_literal
-from tosakit.deploy.forms import is_quantized, reciprocal
 from tosakit.deploy.plan import Buffer
 
 
 def conversion(source: Buffer, result: Buffer, start: str, to: str) -> list[str]:
     """`start` and `to` are the addresses of the two buffers."""
     old, new, element = source.form, result.form, element_type(result)
-    if is_quantized(old) and old.host_dtype in (torch.float16, torch.bfloat16):
+    if old.is_quantized and old.host_dtype in (torch.float16, torch.bfloat16):
         raise DeployError(
             f"C cannot round {source.name!r} to {old.host_dtype} on its way from one port to "
             "another, as the program does: compile the model in float32"
         )
     value = "from"
-    if is_quantized(old):
+    if old.is_quantized:
         value = f"((float)from - ({old.zero_point})) * {float_literal(old.scale or 0)}"
     lines = [f"{element_type(source)} from;", f"{element} to;"]
     lines.append(f"memcpy(&from, {start} + i * sizeof from, sizeof from);")
-    if is_quantized(new):
-        low, high = np.iinfo(new.dtype).min, np.iinfo(new.dtype).max
-        scaled = f"{value} * {float_literal(reciprocal(new))}"
+    if new.is_quantized:
+        low, high = new.integer_range
+        scaled = f"{value} * {float_literal(new.reciprocal)}"
         lines += [
             f"float level = rintf({scaled}) + ({new.zero_point});",
             f"if (level <= {low}.0f) to = {new.dtype.name.upper()}_MIN;",

@@ -81,9 +81,10 @@ def _run(function: Function, models: list[Model], values: Values) -> Values:
     for step in function.method.steps:
         operands = [values[buffer] for buffer in step.operands]
         if step.delegate is not None:
-            build, delegate = function.builds[step.delegate], function.method.contents.delegates
-            unread = {p.name: np.zeros(p.shape, p.dtype) for p in delegate[step.delegate].inputs}
-            outputs = models[step.delegate].run(unread | dict(zip(build.inputs, operands)))
+            build, model = function.builds[step.delegate], models[step.delegate]
+            ports = function.method.contents.delegates[step.delegate].inputs
+            unread = {port.name: np.zeros(port.shape, port.dtype) for port in ports}
+            outputs = model.run(unread | dict(zip(build.inputs, operands)))
             values |= zip(step.results, (outputs[name] for name in build.outputs))
         elif step.converts:
             tensor = step.operands[0].form.to_tensor(operands[0])

@@ -157,7 +157,7 @@ class _ExecutionPlan:
 
     def _tensor(self, buffer: Buffer) -> int:
         w, form, lasts = self.writer, buffer.form, buffer in self.state
-        dtype = form.host_dtype if form.host_dtype.is_complex else getattr(torch, form.dtype.name)
+        dtype = form.host_dtype if form.host_dtype.is_complex else form.torch_dtype
         if dtype not in _SCALAR_TYPES:
             raise DeployError(f"a .pte cannot hold {buffer.name!r}, which is {dtype}")
         memory, offsets = (_STATE_MEMORY, self.state) if lasts else (_CALL_MEMORY, self.offsets)

@@ -21,7 +21,7 @@ from tosakit.deploy.pte.blobs import Blob
 from tosakit.deploy.pte.kernels import CAST, Kernel, into_port, out_of_port
 from tosakit.runtime.contents import Contents
 from tosakit.runtime.delegate import Delegate, call_delegate, ports_of
-from tosakit.runtime.ports import Port, dtype_named
+from tosakit.runtime.ports import Port
 
 _STATE_PREFIX = "state_"
 
@@ -136,7 +136,7 @@ def _apply(kernels: Sequence[Kernel], tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _zeros(ports: Sequence[Port]) -> tuple[torch.Tensor, ...]:
-    return tuple(torch.zeros(port.shape, dtype=dtype_named(port.dtype.name)) for port in ports)
+    return tuple(torch.zeros(port.shape, dtype=port.torch_dtype) for port in ports)
 
 
 def _lowered(delegate: Delegate, blob: Blob) -> Any:

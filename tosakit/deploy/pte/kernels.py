@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tosakit.deploy.forms import is_quantized, plain_form, reciprocal
-from tosakit.runtime.ports import Port, dtype_named
+from tosakit.deploy.forms import plain_form
+from tosakit.runtime.ports import Port
 
 CAST = "aten::_to_copy"
 _TO_NHWC, _TO_NCHW = [0, 2, 3, 1], [0, 3, 1, 2]
@@ -22,12 +22,12 @@ class Kernel(NamedTuple):
 
 def into_port(port: Port) -> list[Kernel]:
     """As `Port.to_array`."""
-    kernels, shape, dtype = [], port.host_shape, dtype_named(port.dtype.name)
+    kernels, shape, dtype = [], port.host_shape, port.torch_dtype
     floats = plain_form(shape, torch.float32)
-    if is_quantized(port):
+    if port.is_quantized:
         kernels += _cast(port.host_dtype, floats)
-        if (scale := _scale_with_reciprocal(reciprocal(port))) is None:
-            kernels.append(Kernel("aten::mul", (float(reciprocal(port)),), floats, "Scalar_out"))
+        if (scale := _scale_with_reciprocal(port.reciprocal)) is None:
+            kernels.append(Kernel("aten::mul", (float(port.reciprocal),), floats, "Scalar_out"))
         grid = _grid(port, scale or 1.0)
         kernels.append(
             Kernel("quantized_decomposed::quantize_per_tensor", grid, plain_form(shape, dtype))
@@ -41,10 +41,10 @@ def into_port(port: Port) -> list[Kernel]:
 
 def out_of_port(port: Port) -> list[Kernel]:
     """As `Port.to_tensor`."""
-    kernels, shape, dtype = [], port.host_shape, dtype_named(port.dtype.name)
+    kernels, shape, dtype = [], port.host_shape, port.torch_dtype
     if port.nhwc:
         kernels.append(Kernel("aten::permute_copy", (_TO_NCHW,), plain_form(shape, dtype)))
-    if is_quantized(port):
+    if port.is_quantized:
         grid, dtype = _grid(port, port.scale), torch.float32
         kernels.append(
             Kernel("quantized_decomposed::dequantize_per_tensor", grid, plain_form(shape, dtype))
@@ -57,8 +57,7 @@ def _cast(dtype: torch.dtype, result: Port) -> list[Kernel]:
 
 
 def _grid(port: Port, scale: float | None) -> tuple[Any, ...]:
-    limits = np.iinfo(port.dtype)
-    return scale, port.zero_point, limits.min, limits.max, dtype_named(port.dtype.name)
+    return scale, port.zero_point, *port.integer_range, port.torch_dtype
 
 
 def _scale_with_reciprocal(wanted: np.float32) -> float | None:
