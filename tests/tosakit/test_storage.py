@@ -322,7 +322,7 @@ def test_a_manifest_survives_windows_line_ends(whole, tmp_path):
     ids=str,
 )
 def test_a_host_graph_can_only_name_tensor_operators(split, tmp_path, change):
-    saved = storage.pack(split.contents, split.state, None)
+    saved = storage.pack(split.contents, split.state, None, {}, {})
     graph = [entry | change if entry["kind"] == "call" else entry for entry in saved.host_graph]
     files = {**saved.files, bundle.HOST_GRAPH: bundle.to_json(graph)}
     bundle.write(replace(saved, files=files), tmp_path)

@@ -17,16 +17,10 @@ from tosakit.cli.terminal import line, print_json, say, table
 from tosakit.inspection import report
 from tosakit.inspection.diff import difference
 from tosakit.inspection.program import InspectedProgram, cost_unit
-from tosakit.inspection.rows import (
-    UNITS,
-    accuracy_rows,
-    file_rows,
-    place_text,
-    program_rows,
-    size_text,
-)
+from tosakit.inspection.rows import UNITS, accuracy_rows, file_rows, program_rows, size_text
 from tosakit.inspection.summary import Inspected
 from tosakit.runtime import bundle
+from tosakit.runtime.fallbacks import place_text
 
 _LAYERS_SHOWN = 10
 
@@ -38,6 +32,7 @@ _LAYERS_SHOWN = 10
 @click.option("-t", "--target", metavar="TARGET", help="Check that this target takes the file.")
 @click.option("--diff", type=PATH, help="Compare with this file or program.")
 @options.html
+@options.imports
 def inspect(
     path: Path,
     list_operators: bool,

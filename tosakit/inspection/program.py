@@ -74,11 +74,9 @@ class InspectedProgram:
 
     def _errors(self) -> list[dict[str, Any]]:
         """The rows of the error report. A figure that is not finite is a text, such as "inf"."""
-        rows = self.saved.manifest["errors"] or ()
-        places = self.saved.manifest.get("error_places") or [{}] * len(rows)
         return [
-            {key: v["float"] if isinstance(v, dict) else v for key, v in row.items()} | place
-            for row, place in zip(rows, places)
+            {key: v["float"] if isinstance(v, dict) else v for key, v in row.items()}
+            for row in self.saved.error_rows
         ]
 
 

@@ -77,7 +77,3 @@ def size_text(size: int) -> str:
         if size >= scale:
             return f"{size / scale:.1f} {unit}"
     return f"{size} B"
-
-
-def place_text(file: str, line: int) -> str:
-    return f"{file}:{line}" if file else ""

@@ -36,6 +36,13 @@ class Bundle:
         return nodes
 
     @property
+    def error_rows(self) -> list[dict[str, Any]]:
+        """The rows of the error report, each with its place, which the first release lacks."""
+        rows = self.manifest["errors"] or ()
+        places = self.manifest.get("error_places") or [{}] * len(rows)
+        return [row | place for row, place in zip(rows, places)]
+
+    @property
     def variants(self) -> dict[str, "Bundle"]:
         """Each variant as a bundle of its own, with the program's target, state and files."""
         shared = {key: self.manifest[key] for key in ("target", "npu", "state")}

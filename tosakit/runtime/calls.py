@@ -60,23 +60,22 @@ def _as_call(signature: Signature, batch: Any) -> tuple[Any, Any]:
     count = len(example_args)
     values = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
     names = [getattr(spec, "name", None) for spec in example_args]
+    constants = {name: example for name, example in example_kwargs.items() if _is_constant(example)}
+    wanted = [name for name in example_kwargs if name not in constants]
     args: Sequence[Any]
     if isinstance(batch, Mapping) and all(name in batch for name in names):
         args, kwargs = [batch[name] for name in names], batch
-    elif len(values) == 2 and _holds_keywords(values[1], example_kwargs):
+    elif len(values) == 2 and example_kwargs and _holds_keywords(values[1], wanted):
         args, kwargs = values[0] if isinstance(values[0], tuple | list) else values[:1], values[1]
     else:
         # A DataLoader's labels come after the inputs.
-        wanted = [name for name, example in example_kwargs.items() if not _is_constant(example)]
         keywords = example_kwargs if len(values) == count + len(example_kwargs) else wanted
         args, kwargs = values[:count], dict(zip(keywords, values[count:]))
-    constants = {name: example for name, example in example_kwargs.items() if _is_constant(example)}
     return args, constants | {name: kwargs[name] for name in example_kwargs if name in kwargs}
 
 
-def _holds_keywords(value: Any, example_kwargs: Mapping[str, Any]) -> bool:
-    wanted = (name for name, example in example_kwargs.items() if not _is_constant(example))
-    return bool(example_kwargs) and isinstance(value, Mapping) and all(n in value for n in wanted)
+def _holds_keywords(value: Any, names: Iterable[str]) -> bool:
+    return isinstance(value, Mapping) and all(name in value for name in names)
 
 
 def _is_constant(example: Any) -> bool:

@@ -4,13 +4,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
+def place_text(file: str, line: int) -> str:
+    return f"{file}:{line}" if file else ""
+
+
 class Source(NamedTuple):
     module: str
     file: str
     line: int
 
     def __str__(self) -> str:
-        place = f"{self.file}:{self.line}" if self.file else ""
+        place = place_text(self.file, self.line)
         return f"'{self.module}' ({place})" if self.module and place else self.module or place
 
 

@@ -24,8 +24,8 @@ def pack(
     program: Contents,
     state: Mapping[str, torch.Tensor],
     errors: ErrorReport | None,
-    variant_errors: Mapping[str, ErrorReport | None] = {},
-    integers: Mapping[str, torch.Tensor] = {},
+    variant_errors: Mapping[str, ErrorReport | None],
+    integers: Mapping[str, torch.Tensor],
 ) -> Bundle:
     encoder, backend = Encoder(), program.target.backend
     files: dict[str, bytes] = {}
@@ -115,13 +115,11 @@ def unpack(saved: Bundle) -> tuple[Contents, dict[str, torch.Tensor], dict[str, 
 
 
 def unpack_errors(saved: Bundle) -> ErrorReport | None:
-    if (rows := saved.manifest["errors"]) is None:
+    if saved.manifest["errors"] is None:
         return None
     decode = Decoder(b"", ()).value
-    places = saved.manifest.get("error_places") or [{}] * len(rows)
     return ErrorReport(
-        LayerError(**{k: decode(v) for k, v in row.items()}, **place)
-        for row, place in zip(rows, places)
+        LayerError(**{key: decode(value) for key, value in row.items()}) for row in saved.error_rows
     )
 
 
@@ -144,9 +142,8 @@ def _unpack_contents(saved: Bundle, first_state: Mapping[str, torch.Tensor]) -> 
         tuple(stored["written_inputs"]),
     )
     module = decoder.graph(saved.host_graph)
-    if len(module.graph.find_nodes(op="placeholder")) != len(
-        [*signature.tensors, *signature.state]
-    ):
+    input_count = len(signature.tensors) + len(signature.state)
+    if len(module.graph.find_nodes(op="placeholder")) != input_count:
         raise ValueError("the host graph does not take the inputs that the signature lists")
     fallbacks = [
         Fallback(row["op"], row["reason"], Source(row["module"], row["file"], row["line"]))

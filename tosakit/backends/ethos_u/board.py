@@ -96,6 +96,10 @@ class Board:
         """The memory that holds "const" (weights and commands), the "arena" or the "cache"."""
         return self.system[f"{self.memory_mode[f'{use}_mem_area'].lower()}_port"]
 
+    @property
+    def arena_in_sram(self) -> bool:
+        return self.memory_for("arena") == "Sram"
+
     def ini(self) -> str:
         """A configuration whose system and memory mode are both named Board."""
         lines = []

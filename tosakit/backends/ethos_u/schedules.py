@@ -52,11 +52,8 @@ class Schedule:
     @property
     def working_bytes(self) -> int:
         """The part of the SRAM that Vela's --arena-cache-size limits."""
-        return self.stream.arena_bytes if self.arena_in_sram else self.stream.fast_arena_bytes
-
-    @property
-    def arena_in_sram(self) -> bool:
-        return self.board.memory_for("arena") == "Sram"
+        stream = self.stream
+        return stream.arena_bytes if self.board.arena_in_sram else stream.fast_arena_bytes
 
 
 def schedule(tosa: bytes, board: Board, arguments: Sequence[str]) -> Schedule:
@@ -115,7 +112,7 @@ class _Search:
     @cached_property
     def smallest(self) -> Schedule:
         """It does not depend on the budget, so a budget of its size is sure to be met."""
-        if self._board.memory_for("arena") != "Sram":
+        if not self._board.arena_in_sram:
             # The SRAM is only a cache, which Vela fills up to the limit.
             return self._run(_SMALLEST, "--arena-cache-size=0")
         first = self._run(_SMALLEST)
@@ -129,12 +126,12 @@ class _Search:
         if not self.within_budget:
             return
         best = self.best
-        ports = (*best.stream.inputs, *best.stream.outputs) if best.arena_in_sram else ()
+        ports = (*best.stream.inputs, *best.stream.outputs) if self._board.arena_in_sram else ()
         too_small = max((port.size_bytes for port in ports), default=0)
         slow = len(best.stream.commands) > _MAX_COMMAND_BYTES_TO_SEARCH
         if slow or not _worth_trying(too_small, best.working_bytes):
             return
-        if best.arena_in_sram:
+        if self._board.arena_in_sram:
             too_small = self.smallest.working_bytes
         enough = self.best.working_bytes
         for _ in range(_MAX_BISECTIONS):
@@ -142,8 +139,7 @@ class _Search:
                 break
             limit = math.isqrt(max(too_small, _LEAST_SAVING_BYTES) * enough)
             self._try_limit(limit)
-            if self.best.working_bytes < enough:
-                enough = self.best.working_bytes
+            enough = min(enough, self.best.working_bytes)
             if enough > limit:
                 too_small = limit
 

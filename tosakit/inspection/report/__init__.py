@@ -8,7 +8,6 @@ from string import Template
 from tosakit.inspection.program import InspectedProgram
 from tosakit.inspection.report.views import file_view, program_view
 from tosakit.inspection.summary import Inspected
-from tosakit.runtime.bundle import Bundle
 
 _SCRIPTS = ("elements.js", "layout.js", "graph.js", "panels.js", "search.js", "page.js")
 
@@ -27,10 +26,6 @@ def page(title: str, shown: Inspected | InspectedProgram) -> str:
     return Template(template).substitute(
         style=style, script="\n".join(scripts), data=data.replace("<", "\\u003c")
     )
-
-
-def of_program(title: str, saved: Bundle) -> str:
-    return page(title, InspectedProgram(saved))
 
 
 def inline(text: str) -> str:

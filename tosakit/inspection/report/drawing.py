@@ -10,9 +10,9 @@ from tosa_ref.interpreter.cost import macs
 from tosa_ref.ir.operators import CONSTANTS, INDEXING, MOVEMENT, POOLS, PRODUCTS, REDUCTIONS, Op
 from tosa_ref.ir.text import all_graphs
 from tosakit.inspection.report.folding import Item, fold
-from tosakit.inspection.rows import place_text
 from tosakit.inspection.summary import Inspected, attributes, type_text
 from tosakit.runtime.bundle import Bundle
+from tosakit.runtime.fallbacks import place_text
 
 _FAMILIES = {
     "product": PRODUCTS,

@@ -12,8 +12,9 @@ from tosa_ref import Node, Op
 from tosakit.inspection.program import InspectedProgram, cost_unit
 from tosakit.inspection.report.drawing import Drawing, file_drawings, program_drawing
 from tosakit.inspection.report.folding import Item, enclosing
-from tosakit.inspection.rows import UNITS, accuracy_rows, file_rows, place_text, program_rows
+from tosakit.inspection.rows import UNITS, accuracy_rows, file_rows, program_rows
 from tosakit.inspection.summary import Inspected
+from tosakit.runtime.fallbacks import place_text
 
 Place: TypeAlias = tuple[int, int]
 
