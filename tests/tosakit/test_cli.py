@@ -1,3 +1,4 @@
+import dataclasses
 import importlib
 import inspect
 import json
@@ -245,6 +246,35 @@ def test_run_a_program_with_timings(cli):
     assert "use .npz" in cli("run", FIXTURES / "v1_fallback", "x.npz", "-o", "y.npy", status=1).err
     np.save("whole.npy", np.ones((2, 4), np.uint8))
     assert "is uint8" in cli("run", FIXTURES / "v1_fallback", "whole.npy", status=1).err
+
+
+def test_timings_of_a_program_above_the_level(cli):
+    x = torch.randn([2] * 7)
+    tosakit.compile(nn.Tanh(), (x,), "TOSA-1.0+FP+nolevel").save("out")
+    np.save("x.npy", x.numpy())
+    assert "TANH" in cli("run", "out", "x.npy", "--timings").out
+
+
+def test_run_gives_every_tensor_of_a_class_inside_a_dict(cli):
+    pair = dataclasses.make_dataclass("Pair", ["low", "high"])
+    torch.export.register_dataclass(pair)
+    model = module_of(lambda x: {"cache": pair(x + 1, x + 2), "scores": x + 3})
+    tosakit.compile(model, (torch.zeros(1),)).save("out")
+    np.save("x.npy", np.zeros(1))
+    cli("run", "out", "x.npy", "-o", "y.npz")
+    assert dict(np.load("y.npz")) == {"output_0": 1, "output_1": 2, "output_2": 3}
+
+
+def test_a_back_end_is_imported_and_may_have_tosa_in_its_name(cli, monkeypatch):
+    Path("vendor.py").write_text(
+        "import tosakit\nclass Dsp(tosakit.Backend): name, tosa = 'tosa-dsp', 'TOSA-1.0+FP'\n"
+    )
+    monkeypatch.syspath_prepend(".")
+    tosakit.compile(nn.Tanh(), (IMAGE,)).save("out")
+    checked = cli("inspect", "out", "-t", "tosa-dsp", "--import", "vendor")
+    assert "tosa-dsp takes this file" in checked.out
+    tosakit.compile(nn.Tanh(), (IMAGE,), sys.modules["vendor"].Dsp()).save("out")
+    assert str(tosakit.load("out").target) == "tosa-dsp"
 
 
 def test_calibration_samples_are_stacked_or_batched():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,8 +24,9 @@ class Target(tosa_ref.Target):
             return cls(**vars(tosa_ref.Target.parse(text.tosa)), backend=text)
         if isinstance(text, Target):
             return text
-        if not isinstance(text, tosa_ref.Target) and "TOSA" not in str(text).upper()[:8]:
-            return cls.parse(find_backend(str(text).strip(), **options))
+        # A device's name may hold the word TOSA too, but no version follows it.
+        if isinstance(text, str) and not re.match(r"\s*TOSA-\d+\.", text, re.IGNORECASE):
+            return cls.parse(find_backend(text.strip(), **options))
         if options:
             raise TargetError(f"{next(iter(options))} is for an NPU or another device, not {text}")
         return cls(**vars(tosa_ref.Target.parse(text)))

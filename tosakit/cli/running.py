@@ -118,7 +118,8 @@ def _run_file(path: Path, arguments: list[str], timed: bool) -> Results:
 
 
 def _run_program(path: Path, arguments: list[str], timed: bool) -> Results:
-    from lowering.frontend.signature import Signature, TensorSpec
+    from lowering.frontend.signature import Signature
+    from tosakit.runtime.calls import arguments_of
     from tosakit.runtime.program import load
 
     program = load(path)
@@ -128,14 +129,11 @@ def _run_program(path: Path, arguments: list[str], timed: bool) -> Results:
         return [spec.name for spec in signature.tensors]
 
     def prepared(arrays: dict[str, Array], signature: Signature) -> list[tuple[_Call, Any]]:
-        def arguments_of(call: _Call) -> Any:
-            return signature.in_spec.unflatten(
-                to_tensor(s.name, call.arrays[s.name], s.dtype) if isinstance(s, TensorSpec) else s
-                for s in signature.inputs
-            )
+        def tensors(call: _Call) -> list[Any]:
+            return [to_tensor(s.name, call.arrays[s.name], s.dtype) for s in signature.tensors]
 
         shapes = [spec.shape for spec in signature.tensors]
-        return [(call, arguments_of(call)) for call in _calls(arrays, shapes)]
+        return [(call, arguments_of(signature, tensors(call))) for call in _calls(arrays, shapes)]
 
     def all_calls(like: Signature) -> list[tuple[_Call, Any]]:
         calls = []
@@ -154,7 +152,7 @@ def _run_program(path: Path, arguments: list[str], timed: bool) -> Results:
         args, kwargs = calls[0][1]
         first = program.variant_for(*args, **kwargs)
         for delegate, inputs in zip(first.delegates, first.delegate_inputs(*args, **kwargs)):
-            model = tosa_ref.load(delegate.tosa)
+            model = delegate.load()
             model.run(inputs)  # The first run also prepares the weights.
             seconds |= model.trace(inputs, keep=()).seconds
     return [
@@ -176,13 +174,9 @@ def _named_arrays(results: Any) -> dict[str, Array]:
         return (value if in_numpy else value.float()).numpy(force=True)
 
     leaves = pytree.tree_leaves(results)
-    is_flat_dict = isinstance(results, dict) and not any(map(_is_container, results.values()))
+    is_flat_dict = isinstance(results, dict) and all(map(pytree.tree_is_leaf, results.values()))
     names = list(map(str, results)) if is_flat_dict else [f"output_{i}" for i in range(len(leaves))]
     return {name: to_array(v) for name, v in zip(names, leaves) if v is not None}
-
-
-def _is_container(value: object) -> bool:
-    return isinstance(value, tuple | list | dict)
 
 
 def _preview(array: Array) -> str:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-import tosa_ref
 from tosa_ref import Array
 from tosa_ref.arm import check_profile, run_reference_model
 from tosakit.deploy import vulkan
@@ -28,7 +27,7 @@ def _require_same(
     atol: float = 0,
     rtol: float = 0,
 ) -> None:
-    for name, ours in tosa_ref.load(delegate.tosa).run(arrays).items():
+    for name, ours in delegate.load().run(arrays).items():
         dtype = ours.dtype if ours.dtype.kind in "biu" else np.dtype(np.float32)
         got, want = (torch.from_numpy(np.array(v, dtype)) for v in (ours, theirs[name]))
         require_close(f"{name} differs from {runner}", got, want, atol, rtol)
