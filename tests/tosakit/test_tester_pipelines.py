@@ -86,6 +86,8 @@ def test_stages_can_be_edited():
     pipeline.add_stage(calls.append, "last").add_stage(calls.append, "first", pos=0)
     pipeline.run()
     assert calls == ["first", "last"] and pipeline.find_pos("append.1") == 0
+    with pytest.raises(ValueError, match="'int32' is not a TOSA type"):
+        pipeline.tester.check_dtype_count({"CONV2D": {"int32": 0}})
     with pytest.raises(ValueError, match=r"no stage 'serialise'.*check\.aten"):
         pipeline.pop_stage("serialise")
     with pytest.raises(ValueError, match="already has"):
@@ -159,6 +161,7 @@ def quantized_with(quantizer):
         (lambda: Quantize(is_qat=True), "is_qat"),
         (lambda: Quantize(object()), "quantizer from tosakit"),
         (lambda: linear(dynamic_shapes=({0: 4},)), "dynamic_shapes"),
+        (lambda: linear(a_tol=1), "a_tol"),
         (lambda: linear(TosaPipelineFP, transform_passes=[print]), "transform_passes"),
         (lambda: linear(VgfPipeline, vgf_compiler_flags="--fast"), "compiler_flags"),
         (lambda: linear(tosa_extensions=["int16"], epsilon=0.5).run(), "epsilon"),

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from tosa_ref import Node, Op
+from tosa_ref import DType, Node, Op
 from tosakit.runtime.delegate import call_delegate
 from tosakit.runtime.program import Program
 from tosakit.testing import names
@@ -55,7 +55,7 @@ def require_count(stage: Stage, name: Any, count: int | None, when: str) -> None
         )
 
 
-def _tosa_nodes(program: Program) -> list[Node]:
+def tosa_nodes(program: Program) -> list[Node]:
     return [node for delegate in program.delegates for node in delegate.graph().nodes]
 
 
@@ -70,11 +70,13 @@ def _require_counts(found: Counter[str], wanted: Mapping[str, int]) -> None:
 
 
 def require_tosa_counts(program: Program, counts: Mapping[str, int]) -> None:
-    _require_counts(Counter(str(node.op) for node in _tosa_nodes(program)), counts)
+    _require_counts(Counter(str(node.op) for node in tosa_nodes(program)), counts)
 
 
 def require_dtype_counts(program: Program, counts: Mapping[str, Mapping[str, int]]) -> None:
-    nodes = [node for node in _tosa_nodes(program) if node.results is None]
+    if unknown := {dtype for own in counts.values() for dtype in own} - set(DType.__members__):
+        raise ValueError(f"{min(unknown)!r} is not a TOSA type, such as 'INT32' or 'FP32'")
+    nodes = [node for node in tosa_nodes(program) if node.results is None]
     _require_counts(
         Counter(f"{node.op} {node.dtype.name}" for node in nodes),
         {f"{op} {dtype}": count for op, own in counts.items() for dtype, count in own.items()},

@@ -37,11 +37,9 @@ def _listed(names: Names) -> list[str]:
     return [name for name in ([names] if isinstance(names, str) else names or ()) if name != ""]
 
 
-def _tosa_spec(
-    version: str, profile: str, extensions: Sequence[str] | None, custom_path: Folder
-) -> CompileSpec:
+def _tosa_target(version: str, profile: str, extensions: Sequence[str] | None) -> Target:
     text = "+".join([f"TOSA-{version}", profile, *(extensions or ())])
-    return specs.get_tosa_compile_spec(text, custom_path=custom_path)
+    return specs.TosaSpecification.create_from_string(text)
 
 
 class BasePipeline(Generic[Inputs]):
@@ -78,23 +76,6 @@ class BasePipeline(Generic[Inputs]):
         self.add_stage(tester.check_not, self.exir_ops, suffix="exir")
         self.add_stage(tester.check_count, {_DELEGATE: 1}, suffix="exir")
         self.add_stage(tester.to_executorch)
-
-    def _quantize(self, wide: bool, per_channel: bool, epsilon: float | None) -> None:
-        """With the default settings, the widths are those that `compile` chooses."""
-        precision = Precision(16 if wide else None, per_channel=per_channel)
-        config, tester = QuantizationConfig(precision, epsilon if wide else None), self.tester
-        self.add_stage(tester.quantize, Quantize(TOSAQuantizer(), config), pos=0)
-        if any(torch.is_tensor(x) and x.is_floating_point() for x in tester.example_inputs):
-            self.add_stage_after("quantize", tester.check, _QUANTIZING, suffix="quant_nodes")
-            self.add_stage_after(
-                self._lowering, tester.check_not, _QUANTIZING, suffix="quant_nodes"
-            )
-
-    def _stay_float(self) -> None:
-        self.add_stage_after("export", self.tester.check_not, _QUANTIZING, suffix="quant_nodes")
-
-    def _compare(self, **options: Any) -> None:
-        self.add_stage(self.tester.run_method_and_compare_outputs, inputs=self.test_data, **options)
 
     def add_stage(
         self,
@@ -185,7 +166,55 @@ class BasePipeline(Generic[Inputs]):
                 raise
 
 
-class TosaPipelineFP(BasePipeline[Inputs]):
+class _ComparingPipeline(BasePipeline[Inputs]):
+    """A pipeline that compares results. Its subclasses pass their other `options` on to here."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        test_data: Inputs,
+        aten_ops: Names,
+        exir_ops: Names,
+        target: Target,
+        *,
+        symmetric_io_quantization: bool = False,
+        per_channel_quantization: bool = True,
+        use_to_edge_transform_and_lower: bool = True,
+        custom_path: Folder = None,
+        tosa_debug_mode: object = None,
+        atol: float | None = None,
+        rtol: float | None = None,
+        qtol: float = 1,
+        dynamic_shapes: object = None,
+        transform_passes: Sequence[Any] | None = None,
+        fold_quantize: bool = True,
+    ) -> None:
+        spec = CompileSpec(target, custom_path)
+        lowering = use_to_edge_transform_and_lower, dynamic_shapes, transform_passes
+        super().__init__(module, test_data, aten_ops, spec, exir_ops, *lowering)
+        self._per_channel = per_channel_quantization
+        self._atol, self._rtol, self._qtol = atol, rtol, qtol
+
+    def _quantize(self, wide: bool = False, epsilon: float | None = None) -> None:
+        """With the default settings, the widths are those that `compile` chooses."""
+        precision = Precision(16 if wide else None, per_channel=self._per_channel)
+        config, tester = QuantizationConfig(precision, epsilon if wide else None), self.tester
+        self.add_stage(tester.quantize, Quantize(TOSAQuantizer(), config), pos=0)
+        if any(torch.is_tensor(x) and x.is_floating_point() for x in tester.example_inputs):
+            self.add_stage_after("quantize", tester.check, _QUANTIZING, suffix="quant_nodes")
+            self.add_stage_after(
+                self._lowering, tester.check_not, _QUANTIZING, suffix="quant_nodes"
+            )
+
+    def _stay_float(self) -> None:
+        self.add_stage_after("export", self.tester.check_not, _QUANTIZING, suffix="quant_nodes")
+
+    def _compare(self, **options: Any) -> None:
+        options |= {"atol": self._atol, "rtol": self._rtol, "qtol": self._qtol}
+        self.add_stage(self.tester.run_method_and_compare_outputs, inputs=self.test_data, **options)
+
+
+class TosaPipelineFP(_ComparingPipeline[Inputs]):
     """Lowers a module to float TOSA, and compares the file's results with the module's."""
 
     def __init__(
@@ -196,28 +225,20 @@ class TosaPipelineFP(BasePipeline[Inputs]):
         exir_op: Names = None,
         *,
         run_on_tosa_ref_model: bool = True,
-        use_to_edge_transform_and_lower: bool = True,
-        custom_path: Folder = None,
-        tosa_debug_mode: object = None,
-        atol: float | None = None,
-        rtol: float | None = None,
         qtol: float = 0,
         compare_tosa_ref_model_outputs: bool = True,
-        dynamic_shapes: object = None,
-        transform_passes: Sequence[Any] | None = None,
         tosa_version: str = "1.0",
         tosa_extensions: Sequence[str] | None = None,
+        **options: Any,
     ) -> None:
-        spec = _tosa_spec(tosa_version, "FP", tosa_extensions, custom_path)
-        lowering = use_to_edge_transform_and_lower, dynamic_shapes, transform_passes
-        super().__init__(module, test_data, aten_op, spec, exir_op, *lowering)
+        target = _tosa_target(tosa_version, "FP", tosa_extensions)
+        super().__init__(module, test_data, aten_op, exir_op, target, qtol=qtol, **options)
         self._stay_float()
         if run_on_tosa_ref_model:
-            compares = compare_tosa_ref_model_outputs
-            self._compare(atol=atol, rtol=rtol, qtol=qtol, compare_outputs=compares)
+            self._compare(compare_outputs=compare_tosa_ref_model_outputs)
 
 
-class TosaPipelineINT(BasePipeline[Inputs]):
+class TosaPipelineINT(_ComparingPipeline[Inputs]):
     """Quantizes a module, with 16-bit activations if the extensions include "int16"."""
 
     def __init__(
@@ -228,39 +249,26 @@ class TosaPipelineINT(BasePipeline[Inputs]):
         exir_op: Names = None,
         *,
         run_on_tosa_ref_model: bool = True,
-        symmetric_io_quantization: bool = False,
-        per_channel_quantization: bool = True,
-        use_to_edge_transform_and_lower: bool = True,
-        custom_path: Folder = None,
-        tosa_debug_mode: object = None,
-        atol: float | None = None,
-        rtol: float | None = None,
-        qtol: float = 1,
         compare_tosa_ref_model_outputs: bool = True,
         frobenius_threshold: float | None = 0.15,
         cosine_threshold: float | None = 0.9,
-        dynamic_shapes: object = None,
         tosa_version: str = "1.0",
         tosa_extensions: Sequence[str] | None = None,
         epsilon: float | None = None,
-        fold_quantize: bool = True,
+        **options: Any,
     ) -> None:
-        spec = _tosa_spec(tosa_version, "INT", tosa_extensions, custom_path)
-        lowering = use_to_edge_transform_and_lower, dynamic_shapes
-        super().__init__(module, test_data, aten_op, spec, exir_op, *lowering)
-        self._quantize("int16" in spec.target.extensions, per_channel_quantization, epsilon)
+        target = _tosa_target(tosa_version, "INT", tosa_extensions)
+        super().__init__(module, test_data, aten_op, exir_op, target, **options)
+        self._quantize("int16" in target.extensions, epsilon)
         if run_on_tosa_ref_model:
             self._compare(
-                atol=atol,
-                rtol=rtol,
-                qtol=qtol,
                 min_sqnr=-20 * math.log10(frobenius_threshold) if frobenius_threshold else None,
                 compare_outputs=compare_tosa_ref_model_outputs,
             )
         self.run_and_compare_to_initial_model(frobenius_threshold, cosine_threshold)
 
 
-class _EthosUPipelineINT(BasePipeline[Inputs]):
+class _EthosUPipelineINT(_ComparingPipeline[Inputs]):
     """Quantizes a module, compiles it with Vela, and runs the commands on tosakit's simulator."""
 
     npu: ClassVar[str]
@@ -273,26 +281,15 @@ class _EthosUPipelineINT(BasePipeline[Inputs]):
         exir_ops: Names = None,
         *,
         run_on_fvp: bool = True,
-        symmetric_io_quantization: bool = False,
-        per_channel_quantization: bool = True,
         a16w8_quantization: bool = False,
-        use_to_edge_transform_and_lower: bool = True,
-        custom_path: Folder = None,
-        tosa_debug_mode: object = None,
-        atol: float | None = None,
-        rtol: float | None = None,
-        qtol: float = 1,
         epsilon: float | None = None,
-        fold_quantize: bool = True,
+        **options: Any,
     ) -> None:
-        spec = CompileSpec(Target.parse(self.npu), custom_path)
-        super().__init__(
-            module, test_data, aten_ops, spec, exir_ops, use_to_edge_transform_and_lower
-        )
-        self._quantize(a16w8_quantization, per_channel_quantization, epsilon)
+        super().__init__(module, test_data, aten_ops, exir_ops, Target.parse(self.npu), **options)
+        self._quantize(a16w8_quantization, epsilon)
         if run_on_fvp:
             self.add_stage(self.tester.serialize)
-            self._compare(atol=atol, rtol=rtol, qtol=qtol, min_sqnr=None)
+            self._compare(min_sqnr=None)
 
 
 class EthosU55PipelineINT(_EthosUPipelineINT[Inputs]):
@@ -307,7 +304,7 @@ class EthosU85PipelineINT(_EthosUPipelineINT[Inputs]):
     npu = "ethos-u85-128"
 
 
-class VgfPipeline(BasePipeline[Inputs]):
+class VgfPipeline(_ComparingPipeline[Inputs]):
     """Checks the TOSA, and then runs it on Vulkan. Without Vulkan, that last step skips."""
 
     def __init__(
@@ -320,49 +317,36 @@ class VgfPipeline(BasePipeline[Inputs]):
         run_on_vulkan_runtime: bool = True,
         vgf_compiler_flags: str | None = "",
         quantize: bool = True,
-        symmetric_io_quantization: bool = False,
-        per_channel_quantization: bool = True,
-        use_to_edge_transform_and_lower: bool = True,
-        custom_path: Folder = None,
-        tosa_debug_mode: object = None,
-        atol: float | None = None,
-        rtol: float | None = None,
-        qtol: float = 1,
-        dynamic_shapes: object = None,
-        transform_passes: Sequence[Any] | None = None,
         tosa_version: str = "TOSA-1.0+FP+INT+int4+int16",
         tosa_extensions: Sequence[str] | None = None,
         tosa_spec: str | Target | None = None,
-        fold_quantize: bool = True,
         preserve_io_quantization: bool = False,
         n_expected_delegates: int = 1,
+        **options: Any,
     ) -> None:
         if tosa_extensions is None:
             tosa_extensions = ["bf16"] if "FP" in tosa_version else []
         spec = specs.get_vgf_compile_spec(
             tosa_spec or "+".join([tosa_version, *tosa_extensions]),
             vgf_compiler_flags,
-            custom_path,
             preserve_io_quantization=preserve_io_quantization,
         )
-        lowering = use_to_edge_transform_and_lower, dynamic_shapes, transform_passes
-        super().__init__(module, test_data, aten_op, spec, exir_op, *lowering)
+        super().__init__(module, test_data, aten_op, exir_op, spec.target, **options)
         self.change_args("check_count.exir", {_DELEGATE: n_expected_delegates})
         if quantize:
-            self._quantize(False, per_channel_quantization, None)
+            self._quantize()
         else:
             self._stay_float()
         self._runs_on_vulkan = run_on_vulkan_runtime
         if run_on_vulkan_runtime:
             self.add_stage(self.tester.serialize)
-            self._compare(atol=atol, rtol=rtol, qtol=qtol, min_sqnr=None)
-        self._float_tolerance = {"atol": atol, "rtol": rtol}
+            self._compare(min_sqnr=None)
 
     def run(self) -> None:
         """Vulkan comes after every stage, so that a skip never hides one that would fail."""
         super().run()
         if self._runs_on_vulkan and self.has_stage("run_method_and_compare_outputs"):
-            self.tester.run_on_vulkan(self.test_data, **self._float_tolerance)
+            self.tester.run_on_vulkan(self.test_data, self._atol, self._rtol)
 
 
 class OpNotSupportedPipeline(BasePipeline[Inputs]):
@@ -382,9 +366,9 @@ class OpNotSupportedPipeline(BasePipeline[Inputs]):
         tosa_extensions: Sequence[str] | None = None,
     ) -> None:
         extensions = [*(tosa_extensions or ()), *(["u55"] if u55_subset else [])]
-        spec = _tosa_spec(tosa_version, "INT" if quantize else "FP", extensions, custom_path)
-        super().__init__(module, test_data, None, spec)
-        if spec.target.has_integer:
+        target = _tosa_target(tosa_version, "INT" if quantize else "FP", extensions)
+        super().__init__(module, test_data, None, CompileSpec(target, custom_path))
+        if target.has_integer:
             self.add_stage(self.tester.quantize, Quantize(), pos=0)
         self.change_args("check_count.exir", {**non_delegated_ops, _DELEGATE: n_expected_delegates})
         self.pop_stage("to_executorch")

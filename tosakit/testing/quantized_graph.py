@@ -43,8 +43,8 @@ def quantized_graph(job: Compilation) -> fx.GraphModule:
     return module
 
 
-def scales_in(module: fx.GraphModule) -> list[Any]:
-    """What a user may edit in a quantized graph: its nodes' arguments and its tensors."""
+def fingerprint(module: fx.GraphModule) -> list[Any]:
+    """It changes if a user edits a quantized graph's nodes or tensors."""
     nodes = [
         (node.op, node.target, str(node.args), str(node.kwargs)) for node in module.graph.nodes
     ]

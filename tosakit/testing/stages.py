@@ -90,9 +90,27 @@ class ModuleStage(Stage):
 
 
 @dataclass
-class ExportStage(Stage):
+class _TracedStage(Stage):
     traced: ExportedProgram
-    """As `compile` would take it, which is before it is functionalized."""
+
+    @property
+    def exported(self) -> ExportedProgram:
+        """What later stages take."""
+        return self.traced
+
+    @property
+    def graph(self) -> fx.Graph:
+        graph: fx.Graph = self.traced.graph
+        return graph
+
+    def fresh(self) -> torch.nn.Module:
+        return copied(self.exported.module(check_guards=False))
+
+
+@dataclass
+class ExportStage(_TracedStage):
+    """Its `traced` is as `compile` would take it, which is before it is functionalized."""
+
     before_quantizing: fx.Graph | None = None
     """The module's own graph, if this is of the quantized one."""
     handed_out: bool = False
@@ -108,16 +126,13 @@ class ExportStage(Stage):
 
     @property
     def exported(self) -> ExportedProgram:
-        """What later stages take. A user who has had the artifact may have edited it."""
+        """A user who has had the artifact may have edited it."""
         return self._functional if self.handed_out else self.traced
 
     @property
     def graph(self) -> fx.Graph:
         graph: fx.Graph = self._functional.graph
         return graph
-
-    def fresh(self) -> torch.nn.Module:
-        return copied(self.exported.module(check_guards=False))
 
     def views(self, edge: bool) -> Iterator[list[Any]]:
         # ExecuTorch 0.5 names the functionalized operators, and later releases the traced ones.
@@ -128,21 +143,10 @@ class ExportStage(Stage):
             yield as_executorch_has_them(targets_in(self.graph))
 
 
-@dataclass
-class EdgeStage(Stage):
-    exported: ExportedProgram
-
+class EdgeStage(_TracedStage):
     @property
     def artifact(self) -> EdgeProgram:
-        return EdgeProgram(self.exported)
-
-    @property
-    def graph(self) -> fx.Graph:
-        graph: fx.Graph = self.exported.graph
-        return graph
-
-    def fresh(self) -> torch.nn.Module:
-        return copied(self.exported.module(check_guards=False))
+        return EdgeProgram(self.traced)
 
 
 class ProgramStage(Stage):

@@ -26,7 +26,7 @@ from tosakit.runtime.program import Program
 from tosakit.testing import checks, culprit, devices, stage_objects, stages
 from tosakit.testing.comparison import Comparison, Quantization, require_similar
 from tosakit.testing.judging import Tolerance
-from tosakit.testing.quantized_graph import quantized_graph, scales_in
+from tosakit.testing.quantized_graph import fingerprint, quantized_graph
 from tosakit.testing.specs import CompileSpec, get_tosa_compile_spec
 from tosakit.testing.stage_objects import Quantize, StageType, refuse, require_stage
 from tosakit.testing.stages import EdgeProgram, ProgramStage, Stage
@@ -79,7 +79,8 @@ class ArmTester:
         self._quantization: Quantization | None = None
         self._job: Compilation | None = None
         """The compilation that the stages take further, once one of them has begun it."""
-        self._planned_scales: list[Any] = []
+        self._fingerprint: list[Any] = []
+        """That of the quantized graph, before the user could edit it."""
         self.stages: dict[str, Stage] = {
             "initial_model": stages.ModuleStage(stages.copied(model).train(training))
         }
@@ -145,7 +146,8 @@ class ArmTester:
         )
         module = quantized_graph(pipeline.run(job, through="widen"))
         _require_scales_above(settings.quantizer.smallest_scale, job)
-        self._job, self._planned_scales = job if target.has_integer else None, scales_in(module)
+        self._job = job if target.has_integer else None
+        self._fingerprint = fingerprint(module)
         self._quantization = Quantization(job, batches, traced.graph, module)
         self.stages["quantize"] = stages.ModuleStage(module)
         return self
@@ -156,11 +158,12 @@ class ArmTester:
     def export(self, export_stage: stage_objects.Export | None = None) -> Self:
         require_stage(export_stage, stage_objects.Export)
         module = self._previous("export").artifact
-        if self._quantization and scales_in(module) != self._planned_scales:
+        original = None
+        if self._quantization and fingerprint(module) != self._fingerprint:
             # The user has edited the graph, so it is compiled as it now stands.
             self._job, self._quantization.edited = None, True
-        unedited = self._quantization and not self._quantization.edited
-        original = self._quantization.float_graph if self._quantization and unedited else None
+        elif self._quantization:
+            original = self._quantization.float_graph
         self.stages["export"] = stages.ExportStage(export(module, self.example_inputs), original)
         return self
 
@@ -249,8 +252,7 @@ class ArmTester:
     check_node_count = check_count
 
     def _tosa(self) -> list[Node]:
-        graphs = [delegate.graph() for delegate in self._program().delegates]
-        return [node for graph in graphs for node in graph.nodes if node.op not in BOOKKEEPING]
+        return [node for node in checks.tosa_nodes(self._program()) if node.op not in BOOKKEEPING]
 
     def check_tosa_sequence(self, operators: Sequence[str]) -> Self:
         """The files hold just these operators, in this order, constants aside."""
@@ -418,7 +420,7 @@ class ArmTester:
         graph = program.export().graph if program else self.get_graph()
         traced = pytree.tree_leaves([node.meta.get("val") for node in graph.nodes])
         counts = Counter(str(value.dtype) for value in traced if isinstance(value, torch.Tensor))
-        if self._stage(None).program:
+        if program:
             counts += Counter(node.dtype.name for node in self._tosa() if node.results is None)
         return self._dump_counts("dtypes", counts, path_to_dump, print_table)
 
