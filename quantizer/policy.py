@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lowering.composites import Composite
 from tosa_ref import DType, Node, Op, Target, make, objection, placeholder
 
 # An int8 table that measures below this SQNR, in decibels, interpolates from a 16-bit input.
@@ -60,6 +61,8 @@ class Policy:
     """Whether each result is rescaled to 8 or 16 bits at once, since int32 is slow to move."""
     channel_scales_anywhere: bool = True
     """Whether any RESCALE may have a multiplier for each channel, or only a convolution's."""
+    chains_operators: bool = False
+    """Whether a 16-bit TABLE and a MUL by a constant join the pass of the operator before them."""
     cheap_wide_tables: bool = True
     """Whether a 16-bit TABLE with an int32 result costs no more than an 8-bit one."""
     least_table_sqnr: float | None = None
@@ -70,7 +73,7 @@ class Policy:
     skips_row_scaling: bool = False
     """Whether a norm leaves out scaling each row, if calibration shows that rows are alike."""
     longest_pooled_mean: int = 0
-    """The longest side of an image whose mean is better taken by AVG_POOL2D than by sums."""
+    """The longest side of an image whose mean is better taken by windows than by REDUCE_SUM."""
     float_substitute: Callable[[Node], Node | None] = lambda _: None
     """An equal float form for a node that the device lacks, to be quantized in its place."""
     costs: Costs = field(default_factory=Costs)
@@ -78,6 +81,12 @@ class Policy:
     """A widening that gains this many decibels for each doubling of cost is taken past the goal."""
     widening_budget: float = math.inf
     """The share of a model's cost that widening may add by default, once the model is usable."""
+
+    def pools(self, node: Node) -> bool:
+        """Whether a node is the mean of one image, which the device takes by windows."""
+        spatial = node.op == Composite.MEAN and node.rank == 4 and node.attrs["axes"] == (1, 2)
+        fits = spatial and max(node.inputs[0].shape[1:3]) <= self.longest_pooled_mean
+        return fits and node.shape[0] == 1
 
     @cached_property
     def has_wide_table(self) -> bool:

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from lowering.build import rebuilt, scalar_value
-from lowering.composites import Composite
 from lowering.value import Value, constant, operator, zeros
 from quantizer.angles import with_exact_angles
 from quantizer.chains import collapse_chains
 from quantizer.policy import Policy
-from tosa_ref import DType, Graph, Node, make, originating
+from tosa_ref import DType, Graph, Node, originating
 from tosa_ref.ir.operators import Op
 
 
@@ -22,9 +21,6 @@ def quantizable(graph: Graph, policy: Policy, precision: Callable[[Node], Any]) 
 
 
 def _substituted(graph: Graph, policy: Policy) -> Graph:
-    # A PIN with no origin is a port's, and says nothing of how the model was trained.
-    pinned = any(node.op == Composite.PIN and node.origins for node in graph.nodes)
-
     def convert(node: Node, inputs: tuple[Node, ...]) -> Node:
         new = rebuilt(node, inputs)
         with originating(node.origins):
@@ -32,10 +28,6 @@ def _substituted(graph: Graph, policy: Policy) -> Graph:
                 new = form
             elif node.op == Op.AVG_POOL2D:
                 new = _average_as_convolution(new, policy)
-            elif _is_mean_of_image(node, policy.longest_pooled_mean):
-                window = {"kernel": inputs[0].shape[1:3], "stride": (1, 1), "pad": (0, 0, 0, 0)}
-                pool = make(Op.AVG_POOL2D, *inputs, **window)
-                new = _average_as_convolution(pool, policy) if pinned else pool
             elif node.op == Op.REDUCE_PRODUCT and node.dtype.is_float:
                 new = _product_by_halves(Value(inputs[0]), node.attrs["axis"]).node
             elif node.op == Op.POW and all(scalar_value(v) is None for v in inputs):
@@ -44,11 +36,6 @@ def _substituted(graph: Graph, policy: Policy) -> Graph:
         return new
 
     return graph.mapped(convert)
-
-
-def _is_mean_of_image(node: Node, longest_side: int) -> bool:
-    spatial = node.op == Composite.MEAN and node.rank == 4 and node.attrs["axes"] == (1, 2)
-    return spatial and node.shape[0] == 1 and max(node.inputs[0].shape[1:3]) <= longest_side
 
 
 def _average_as_convolution(pool: Node, policy: Policy) -> Node:

@@ -1,11 +1,12 @@
 """Elementwise arithmetic and reductions, which work in int32, and functions, which are tables."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from lowering.bounds import magnitude
-from lowering.build import cast, rebuilt, scalar_value, split_constant
+from lowering.build import cast, rebuilt, reshape, scalar_value, split_constant
 from lowering.composites import Composite
 from lowering.registry import Unsupported
 from quantizer.forms.builder import Builder, form
@@ -13,23 +14,23 @@ from quantizer.forms.fixed_point import (
     Fixed,
     as_int32,
     clamped,
+    depthwise_sum,
     int32_scalar,
     multiplied,
     on_grid,
     requantized,
     summed,
+    times_constant,
 )
 from quantizer.forms.gated import gated
 from quantizer.forms.integers import is_looked_up, looked_up
 from quantizer.forms.tables import int8_lookup, int16_lookup, minus_relu
 from quantizer.grids import Grid
-from tosa_ref import DType, Node, const, make
+from tosa_ref import DType, Node, make
 from tosa_ref.ir.operators import COMPARISONS, Op
 
 # Two integers up to this size have a product that fits in int32.
 _MAX_FACTOR = 2.0**15
-# A constant factor needs no more bits than float32 gave it.
-_MAX_CONSTANT_FACTOR = 2**24
 
 
 @form(Op.ADD, Op.SUB)
@@ -125,11 +126,9 @@ def multiply(builder: Builder, node: Node) -> Fixed:
             x = _negated(x) if factor < 0 else x
             return replace(x, scale=x.scale * min(abs(factor), 1e38))
     if pair := split_constant(node):
-        return _times_constant(
-            builder,
-            _factor(builder, node, pair[0]),
-            next(v for v in node.inputs if v is not pair[0]),
-        )
+        constant = next(v for v in node.inputs if v is not pair[0])
+        x = _factor(builder, node, pair[0])
+        return times_constant(x, np.broadcast_to(builder.constant_values(constant), constant.shape))
     for exact, other in (node.inputs, node.inputs[::-1]):
         if is_looked_up(builder, exact):
             # One over a length spans too much for 16 bits, so it keeps all of its own.
@@ -151,20 +150,6 @@ def _factor(builder: Builder, product: Node, node: Node) -> Fixed:
     )
 
 
-def _times_constant(builder: Builder, x: Fixed, constant: Node) -> Fixed:
-    """The product with a constant, which is quantized as finely as the product allows."""
-    values = builder.constant_values(constant)
-    x = x if x.dtype is DType.INT16 else as_int32(x)
-    max_integer = float(
-        min(2**30 // max(x.max_integer, 1), x.dtype.limits[1], _MAX_CONSTANT_FACTOR)
-    )
-    grid = Grid(x.dtype, (float(np.abs(values).max()) or 1) / max_integer)
-    factors = const(np.broadcast_to(grid.quantize(values), constant.shape), x.dtype)
-    return Fixed(
-        make(Op.MUL, x.node, factors), x.scale * grid.scale, 0, x.max_integer * max_integer
-    )
-
-
 @form(Op.REDUCE_SUM)
 def total(builder: Builder, node: Node) -> Fixed:
     return summed(builder.full_precision(node.inputs[0]), node.attrs["axis"])
@@ -172,7 +157,27 @@ def total(builder: Builder, node: Node) -> Fixed:
 
 @form(Composite.MEAN)
 def mean(builder: Builder, node: Node) -> Fixed:
-    return averaged(builder.full_precision(node.inputs[0]), node.attrs["axes"])
+    x = builder.full_precision(node.inputs[0])
+    is_narrow = x.dtype.bits <= 16 and not np.ndim(x.scale)
+    return (
+        _pooled(x) if builder.policy.pools(node) and is_narrow else averaged(x, node.attrs["axes"])
+    )
+
+
+def _pooled(x: Fixed) -> Fixed:
+    """An image's mean in 16 bits: a depthwise convolution sums the rows, and a pool the columns.
+
+    One pool over the whole image takes up to ten times the cycles, and rounds at the input's scale.
+    """
+    _, height, width, channels = x.node.shape
+    if height == 1:
+        height = max(n for n in range(1, math.isqrt(width) + 1) if width % n == 0)
+        width //= height
+    image = x.with_node(reshape(x.node, (1, height, width, channels)))
+    sums = Fixed(depthwise_sum(image, height), x.scale / height, 0, x.max_integer * height)
+    row = on_grid(sums, Grid.spanning(0, x.max_real, 16))
+    window = {"kernel": (1, width), "stride": (1, 1), "pad": (0, 0, 0, 0)}
+    return row.with_node(make(Op.AVG_POOL2D, row.node, **window)) if width > 1 else row
 
 
 def averaged(x: Fixed, axes: tuple[int, ...]) -> Fixed:

@@ -15,6 +15,7 @@ from quantizer.forms.fixed_point import (
     as_int32,
     from_float,
     int32_at_scale,
+    on_channel_grid_by_product,
     on_grid,
     to_float,
 )
@@ -22,7 +23,7 @@ from quantizer.grids import Grid, Scale
 from quantizer.planning.plan import Plan
 from quantizer.weights.rounding import IntegerWeights
 from tosa_ref import DType, Graph, Node, const, make, objection, originating
-from tosa_ref.ir.operators import MOVEMENT, Op
+from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT, Op
 
 Form: TypeAlias = Callable[["Builder", Node], "Fixed | Node"]
 SomeForm = TypeVar("SomeForm", bound=Form)
@@ -99,7 +100,7 @@ class Builder:
             value.node.origins = tuple(dict.fromkeys((*value.node.origins, *node.origins)))
         if grid is None and self.policy.narrow_between_operators:
             grid = Grid.spanning(-value.max_real, value.max_real, 16)
-        return _no_wider_than(value, grid) if grid else value
+        return self._no_wider_than(value, grid) if grid else value
 
     def unquantized(self, node: Node) -> Node:
         """A node in its own type, for an operator that is not quantized."""
@@ -112,7 +113,7 @@ class Builder:
             levels = grid.quantize(np.broadcast_to(self.constant_values(node), node.shape))
             return Fixed.on(const(levels, grid.dtype), grid)
         value = self.values[node]
-        return on_grid(value, grid) if isinstance(value, Fixed) else from_float(value, grid)
+        return self._on_grid(value, grid) if isinstance(value, Fixed) else from_float(value, grid)
 
     def constant_values(self, node: Node) -> Any:
         """A constant's real values, with finite numbers in place of its masks."""
@@ -122,7 +123,7 @@ class Builder:
         """A float tensor on the given grid, unless it already has as few bits and one scale."""
         value = self.values[node]
         return (
-            _no_wider_than(value, grid)
+            self._no_wider_than(value, grid)
             if isinstance(value, Fixed)
             else self.on_exact_grid(node, grid)
         )
@@ -223,7 +224,12 @@ class Builder:
             return as_int32(x)
         return x
 
+    def _no_wider_than(self, x: Fixed, grid: Grid) -> Fixed:
+        """On the grid, or on its own if that has no more bits: rounding twice only adds error."""
+        return x if x.dtype.bits <= grid.bits and not np.ndim(x.scale) else self._on_grid(x, grid)
 
-def _no_wider_than(x: Fixed, grid: Grid) -> Fixed:
-    """On the grid, or on its own if that has no more bits: rounding twice only adds error."""
-    return x if x.dtype.bits <= grid.bits and not np.ndim(x.scale) else on_grid(x, grid)
+    def _on_grid(self, x: Fixed, grid: Grid) -> Fixed:
+        needs_product = self.policy.chains_operators and x.node.op not in CONVOLUTIONS
+        if needs_product and grid.per_channel and not np.ndim(x.scale):
+            return on_channel_grid_by_product(x, grid)
+        return on_grid(x, grid)

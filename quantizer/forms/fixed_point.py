@@ -7,7 +7,7 @@ import numpy as np
 
 from lowering.build import build, cast, scalar
 from quantizer.grids import Grid, Scale
-from tosa_ref import DType, Node, const, make
+from tosa_ref import Array, DType, Node, const, make
 from tosa_ref.ir.operators import Op
 
 # The largest magnitude that a RESCALE may produce before it saturates to its output type.
@@ -15,6 +15,8 @@ from tosa_ref.ir.operators import Op
 RESCALE_LIMIT = float(1 << 29) - 2
 # The smallest and largest shift that RESCALE takes.
 _MIN_SHIFT, _MAX_SHIFT = 2, 62
+# A constant factor needs no more bits than float32 gave it.
+_MAX_CONSTANT_FACTOR = 2**24
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,36 @@ def multiplied(a: Fixed, b: Fixed, max_real: float, max_integer: float = RESCALE
     shift = int(np.clip(np.ceil(np.log2(max(max_real / scale / max_integer, 1))), 0, _MAX_SHIFT))
     scale *= 2.0**shift
     return Fixed(make(Op.MUL, a.node, b.node, shift=shift), scale, 0, max_real / scale + 1)
+
+
+def times_constant(x: Fixed, values: Array) -> Fixed:
+    """The product with a constant, which is quantized as finely as the product allows."""
+    x = x if x.dtype is DType.INT16 else as_int32(x)
+    max_integer = float(
+        min(2**30 // max(x.max_integer, 1), x.dtype.limits[1], _MAX_CONSTANT_FACTOR)
+    )
+    grid = Grid(x.dtype, (float(np.abs(values).max()) or 1) / max_integer)
+    factors = grid.quantize(values).reshape((1,) * (x.node.rank - values.ndim) + values.shape)
+    product = make(Op.MUL, x.node, const(factors, x.dtype))
+    return Fixed(product, x.scale * grid.scale, 0, x.max_integer * max_integer)
+
+
+def on_channel_grid_by_product(x: Fixed, grid: Grid) -> Fixed:
+    """As `on_grid`, for a device on which only a convolution's RESCALE has scales by channel."""
+    if x.dtype is not DType.INT16:
+        x = on_grid(x, Grid.spanning(grid.span[0].min(), grid.span[1].max(), 16))
+    steps = times_constant(x, 1 / grid.scale)
+    return replace(on_grid(steps, replace(grid, scale=1.0)), scale=grid.scale)
+
+
+def depthwise_sum(x: Fixed, height: int, weight: int = 1, bias: Any = 0) -> Node:
+    """For each channel, the accumulator of `height` rows times one weight, plus a bias."""
+    channels = x.node.shape[-1]
+    weights = const(np.full((height, 1, channels, 1), weight), DType.INT8)
+    accumulator = DType.INT32 if x.dtype is DType.INT8 else DType.INT48
+    biases = const(np.broadcast_to(bias, channels), accumulator)
+    window = {"pad": (0, 0, 0, 0), "stride": (1, 1), "dilation": (1, 1)}
+    return make(Op.DEPTHWISE_CONV2D, x.node, weights, biases, input_zp=x.zero_point, **window)
 
 
 def to_float(x: Fixed) -> Node:

@@ -9,10 +9,12 @@ from quantizer.forms.fixed_point import (
     Fixed,
     as_int32,
     clamped,
+    depthwise_sum,
     int32_scalar,
     multiplied,
     on_grid,
     requantized,
+    times_constant,
 )
 from quantizer.forms.tables import int8_lookup, int16_lookup
 from quantizer.grids import Grid
@@ -75,7 +77,7 @@ def _opening(builder: Builder, x: Fixed, gate: Gate, bits: int) -> Fixed:
     if by_convolution:
         x = _by_convolution(x, gate.ramp_end or 0)
     elif np.ndim(x.scale):
-        x = _by_product(x)
+        x = times_constant(replace(x, scale=1.0), x.scale)
     if not gate.ramp_end:
         return on_grid(_looked_up(builder, x, gate, bits), result)
     # Saturation stops the ramp at its top, and a clamp stops it at zero.
@@ -84,21 +86,11 @@ def _opening(builder: Builder, x: Fixed, gate: Gate, bits: int) -> Fixed:
     return Fixed.on(make(Op.CLAMP, ramp, min_val=0, max_val=_INT16_MAX), result)
 
 
-def _by_product(x: Fixed) -> Fixed:
-    """An image with a scale for each channel, as int32 with one scale."""
-    unit = float(x.scale.max()) / _INT16_MAX
-    factors = const(np.rint(x.scale / unit)[None, None, None], DType.INT16)
-    return Fixed(make(Op.MUL, x.node, factors), unit, 0, x.max_integer * _INT16_MAX)
-
-
 def _by_convolution(x: Fixed, offset: float) -> Fixed:
     """An image plus an offset, as a depthwise convolution, whose RESCALE can join the scales."""
-    channels = x.node.shape[-1]
-    scale = np.broadcast_to(x.scale / _UNIT_WEIGHT, channels)
-    weight = const(np.full((1, 1, channels, 1), _UNIT_WEIGHT), DType.INT8)
+    scale = np.broadcast_to(x.scale / _UNIT_WEIGHT, x.node.shape[-1])
     bias = np.rint(offset / scale)
-    window = {"pad": (0, 0, 0, 0), "stride": (1, 1), "dilation": (1, 1)}
-    total = make(Op.DEPTHWISE_CONV2D, x.node, weight, const(bias, DType.INT48), **window)
+    total = depthwise_sum(x, 1, _UNIT_WEIGHT, bias)
     return Fixed(total, scale, 0, x.max_integer * _UNIT_WEIGHT + bias)
 
 

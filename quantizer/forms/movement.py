@@ -29,14 +29,6 @@ def move(builder: Builder, node: Node) -> Fixed:
     return x.with_node(rebuilt(node, (x.node,)))
 
 
-@form(Op.AVG_POOL2D)
-def average(builder: Builder, node: Node) -> Fixed:
-    x = builder.operand(node)
-    window = {name: node.attrs[name] for name in ("kernel", "stride", "pad")}
-    zero_points = {"input_zp": x.zero_point, "output_zp": x.zero_point}
-    return x.with_node(make(Op.AVG_POOL2D, x.node, **window, **zero_points))
-
-
 @form(Op.PAD)
 def pad(builder: Builder, node: Node) -> Fixed:
     fill, grid = node.attrs["pad_const"], builder.plan.grids[node]

@@ -64,26 +64,25 @@ class ForwardAnalysis:
         """Find a form that is cheaper or more accurate than interpolating the function itself."""
         narrow, chain = self.policy.narrow_between_operators, node.attrs["chain"]
         span = None if narrow else self.ranges.expected_range(node.inputs[0], 16)
-        if gate := self.gate_for(node, self.is_widened(node)):
+        wants_gate = not self.policy.has_wide_table or Widen("gate", name_of(node)) in self.widened
+        if wants_gate and (gate := self.gate_for(node)):
             self.gates[node] = gate
         elif span and (grids := relu_correction_grids(chain, span)):
             self.relu_corrections[node] = grids
 
-    def gate_for(self, node: Node, widened: bool) -> Gate | None:
-        """The gate by which a function is computed if it is too inaccurate as an int8 table."""
-        x, policy = node.inputs[0], self.policy
-        # A 16-bit table is quicker, but a gate is more accurate and lets channel scales pass.
-        worth_its_passes = widened or self._feeds_depthwise_alone(node)
-        beats_table = policy.narrow_between_operators and worth_its_passes
-        if (policy.has_wide_table and not beats_table) or x in self.pins:
+    def gate_for(self, node: Node) -> Gate | None:
+        """The gate by which a function can be computed, if a table of it is too inaccurate."""
+        x = node.inputs[0]
+        if self.policy.prefers_wide_table or x in self.pins or not self.ranges.observed(x):
             return None
-        return gate_of(node.attrs["chain"]) if self.ranges.observed(x) else None
+        return gate_of(node.attrs["chain"])
 
     def could_pass_channel_scales(self, node: Node) -> bool:
         """Whether widening a function would give a depthwise layer a scale for each channel."""
         if node.op != Composite.FUNCTION or not self._feeds_depthwise_alone(node):
             return False
-        return self.policy.channel_scales_anywhere or self.gate_for(node, True) is not None
+        anywhere = self.policy.channel_scales_anywhere or self.policy.chains_operators
+        return anywhere or self.gate_for(node) is not None
 
     def _feeds_depthwise_alone(self, node: Node) -> bool:
         """Whether a function lies between two layers that could scale each channel."""
@@ -153,7 +152,7 @@ class ForwardAnalysis:
             return False
         if node.op in CONVOLUTIONS and node.inputs[1].op == Op.CONST:
             return True
-        needs_int16 = node.op in CONVOLUTIONS or node.op in (Op.AVG_POOL2D, Op.RESIZE)
+        needs_int16 = node.op in CONVOLUTIONS or node.op == Op.RESIZE
         return not needs_int16 or supports(self.target, node.op, DType.INT16)
 
     def can_widen_weights(self, node: Node) -> bool:
@@ -179,7 +178,14 @@ class ForwardAnalysis:
             return 8
         if isinstance(choice.bits, int):
             return choice.bits
+        if self._reads_pooled_mean(node):
+            return 16
         return 16 if "int16" in self.target.extensions and self.policy.prefers_16_bits else 8
+
+    def _reads_pooled_mean(self, node: Node) -> bool:
+        """A layer on one vector only waits for its weights, so 16 bits cost it nothing."""
+        is_layer = node.op in CONVOLUTIONS and node.inputs[1].op == Op.CONST
+        return is_layer and self.policy.pools(behind_views(node.inputs[0]))
 
     def joins_unequal_ranges(self, node: Node) -> bool:
         """Whether a node joins tensors whose ranges are too different to share a scale."""
@@ -196,7 +202,11 @@ class ForwardAnalysis:
         if not self.policy.channel_scales_anywhere:
             if node in self.gates:
                 return self._feeds_depthwise_alone(node)
-            return node.op in CONVOLUTIONS and not self.has_wide_weights(node)
+            if node.op in CONVOLUTIONS:
+                return not self.has_wide_weights(node)
+            return self.policy.chains_operators and (
+                node in self.interpolated or node.op in (Op.ADD, Op.SUB, Op.MUL)
+            )
         if node.op == Composite.FUNCTION or node.op in JOINING:
             return node in self.interpolated or self.joins_unequal_ranges(node)
         return node.op not in (Op.INPUT, Op.CONST, Composite.PIN, Op.RESIZE)
@@ -214,6 +224,8 @@ class ForwardAnalysis:
             return self.bits(node) == 16
         if summary is None or behind_views(x).op == Op.INPUT:
             return False
+        if self.policy.chains_operators and x.op in CONVOLUTIONS and self.graph.users[x] == [node]:
+            return True
         chain, result = node.attrs["chain"], self.required_grid(node, 8)
         source = Grid.spanning(
             *without_flat_ends(chain, self.required_grid(x, 8, False).span, result), 8

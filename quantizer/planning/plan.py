@@ -217,7 +217,7 @@ class Plan(ForwardAnalysis):
             return self.narrow_operand_grid(node, x, 8) if computed_weight else None
         if node.op == Op.MATMUL and first and self.attention_softmax(node):
             return None
-        if node.op in (Op.MATMUL, Op.AVG_POOL2D, Op.RESIZE):
+        if node.op in (Op.MATMUL, Op.RESIZE):
             return self.narrow_operand_grid(node, x, self.bits(node))
         if node in self.gates:
             return self._gated_input_grid(node)
@@ -243,9 +243,9 @@ class Plan(ForwardAnalysis):
             or x in self.ranges.mask_magnitudes
             or node.op in (Composite.NORM, Composite.SOFTMAX)
         )
-        return self.own_grid(
-            x, 8 if result_grid and result_grid.bits == 8 and not needs_16_bits else 16
-        )
+        # A mean averages its operand's rounding away, so it gives 16 bits from 8.
+        suits_8_bits = self.policy.pools(node) or (result_grid and result_grid.bits == 8)
+        return self.own_grid(x, 8 if suits_8_bits and not needs_16_bits else 16)
 
     def _gated_input_grid(self, node: Node) -> Grid | None:
         """It reaches down to where the gate is shut, in every channel."""

@@ -15,7 +15,7 @@ from tosa_ref import Array, DType, Node, Op, supports
 from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, MOVEMENT
 
 # The result of these has the width that they were given, whatever their readers ask for.
-_OWN_WIDTH = (Composite.FUNCTION, Op.AVG_POOL2D, Op.RESIZE, Op.INPUT)
+_OWN_WIDTH = (Composite.FUNCTION, Op.RESIZE, Op.INPUT)
 # Roughly how many passes over its data an interpolated table takes, with a 16-bit TABLE or without.
 _WIDE_TABLE_PASSES, _THREE_TABLE_PASSES = 1, 30
 # How much the error that new data may cause by saturating counts, beside the error that was
@@ -121,10 +121,8 @@ def _cure(plan: Plan, quantized: Quantized, place: Rounding) -> list[Widen]:
     elif makers == [x] and plan.could_pass_channel_scales(x):
         layers, ports = makers, []  # A scale for each channel may be enough, and costs less.
     else:
-        # A pool takes 16 bits at less cost than a rescaled copy of them.
-        pools = [v for v in plan.graph.users[x] if v.op == Op.AVG_POOL2D and plan.can_widen(v)]
         asks_for_8 = (asked := plan.operand_grids[reader, x]) and asked.bits == 8
-        layers, ports = [*makers, *pools, *([reader] if asks_for_8 else [])], []
+        layers, ports = [*makers, *([reader] if asks_for_8 else [])], []
     if not all(name_of(layer) and plan.can_widen(layer) for layer in layers):
         return []
     return [*ports, *(Widen("activations", name_of(layer)) for layer in layers)]
@@ -144,7 +142,7 @@ def _narrow_makers(plan: Plan, quantized: Quantized, x: Node) -> list[Node] | No
             return None
         if node.op in _OWN_WIDTH and node not in plan.interpolated and plan.bits(node) == 8:
             makers.append(node)
-        if keeps_grid(node) or node.op in JOINING or node.op in (Op.AVG_POOL2D, Op.RESIZE):
+        if keeps_grid(node) or node.op in JOINING or node.op == Op.RESIZE:
             pending += node.inputs
     return makers
 
@@ -157,8 +155,6 @@ def _cost(plan: Plan, node: Node, bits: int) -> float:
         products = 3 if node.op == Op.MATMUL else 2
         passes = costs.one_pass(node.inputs[0].size, 16) + costs.one_pass(node.size, 16)
         return products * costs.product(node, 8) + passes
-    if node.op == Op.AVG_POOL2D and bits == 16:
-        return 2 * costs.one_pass(node.inputs[0].size, bits)
     return costs.one_pass(max(value.size for value in (node, *node.inputs[:1])), bits)
 
 
@@ -166,9 +162,15 @@ def _added_costs(plan: Plan, node: Node) -> Iterator[tuple[Widen, float]]:
     name, costs, bits = name_of(node), plan.policy.costs, plan.bits(node)
     one_pass, added = costs.one_pass(node.size, 16), _cost(plan, node, 16) - _cost(plan, node, 8)
     if node.op == Composite.FUNCTION:
+        gate = plan.gate_for(node)
         table = _WIDE_TABLE_PASSES if plan.policy.has_wide_table else _THREE_TABLE_PASSES
-        added = costs.gate(node.size) if plan.gate_for(node, widened=True) else one_pass * table
-        yield Widen("gate", name), one_pass * table
+        added = (
+            costs.gate(node.size) if gate and not plan.policy.has_wide_table else one_pass * table
+        )
+        yield (
+            Widen("gate", name),
+            costs.gate(node.size) if plan.policy.has_wide_table else one_pass * table,
+        )
     elif node.op in CONVOLUTIONS:
         # Both terms are written and read again in 32 bits, and the weights are stored twice.
         summing = 3 * costs.one_pass(node.size, 32)

@@ -104,15 +104,9 @@ def convolved(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None)
     return y.movedim(1, -1) if bias is None else y.movedim(1, -1) + bias
 
 
-def _pool(node: Node, x: Tensor) -> Tensor:
-    window, pad = (node.attrs["kernel"], node.attrs["stride"]), node.attrs["pad"]
-    x = x.movedim(-1, 1)
-    if node.op == Op.MAX_POOL2D:
-        return functional.max_pool2d(_padded(x, pad, -torch.inf), *window).movedim(1, -1)
-    total, count = (
-        functional.avg_pool2d(_padded(v, pad), *window) for v in (x, torch.ones_like(x[:1, :1]))
-    )
-    return (total / count).movedim(1, -1)
+def _max_pool(node: Node, x: Tensor) -> Tensor:
+    x = _padded(x.movedim(-1, 1), node.attrs["pad"], -torch.inf)
+    return functional.max_pool2d(x, node.attrs["kernel"], node.attrs["stride"]).movedim(1, -1)
 
 
 def _resize(node: Node, x: Tensor) -> Tensor:
@@ -150,7 +144,7 @@ _OPERATORS: dict[str, Any] = {
         for op in (Op.ABS, Op.ADD, Op.SUB, Op.MUL, Op.MAXIMUM, Op.MINIMUM, Op.MATMUL)
     },
     **dict.fromkeys((Op.CONV2D, Op.CONV3D, Op.DEPTHWISE_CONV2D, Op.TRANSPOSE_CONV2D), convolved),
-    **dict.fromkeys((Op.AVG_POOL2D, Op.MAX_POOL2D), _pool),
+    Op.MAX_POOL2D: _max_pool,
     Op.NEGATE: _plain(torch.neg),
     Op.SELECT: _plain(torch.where),
     Op.REDUCE_SUM: _reduction(torch.sum),

@@ -87,7 +87,9 @@ def _gradients(
     }
     places = {place: x for place, x in places.items() if grid_at(plan, quantized, place)}
     places |= {Rounding(conv, conv.inputs[1]): trace.values[conv] for conv in quantized.weights}
-    places |= {Rounding(n, n): trace.values[n] for n in plan.gates if _has_int8_gate(plan, n)}
+    places |= {
+        Rounding(n, n): trace.values[n] for n in plan.graph.nodes if _has_coarse_table(plan, n)
+    }
     found: dict[Rounding, list[Tensor]] = defaultdict(list)
     for _ in range(_PROJECTIONS if places and results else 0):
         signs = [_projection(result, random) for result in results]
@@ -109,7 +111,10 @@ def _errors(
     if reader and node.op == Op.CONST:
         return _weight_error(reader, trace, quantized), None
     if reader is node:
-        return _gate_error(trace.values[node.inputs[0]].detach(), plan.gates[node]), None
+        x = trace.values[node.inputs[0]].detach()
+        if node in plan.gates:
+            return _gate_error(x, plan.gates[node]), None
+        return _interpolation_error(x, node, plan), None
     x, grid = trace.values[node].detach(), grid_at(plan, quantized, place)
     assert grid is not None
     if grid.bits > 8 or (possible := plan.ranges.expected_range(node, 16)) is None:
@@ -150,7 +155,8 @@ def grid_at(plan: Plan, quantized: Quantized, place: Rounding) -> Grid | None:
     asked = plan.operand_grids.get((reader, x)) if reader else plan.output_grids.get(x)
     if x in plan.pins:
         return None
-    if value and value.dtype.bits <= (asked.bits if asked else 16):
+    takes_any_width = reader and reader.op in (Op.ADD, Op.SUB, Op.MUL, Composite.MEAN)
+    if value and value.dtype.bits <= (asked.bits if asked and not takes_any_width else 16):
         return value.grid
     return asked
 
@@ -161,8 +167,19 @@ def _rounding_error(x: Tensor, grid: Grid) -> Tensor:
     return (x / scale).round_().clamp_(low, high).mul_(scale).sub_(x)
 
 
-def _has_int8_gate(plan: Plan, function: Node) -> bool:
-    return not plan.gates[function].ramp_end and plan.gate_bits(function) == 8
+def _has_coarse_table(plan: Plan, node: Node) -> bool:
+    """Whether a function would be more accurate as x times a gate of 16 bits."""
+    if node in plan.gates:
+        return not plan.gates[node].ramp_end and plan.gate_bits(node) == 8
+    return node in plan.interpolated and plan.gate_for(node) is not None
+
+
+def _interpolation_error(x: Tensor, function: Node, plan: Plan) -> Tensor:
+    """What a 16-bit table adds to a function's result, by running straight between its entries."""
+    chain, grid = function.attrs["chain"], plan.operand_grids[function, function.inputs[0]]
+    assert grid is not None
+    knots = np.linspace(*grid.span, 513)
+    return as_tensor(np.interp(x.numpy(), knots, chain(knots)) - chain(x.numpy())).float()
 
 
 def _gate_error(x: Tensor, gate: Gate) -> Tensor:

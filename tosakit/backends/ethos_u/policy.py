@@ -12,7 +12,7 @@ _LEAST_TABLE_SQNR_DB = 22.0
 # Only with these shifts does a U55 rescale a sum's operands and add them in one pass.
 _ADDER_SHIFTS = AdderShifts(unlike_8_bit_scales=19, otherwise=14)
 # The NPU sums only along the last axis, but it pools quickly.
-_LONGEST_POOLED_MEAN = 64
+_LONGEST_POOLED_MEAN = 256
 # A depthwise convolution leaves most multipliers idle.
 _DEPTHWISE_SLOWDOWN = 8
 _CYCLES_TO_START = 200
@@ -48,7 +48,8 @@ class _Cycles(Costs):
         return self.one_pass(elements, 16) if self.chains_operators else super().gate(elements)
 
     def one_pass(self, elements: int, bits: int) -> float:
-        return elements * bits / 8 / self.activation_bytes_per_cycle + _CYCLES_TO_START
+        size = 1.2 if bits == 16 and self.chains_operators else bits / 8
+        return elements * size / self.activation_bytes_per_cycle + _CYCLES_TO_START
 
 
 def quantization_policy(npu: EthosU, target: Target) -> Policy:
@@ -62,6 +63,7 @@ def quantization_policy(npu: EthosU, target: Target) -> Policy:
         only_8_bits=frozenset(() if npu.is_u85 else (Op.MATMUL, Op.TRANSPOSE_CONV2D)),
         narrow_between_operators=True,
         channel_scales_anywhere=False,
+        chains_operators=npu.is_u85,
         cheap_wide_tables=False,
         least_table_sqnr=_LEAST_TABLE_SQNR_DB,
         slow_constant_operands=not npu.is_u85,
