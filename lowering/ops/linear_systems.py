@@ -1,6 +1,7 @@
 """Determinants, inverses and solutions for small matrices, by elimination that is written out.
 
-Each row takes its own operators, which is why the size is limited.
+Each row takes its own operators, which is why the size is limited. TOSA cannot raise an error, so
+a matrix that PyTorch would refuse gives infinities or NaN, as it does in the `_ex` operators.
 """
 
 import math
@@ -11,7 +12,6 @@ import torch
 
 from lowering.ops.arithmetic import sign
 from lowering.ops.elementary import log, root
-from lowering.ops.taking import take
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value, concat, constant, float_only, full, operator, select
 from tosa_ref import DType, Op
@@ -79,15 +79,11 @@ def _substituted(a: Value, b: Value, upper: bool, unit_diagonal: bool = False) -
     return concat(found[::-1] if upper else found, 1)
 
 
-def _checked(x: Value, failed: Value) -> Value:
-    """PyTorch raises for such a matrix, so a look-up out of range makes it an error here too."""
-    any_failed = failed.reshape(-1).reduce(Op.REDUCE_ANY, [0])
-    return x * take(constant([1], x.dtype), 0, any_failed.cast(DType.INT32))
-
-
 def _with_info(x: Value, failed: Value, check_errors: bool) -> tuple[Value, Value]:
     """A result, and the number of the first row that failed in each matrix, or zero."""
-    x = (_checked(x, failed) if check_errors else x).reshape(*call().shape)
+    if check_errors:
+        raise Unsupported("TOSA cannot raise the error that check_errors=True asks for")
+    x = x.reshape(*call().shape)
     first = failed.pad_axis(1, 1, 0).cast(DType.FP32).apply(Op.ARGMAX, axis=1)
     traced = call().node.meta["val"]
     shape = () if isinstance(traced, torch.Tensor) else traced[1].shape
@@ -131,7 +127,7 @@ def inverse_with_info(a: Value, *, check_errors: bool = False) -> tuple[Value, V
 
 @lowers(aten.linalg_inv.default, aten.inverse.default)
 def inverse(a: Value) -> Value:
-    return inverse_with_info(a, check_errors=True)[0]
+    return inverse_with_info(a)[0]
 
 
 def _transposed(x: Value) -> Value:
@@ -159,7 +155,7 @@ def solve_with_info(
 
 @lowers(aten.linalg_solve.default)
 def solve(a: Value, b: Value, *, left: bool = True) -> Value:
-    return solve_with_info(a, b, left=left, check_errors=True)[0]
+    return solve_with_info(a, b, left=left)[0]
 
 
 @lowers(aten.linalg_solve_triangular.default)
@@ -200,7 +196,7 @@ def cholesky_with_info(
 
 @lowers(aten.linalg_cholesky.default, aten.cholesky.default)
 def cholesky(a: Value, upper: bool = False) -> Value:
-    return cholesky_with_info(a, upper=upper, check_errors=True)[0]
+    return cholesky_with_info(a, upper=upper)[0]
 
 
 @lowers(aten.cholesky_solve.default)
@@ -212,5 +208,4 @@ def cholesky_solve(b: Value, factor: Value, upper: bool = False) -> Value:
 
 @lowers(aten.cholesky_inverse.default)
 def cholesky_inverse(factor: Value, upper: bool = False) -> Value:
-    identity = _identity_like(factor)
-    return _checked(cholesky_solve(identity, factor, upper), factor.eq(0) & identity.eq(1))
+    return cholesky_solve(_identity_like(factor), factor, upper)

@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch import linalg, randn
 
-import tosa_ref
 from tests.support import check_float, check_integer
 
 
@@ -38,9 +37,24 @@ def test_triangular_and_positive_definite_matrices(upper):
 def test_a_singular_matrix_is_reported_as_in_pytorch():
     singular = torch.tensor([[0.0, 1, 2], [0, 2, 1], [0, 3, 5]])
     check_float(lambda a: (a.det(), *a.slogdet(), linalg.inv_ex(a).info), singular)
-    program = check_float(linalg.inv, well_conditioned(3, 3))
-    with pytest.raises(tosa_ref.TosaError):
-        program(singular)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [linalg.inv, lambda a: linalg.solve(a, a[0]), linalg.cholesky, torch.cholesky_inverse],
+)
+def test_a_singular_matrix_gives_values_that_are_not_finite(function):
+    program = check_float(function, torch.eye(2))
+    assert not program(torch.tensor([[1.0, 0], [0, 0]])).isfinite().all()
+
+
+def test_a_call_that_asks_for_errors_gets_pytorchs_own():
+    def checked(a):
+        return linalg.inv_ex(a, check_errors=True).inverse
+
+    program = check_float(checked, torch.eye(2), host=["aten.linalg_inv_ex.default"])
+    with pytest.raises(linalg.LinAlgError, match="singular"):
+        program(torch.ones(2, 2))
 
 
 def test_large_or_quantized_matrices_stay_on_the_host():
