@@ -227,3 +227,8 @@ def test_nesting_is_limited():
 def test_a_target_narrows_what_loads():
     with pytest.raises(TosaError, match=r"needs \+FP"):
         model_of(make("ADD", X, const([1], DType.FP32)), target="TOSA-1.0+INT")
+
+
+def test_an_unknown_level_is_named():
+    with pytest.raises(TosaError, match="unknown level '8K': expected '8k' or 'none'"):
+        load(tosa_ref.write(graph_of(make("ABS", X))), level="8K")

@@ -12,6 +12,7 @@ from tosa_ref.ir.operators import CONSTANTS, VARIABLE_OPS, Op
 from tosa_ref.ir.table import CHOICES, OPERATORS, make
 from tosa_ref.ir.text import label
 from tosa_ref.limits import DEFAULT_LIMITS, Limits
+from tosa_ref.spec.target import TargetError
 from tosa_ref.spec.verifier import LEVELS, everything, first_objection
 from tosa_ref.wire import legacy, locations
 from tosa_ref.wire.codec import Decoder, Record
@@ -48,6 +49,8 @@ class File:
 
 def read(source: Source, *, limits: Limits = DEFAULT_LIMITS, level: str = "8k") -> File:
     """Read and verify as far as possible. Raises TosaError only if the version cannot be read."""
+    if level not in LEVELS:
+        raise TargetError(f"unknown level {level!r}: expected {' or '.join(map(repr, LEVELS))}")
     reader = _FileReader(tosa_bytes(source), limits)
     version, entry, fault = reader.schema.version, _BlockReader(reader, None), None
     try:
