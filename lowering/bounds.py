@@ -102,6 +102,9 @@ _FROM_OPERANDS: dict[str, Callable[..., Interval]] = {
 
 def _branch_result(node: Node) -> Interval:
     attrs = node.inputs[0].attrs
+    # A loop that never runs gives its operand. Only an integer's range in the body covers that.
+    if node.inputs[0].op == Op.WHILE_LOOP and node.dtype.is_float:
+        return _UNBOUNDED
     graphs = [attrs[key] for key in ("then_graph", "else_graph", "body_graph") if key in attrs]
     ends = [Bounds()[graph.outputs[node.attrs["index"]]] for graph in graphs]
     return hull(*ends) if ends else _UNBOUNDED

@@ -286,6 +286,11 @@ def like(operand: Operand, other: Value) -> Value:
     return full((), operand, other.dtype)
 
 
+def first_tensor(*operands: Operand) -> Value:
+    """The first operand that is not a Python number."""
+    return next(operand for operand in operands if isinstance(operand, Value))
+
+
 def aligned(operands: Sequence[Value]) -> list[Value]:
     """The operands at one rank, which TOSA needs in order to broadcast them."""
     rank = max(operand.rank for operand in operands)
@@ -294,7 +299,7 @@ def aligned(operands: Sequence[Value]) -> list[Value]:
 
 def elementwise(op: str, *operands: Operand, **attrs: Any) -> Value:
     """A TOSA operator on operands that broadcast as in PyTorch."""
-    tensor = next(operand for operand in operands if isinstance(operand, Value))
+    tensor = first_tensor(*operands)
     return operator(op, *aligned([like(operand, tensor) for operand in operands]), **attrs)
 
 

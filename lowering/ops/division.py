@@ -8,7 +8,7 @@ from lowering.composites import Composite, expands
 from lowering.ops.arithmetic import floor, round_half_to_even, trunc
 from lowering.ops.exact import is_power_of_two, last_bit_matters, quotient, residual
 from lowering.registry import call, lowers
-from lowering.value import Operand, Value, aligned, corrected, like, operator, select
+from lowering.value import Operand, Value, aligned, corrected, first_tensor, like, operator, select
 from tosa_ref.ir.operators import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -16,8 +16,18 @@ _LARGEST_SECOND_QUOTIENT = 2**22  # Up to here, the quotient is off by less than
 
 
 def _as_wide_values(a: Operand, b: Operand) -> list[Value]:
-    tensor = next(x for x in (a, b) if isinstance(x, Value)).wide()
-    return aligned([like(x, tensor).wide() for x in (a, b)])
+    """As in PyTorch's division, a Python number keeps fp32's precision only as the divisor."""
+    tensor = first_tensor(a, b)
+    return aligned([like(a, tensor).wide(), like(b, tensor.wide()).wide()])
+
+
+def _remainder_operands(a: Operand, b: Operand) -> list[Value]:
+    """For a remainder, PyTorch rounds the divisor to the tensor's type too."""
+    return _as_wide_values(a, like(b, first_tensor(a, b)))
+
+
+def _are_never_negative(a: Value, b: Value) -> bool:
+    return all(call().bounds[x.node][0] >= 0 for x in (a, b))
 
 
 def _is_small_constant(b: Value) -> bool:
@@ -43,7 +53,9 @@ def div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     if a.dtype.is_int:
         return operator(Op.INTDIV, a, b)
     if rounding_mode == "trunc":
-        return trunc(quotient(a, b).cast(call().dtype or a.dtype))
+        # PyTorch rounds the quotient to a narrow float first, unless there is only one divisor.
+        y = quotient(a, b)
+        return trunc(y if b.size == 1 else y.cast(call().dtype or a.dtype))
     return quotient(a, b) if last_bit_matters() else a / b
 
 
@@ -51,7 +63,7 @@ def div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
 def floor_divide(a: Operand, b: Operand) -> Value:
     a, b = _as_wide_values(a, b)
     if a.dtype.is_int:
-        if call().bounds[a.node][0] >= 0 and call().bounds[b.node][0] >= 0:
+        if _are_never_negative(a, b):
             return operator(Op.INTDIV, a, b)
         return operator(Op.INTDIV, a, b) - _has_opposite_sign(fmod(a, b), b).cast(a.dtype)
     whole = floor(quotient(a, b))
@@ -68,7 +80,7 @@ def _rough_remainder(a: Value, b: Value) -> Value:
 
 @lowers(aten.fmod, prims.fmod, promote=True)
 def fmod(a: Operand, b: Operand) -> Value:
-    a, b = _as_wide_values(a, b)
+    a, b = _remainder_operands(a, b)
     if a.dtype.is_int:
         return a - operator(Op.INTDIV, a, b) * b
     if is_power_of_two(b):
@@ -87,7 +99,7 @@ def fmod(a: Operand, b: Operand) -> Value:
 
 @lowers(aten.remainder, prims.remainder, promote=True)
 def remainder(a: Operand, b: Operand) -> Value:
-    a, b = _as_wide_values(a, b)
+    a, b = _remainder_operands(a, b)
     rest = fmod(a, b)
     if a.dtype.is_float:
         simple = a - floor(a / b) * b
@@ -95,7 +107,7 @@ def remainder(a: Operand, b: Operand) -> Value:
             return simple
         precise = select(_has_opposite_sign(rest, b), rest + b, rest)
         return corrected(precise, simple) if _is_number(b) else precise
-    if call().bounds[a.node][0] >= 0 and call().bounds[b.node][0] >= 0:
+    if _are_never_negative(a, b):
         return rest
     return (
         fmod(rest + b, b)

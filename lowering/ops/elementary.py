@@ -20,6 +20,7 @@ from lowering.value import (
     constant,
     corrected,
     elementwise,
+    first_tensor,
     full,
     like,
     maximum,
@@ -151,7 +152,7 @@ def power(base: Operand, exponent: Operand) -> Value:
         known = scalar_value(exponent.node)
         if known is not None and abs(known) != 0.5:  # Only a Python 0.5 means a square root.
             return power(base, known).with_rank(max(base.rank, exponent.rank))
-    tensor = next(x for x in (base, exponent) if isinstance(x, Value))
+    tensor = first_tensor(base, exponent)
     if isinstance(base, Value) and not isinstance(exponent, Value):
         if exponent == 0:
             return full(base.shape, 1, base.dtype)

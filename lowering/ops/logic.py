@@ -11,7 +11,16 @@ from lowering.bounds import magnitude
 from lowering.frontend.tensors import NARROW_INTEGERS
 from lowering.ops.arithmetic import trunc
 from lowering.registry import Unsupported, call, lowers
-from lowering.value import Operand, Value, constant, elementwise, like, maximum, select
+from lowering.value import (
+    Operand,
+    Value,
+    constant,
+    elementwise,
+    first_tensor,
+    like,
+    maximum,
+    select,
+)
 from lowering.wrapping import wrapped
 from tosa_ref import DType
 from tosa_ref.ir.operators import Op
@@ -23,7 +32,7 @@ _LARGEST_SHIFT = 31
 def _register_comparison(name: str, compare: Callable[[Value, Value], Value]) -> None:
     @lowers(getattr(aten, name), getattr(prims, name), promote=True)
     def comparison(a: Operand, b: Operand) -> Value:
-        tensor = next(x for x in (a, b) if isinstance(x, Value))
+        tensor = first_tensor(a, b)
         return compare(like(a, tensor), like(b, tensor))
 
 

@@ -82,3 +82,25 @@ def test_zeros_keep_pytorchs_signs(dtype):
 
 def test_an_operand_that_is_neutral_is_dropped():
     assert operators(check_float(lambda x: ((x + -0.0) * 1 - 0.0).exp(), ZEROS)) == ["EXP"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("number", [0.1, 0.3])
+def test_a_python_number_is_rounded_to_a_narrow_float_where_pytorch_rounds_it(dtype, number):
+    def steps(x):
+        return (
+            (x % number, x.fmod(number), torch.remainder(number, x)),
+            (x // number, number // x, x.div(number, rounding_mode="trunc")),
+            (torch.isin(x, number), torch.isin(number, x)),
+            (torch.searchsorted(x, number), torch.bucketize(number, x, right=True)),
+        )
+
+    check_quotients(steps, tensor([0.1, 0.3, 0.5, 0.9, 1, 3, 30, 999], dtype=dtype), rtol=0)
+
+
+def test_a_loop_that_never_runs_gives_values_outside_the_range_of_its_body():
+    def power_after_loop(x, exponent):
+        (y,) = torch.while_loop(lambda y: y.sum() > 100, lambda y: (y.clamp(1, 40),), (x,))
+        return y**exponent
+
+    check_float(power_after_loop, tensor([-2.0, 3]), tensor([3.0, 3]), target=f"{FP}+controlflow")
