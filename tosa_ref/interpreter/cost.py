@@ -4,11 +4,11 @@ import math
 
 from tosa_ref.ir.dtypes import NARROW_FLOATS
 from tosa_ref.ir.nodes import Node
-from tosa_ref.ir.operators import POOLS, Op
+from tosa_ref.ir.operators import MATRIX_PRODUCTS, POOLS, Op
 
 # A step is a few nanoseconds. Calling a kernel at all takes about this many.
 _STEPS_PER_CALL = 256
-_MACS_PER_STEP = 32
+MACS_PER_STEP = 32
 # How many passes over their data the slower kernels make. The others make one.
 _PASSES: dict[str, int] = dict.fromkeys(
     (Op.CAST, Op.CLZ, Op.INTDIV, Op.MUL, Op.REDUCE_SUM, Op.RESIZE), 4
@@ -55,9 +55,9 @@ def steps(node: Node) -> int:
         total += node.inputs[0].size * (node.inputs[1].shape[3] - 1)
     if count := macs(node):
         # Products are fast only where many channels share each window.
-        macs_per_step = 1 if node.op == Op.DEPTHWISE_CONV2D else min(node.shape[-1], _MACS_PER_STEP)
+        macs_per_step = 1 if node.op == Op.DEPTHWISE_CONV2D else min(node.shape[-1], MACS_PER_STEP)
         total += count // macs_per_step
-    if node.op in (Op.MATMUL, Op.CONV2D, Op.CONV3D, Op.FULLY_CONNECTED, Op.TRANSPOSE_CONV2D):
+    if node.op in MATRIX_PRODUCTS:
         matrices = node.shape[0] if node.op == Op.MATMUL else 1
         depths = node.inputs[1].size // max(1, node.shape[-1])
         total += _PADDING_COLUMNS * (depths + _PADDING_DEPTH * matrices)

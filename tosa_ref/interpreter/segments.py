@@ -10,7 +10,7 @@ import numpy as np
 from tosa_ref.interpreter.kernels import KERNELS
 from tosa_ref.ir.dtypes import Array, DType
 from tosa_ref.ir.nodes import Graph, Node
-from tosa_ref.ir.operators import CONSTANTS, Op
+from tosa_ref.ir.operators import CONSTANTS, INDEXING, MATRIX_PRODUCTS, MOVEMENT, Op
 
 if TYPE_CHECKING:
     from tosa_ref.interpreter.native.segment import Segment
@@ -20,7 +20,6 @@ def _operators(names: str) -> frozenset[str]:
     return frozenset(Op[name] for name in names.split())
 
 
-_PRODUCTS = _operators("CONV2D CONV3D FULLY_CONNECTED MATMUL TRANSPOSE_CONV2D")
 _ON_BOOLEANS = _operators(
     "BITWISE_AND BITWISE_NOT BITWISE_OR BITWISE_XOR CAST EQUAL LOGICAL_AND LOGICAL_NOT LOGICAL_OR "
     "LOGICAL_XOR REDUCE_ALL REDUCE_ANY SELECT"
@@ -38,8 +37,9 @@ _FUSIBLE = _operators(
     "REDUCE_MIN RSQRT SELECT SUB"
 )
 _LEAST_FUSED_SIZE = 1 << 13
-_VIEWS = _operators("IDENTITY RESHAPE REVERSE SLICE TRANSPOSE")
-_MOVES = _VIEWS | _operators("CONCAT GATHER PAD SCATTER TILE")
+# NumPy does these by changing strides, without a copy.
+_VIEWS = MOVEMENT - {Op.TILE}
+_MOVES = MOVEMENT | INDEXING | {Op.CONCAT, Op.PAD}
 # Placing a segment's buffers takes time that grows faster than their number.
 _MOST_MEMBERS = 2048
 
@@ -49,7 +49,7 @@ def is_native(node: Node) -> bool:
     if node.dynamic or not node.inputs:
         return False
     dtype = node.inputs[-1 if node.op == Op.SELECT else 0].dtype
-    if node.op in _PRODUCTS:
+    if node.op in MATRIX_PRODUCTS:
         return all(x.dtype.is_int and x.dtype.bits <= 16 and x.size for x in node.inputs[:2])
     if node.op == Op.CAST and node.dtype.is_float:
         return False

@@ -29,6 +29,11 @@ def product_type(dtype: DType) -> DType:
     return _PRODUCT_TYPES.get(dtype, dtype)
 
 
+def resize_type(dtype: DType, mode: str) -> DType:
+    """Bilinear interpolation of integers gives sums of products, which it does not scale back."""
+    return product_type(dtype) if mode == "BILINEAR" and dtype.is_int else dtype
+
+
 def _check_rank(role: str, node: Node, rank: int) -> None:
     if len(node.shape) != rank:
         raise TosaError(f"{role} must have rank {rank}, but is {node.type}")
@@ -386,8 +391,7 @@ def resize(x: Node, scale: Shape, offset: Shape, border: Shape, mode: str) -> Te
         raise TosaError(
             f"heights and widths must be below {_RESIZE_EXTENT_LIMIT}, but one is {largest}"
         )
-    dtype = product_type(x.dtype) if mode == "BILINEAR" and x.dtype.is_int else x.dtype
-    return TensorType(dtype, (x.shape[0], *extent, x.shape[3]))
+    return TensorType(resize_type(x.dtype, mode), (x.shape[0], *extent, x.shape[3]))
 
 
 def _check_ports(what: str, nodes: Sequence[Node], expected: Sequence[Node]) -> Types:

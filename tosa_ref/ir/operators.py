@@ -173,6 +173,9 @@ CONVOLUTIONS: frozenset[str] = frozenset(
 )
 PRODUCTS: frozenset[str] = frozenset({*CONVOLUTIONS, Op.FULLY_CONNECTED, Op.MATMUL})
 """Operators that sum products in an accumulator."""
+
+MATRIX_PRODUCTS: frozenset[str] = PRODUCTS - {Op.DEPTHWISE_CONV2D}
+"""The products that sum over channels, and so are computed by multiplying matrices."""
 VARIABLE_OPS: frozenset[str] = frozenset({Op.VARIABLE, Op.VARIABLE_READ, Op.VARIABLE_WRITE})
 CONTROL_FLOW: frozenset[str] = frozenset({Op.COND_IF, Op.WHILE_LOOP})
 BOOKKEEPING: frozenset[str] = frozenset({*CONSTANTS, Op.INPUT, Op.RESULT})

@@ -301,7 +301,7 @@ def _infer_dynamic(op: str, inputs: Sequence[Node], attrs: Attrs) -> Any:
             if "out_shape" not in attrs:
                 raise TosaError(f"{name} is not constant, so out_shape must be given")
             dtype = inputs[0].dtype
-            widens = attrs.get("mode") == "BILINEAR" and dtype.is_int
-            return TensorType(infer.product_type(dtype) if widens else dtype, attrs["out_shape"])
+            dtype = infer.resize_type(dtype, attrs["mode"]) if op == Op.RESIZE else dtype
+            return TensorType(dtype, attrs["out_shape"])
         known[name] = 0 if operand.kind == "number" else np.broadcast_to(0, node.shape)
     return operator.infer(*inputs, **known)

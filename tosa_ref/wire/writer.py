@@ -91,7 +91,7 @@ class _BlockWriter:
                         f"input {node.name!r} is used, but is not an input of the graph"
                     )
                 self._tensor(self.names[node], node.type)
-            elif node.op not in (*CONSTANTS, VARIABLE_OPS, Op.RESULT):
+            elif node.op not in (*CONSTANTS, Op.RESULT):
                 self._node(node, graph)
         for node, name in outputs:
             if node.op in CONSTANTS and node.dtype in _TYPES_WITHOUT_IDENTITY:
@@ -133,7 +133,7 @@ class _BlockWriter:
         for i, (node, preferred) in enumerate(zip(graph.outputs, output_names)):
             name = preferred if preferred in owners else unique_name(preferred or f"output_{i}", "")
             outputs[name] = node
-            if node.op not in (*CONSTANTS, VARIABLE_OPS, Op.INPUT):
+            if node.op not in (*CONSTANTS, Op.INPUT):
                 self.names.setdefault(node, name)
         return [(node, name) for name, node in outputs.items()]
 

@@ -9,6 +9,8 @@ from tosa_ref.errors import UnpredictableError
 from tosa_ref.ir.dtypes import Array, DType
 from tosa_ref.ir.operators import Op
 
+_LARGEST_FLOAT64_IN_INT64 = 2**63 - 1024
+
 
 def cast(x: Array, out_type: DType, nan_is_zero: bool = False) -> Any:
     if x.dtype == out_type.numpy:
@@ -26,7 +28,7 @@ def cast(x: Array, out_type: DType, nan_is_zero: bool = False) -> Any:
         raise UnpredictableError(f"NaN has no {out_type} value")
     low, high = out_type.limits
     whole = np.rint(x, dtype=np.float32 if out_type.bits <= 16 else np.float64)
-    whole = np.where(whole != whole, 0, np.clip(whole, low, min(high, 2**63 - 1024)))
+    whole = np.where(whole != whole, 0, np.clip(whole, low, min(high, _LARGEST_FLOAT64_IN_INT64)))
     return whole.astype(out_type.numpy)
 
 

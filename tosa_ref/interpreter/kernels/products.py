@@ -14,7 +14,9 @@ from tosa_ref.ir.dtypes import Array, Shape
 from tosa_ref.ir.operators import Op
 
 Cache = list[Array] | None
-_BLOCK_VALUES, _BLOCK_ROWS = 1 << 17, 256
+# A convolution copies its windows in blocks of about this many values, so that they stay in the
+# cache. A block has enough rows to keep BLAS efficient, unless that would make it huge.
+_BLOCK_VALUES, _BLOCK_ROWS, _MOST_BLOCK_VALUES = 1 << 17, 256, 32 << 20
 _FEW_CHANNELS = 64
 
 
@@ -123,7 +125,8 @@ def conv(
     windows = _windows(x, w.shape[1:-1], pad, stride, dilation)
     positions = windows.shape[: x.ndim - 1]
     sums = np.empty((*positions, channels), weights.dtype)
-    rows = max(_BLOCK_VALUES // max(depth, channels), min(_BLOCK_ROWS, (32 << 20) // depth), 1)
+    least_rows = min(_BLOCK_ROWS, _MOST_BLOCK_VALUES // depth)
+    rows = max(_BLOCK_VALUES // max(depth, channels), least_rows, 1)
     for block in _blocks(positions, rows):
         patches = np.ascontiguousarray(windows[block]).reshape(-1, depth)
         np.matmul(patches, weights, out=sums[block].reshape(-1, channels))

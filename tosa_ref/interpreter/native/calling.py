@@ -29,6 +29,7 @@ NULL, ARENA, SCRATCH, FAILED_RECORD, CULPRIT, _, FIRST_TENSOR = range(7)
 MESSAGES: list[str] = [""]
 """What each result of a kernel means. Zero is success."""
 _compiled: dict[object, int] = {}
+_serial_numbers = count()
 _lock = threading.Lock()
 if os.name == "posix":
     os.register_at_fork(
@@ -128,6 +129,3 @@ def compiled(kernel: Callable[..., None], *arguments: Argument, **keywords: obje
             tile.finish(0)
             _compiled[key] = compile_function(tile.function)
     return _compiled[key]
-
-
-_serial_numbers = count()

@@ -95,13 +95,18 @@ def fitted(x: Value, dtype: DType, what: str = "result") -> Value:
 
 
 _INT32_OVERFLOW = _outside("int32 overflow: the result", *DType.INT32.limits)
+_RUNNING_SUM_OVERFLOW = _outside("int32 overflow: the running sum", *DType.INT32.limits)
 
 
-def add(a: Value, b: Value, message: str = _INT32_OVERFLOW) -> Value:
+def _add(a: Value, b: Value, message: str = _INT32_OVERFLOW) -> Value:
     total = a + b
     if a.dtype == np.int32:
         require((total < a).equals(b < 0), message, a.to(np.int64) + b)
     return total
+
+
+def running_sum(a: Value, b: Value) -> Value:
+    return _add(a, b, _RUNNING_SUM_OVERFLOW)
 
 
 def _subtract(a: Value, b: Value) -> Value:
@@ -351,7 +356,7 @@ def _unchanged(x: Value) -> Value:
 
 _FORMULAS: dict[str, Formula] = {
     Op.ABS: _absolute,
-    Op.ADD: add,
+    Op.ADD: _add,
     Op.ARITHMETIC_RIGHT_SHIFT: _arithmetic_right_shift,
     Op.BITWISE_AND: operator.and_,
     Op.BITWISE_NOT: operator.invert,

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tosa_ref.interpreter.cost import MACS_PER_STEP
 from tosa_ref.interpreter.native.calling import WORD, Matrix, Tensor, Tile
 from tosa_ref.interpreter.native.kernels.bounds import safe_bias, zero_points
 from tosa_ref.interpreter.native.kernels.elementwise import with_checked_bias
@@ -45,7 +46,6 @@ _VECTOR_BYTES = _GROUP * LANES
 # This many groups of 255 * 128 still fit in a 32-bit lane.
 _MOST_GROUPS = 1 << 14
 _ROW_HEADER = WORD.itemsize
-_MACS_PER_STEP = 32
 # Weights of this size stay in the second-level cache from one tile to the next.
 _CACHED_WEIGHT_BYTES = 1 << 18
 _ROWS_FOR_CACHED_WEIGHTS, _ROWS_FOR_FAR_WEIGHTS = 24, 96
@@ -314,7 +314,7 @@ def _convolve(
         _multiply,
         (rows, columns),
         *(out, patches._replace(shared=True), panels, rows // batches, groups),
-        work=max(rows, _MACS_PER_STEP // 4) * columns * depth // _MACS_PER_STEP,
+        work=max(rows, MACS_PER_STEP // 4) * columns * depth // MACS_PER_STEP,
         whole_rows=False,
         block=block,
         with_sums=bool(b0),

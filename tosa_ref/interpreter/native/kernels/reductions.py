@@ -8,15 +8,9 @@ from typing import Any
 import numpy as np
 
 from tosa_ref.interpreter.native.calling import Matrix, Tile
-from tosa_ref.interpreter.native.kernels.elementwise import Formula, greater, lesser
+from tosa_ref.interpreter.native.kernels.elementwise import Formula, greater, lesser, running_sum
 from tosa_ref.interpreter.native.kernels.movement import as_rows, new_rows, reshape
-from tosa_ref.interpreter.native.kernels.windows import (
-    Window,
-    accumulator_of,
-    neutral,
-    pool,
-    running_sum,
-)
+from tosa_ref.interpreter.native.kernels.windows import Window, accumulator_of, neutral, pool
 from tosa_ref.interpreter.native.language import Variable, maximum, where
 from tosa_ref.interpreter.native.machine import LANES
 from tosa_ref.interpreter.native.schedule import Schedule

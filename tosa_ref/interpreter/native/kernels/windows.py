@@ -11,7 +11,7 @@ from tosa_ref.interpreter.kernels.checks import require_range
 from tosa_ref.interpreter.native.calling import Matrix, Tensor, Tile
 from tosa_ref.interpreter.native.kernels import elementwise
 from tosa_ref.interpreter.native.kernels.bounds import safe_bias, sum_bound
-from tosa_ref.interpreter.native.kernels.elementwise import greater, lesser
+from tosa_ref.interpreter.native.kernels.elementwise import greater, lesser, running_sum
 from tosa_ref.interpreter.native.kernels.movement import (
     dense,
     matrix_size,
@@ -165,12 +165,6 @@ def _depthwise_conv(
 def _greater_number(a: Value, b: Value) -> Value:
     """The maximum, which is NaN only if both are."""
     return where(a.equals(a), maximum(a, b), b)
-
-
-def running_sum(a: Value, b: Value) -> Value:
-    low, high = DType.INT32.limits
-    message = f"int32 overflow: the running sum {{}} is outside the range {low} to {high}"
-    return elementwise.add(a, b, message)
 
 
 def neutral(combine: elementwise.Formula, dtype: np.dtype[Any]) -> float:
