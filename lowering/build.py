@@ -1,6 +1,6 @@
 """Building nodes, with constants folded on the way."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,14 +75,18 @@ def rebuilt(node: Node, inputs: tuple[Node, ...], **changes: Any) -> Node:
     return new
 
 
+def mapped_subgraphs(node: Node, transform: Callable[[Graph], Graph]) -> dict[str, Graph]:
+    """The transformed branches or loop graphs of a node, by the names of their attributes."""
+    return {name: transform(v) for name, v in node.attrs.items() if isinstance(v, Graph)}
+
+
 def in_subgraphs(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
     """The graph with each of its own branches and loops transformed."""
     if not any(node.op in CONTROL_FLOW for node in graph.nodes):
         return graph
 
     def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
-        graphs = {k: transform(v) for k, v in node.attrs.items() if isinstance(v, Graph)}
-        return rebuilt(node, inputs, **graphs)
+        return rebuilt(node, inputs, **mapped_subgraphs(node, transform))
 
     return graph.mapped(visit)
 
@@ -118,7 +122,7 @@ def is_broadcast(node: Node) -> bool:
     )
 
 
-def inverse(perms: tuple[int, ...]) -> tuple[int, ...]:
+def inverse(perms: Sequence[int]) -> tuple[int, ...]:
     """The permutation that undoes this one."""
     return tuple(perms.index(axis) for axis in range(len(perms)))
 

@@ -111,15 +111,13 @@ def _order(x: Node, *, count: int, descending: bool) -> TensorType:
     return TensorType(DType.INT32, (x.shape[0], count))
 
 
-define(Composite.FMOD, lambda a, b: inference.binary(a, b))
-define(Composite.ORDER, _order)
-define(Composite.FLOAT_ONLY, lambda x: _float_type(x))
-
-
 def _angle(n: Node, *, frequencies: Array, offsets: Array) -> TensorType:
     return TensorType(DType.FP32, np.broadcast_shapes(n.shape, frequencies.shape, offsets.shape))
 
 
+define(Composite.FMOD, lambda a, b: inference.binary(a, b))
+define(Composite.ORDER, _order)
+define(Composite.FLOAT_ONLY, lambda x: _float_type(x))
 define(Composite.ANGLE, _angle)
 define(Composite.MEAN, _mean)
 define(Composite.NORM, lambda x, *, axes, eps, center: _float_type(x, *axes))

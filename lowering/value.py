@@ -15,8 +15,9 @@ from lowering.registry import Unsupported
 from lowering.subnormals import is_safe_divisor
 from tosa_ref import Array, DType, Node, const
 from tosa_ref.ir.operators import MOVEMENT, Op
+from tosa_ref.spec.verifier import LEVELS
 
-_MAX_CONCAT_OPERANDS = 64  # The longest list of tensors at level 8K.
+_MAX_CONCAT_OPERANDS = LEVELS["8k"].tensor_list
 _LARGEST_FP8E4M3 = 448.0
 _DIVISOR_RANGE = 2.0**64  # The square root of fp32's range.
 
@@ -232,19 +233,20 @@ class Value:
         return elementwise(Op.GREATER_EQUAL, other, self)
 
     def _logical_or_bitwise(self, op: str, *others: Operand) -> Value:
-        return elementwise(f"{'LOGICAL' if self.dtype is DType.BOOL else 'BITWISE'}_{op}", *others)
+        kind = "LOGICAL" if self.dtype is DType.BOOL else "BITWISE"
+        return elementwise(f"{kind}_{op}", self, *others)
 
     def __and__(self, other: Operand) -> Value:
-        return self._logical_or_bitwise("AND", self, other)
+        return self._logical_or_bitwise("AND", other)
 
     def __or__(self, other: Operand) -> Value:
-        return self._logical_or_bitwise("OR", self, other)
+        return self._logical_or_bitwise("OR", other)
 
     def __xor__(self, other: Operand) -> Value:
-        return self._logical_or_bitwise("XOR", self, other)
+        return self._logical_or_bitwise("XOR", other)
 
     def __invert__(self) -> Value:
-        return self._logical_or_bitwise("NOT", self)
+        return self._logical_or_bitwise("NOT")
 
     __radd__ = __add__
     __rmul__ = __mul__

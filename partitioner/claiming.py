@@ -26,7 +26,7 @@ from tosa_ref import Graph, Node, Target, TosaError, make, objection, ordered, o
 from tosa_ref.ir.operators import Op
 
 aten = torch.ops.aten
-_SMALL_CONSTANT = 64
+_SMALL_CONSTANT = 64  # The values of a larger float constant do not decide what a target takes.
 STRIDE_READERS = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 
 
@@ -95,8 +95,9 @@ class Claims:
             if traced.numel() == 0:
                 return torch.empty(traced.shape, dtype=traced.dtype)
             dtype = ir_type(traced.dtype)
-            known = is_integer(traced.dtype)
-            attrs = {"bounds": self._narrowing.assumed_bounds(node)} if known else {}
+            attrs = {}
+            if is_integer(traced.dtype):
+                attrs["bounds"] = self._narrowing.assumed_bounds(node)
             if traced.dtype in NARROW_INTEGERS:
                 attrs["type_limits"] = attrs["bounds"]
             value = Node(Op.INPUT, (), attrs, dtype, ir_shape(traced), name=node.name)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
+from lowering.build import inverse
 from lowering.frontend.origins import origin
 from lowering.frontend.torch_private import packet_of
 from partitioner.claiming import STRIDE_READERS
@@ -75,6 +76,4 @@ def _restrided(graph: fx.Graph, node: fx.Node, traced: torch.Tensor) -> fx.Node:
     order = sorted(range(traced.dim()), key=traced.stride().__getitem__, reverse=True)
     node = graph.call_function(aten.permute.default, (node, order))
     node = graph.call_function(aten.contiguous.default, (node,))
-    return graph.call_function(
-        aten.permute.default, (node, [order.index(i) for i in sorted(order)])
-    )
+    return graph.call_function(aten.permute.default, (node, list(inverse(order))))

@@ -30,10 +30,9 @@ class Region:
 
 def step_counters(captured: Captured) -> list[fx.Node]:
     """The nodes that count batch norm's steps. No result needs them, so no file holds them."""
-    updates = captured.results[captured.signature.out_spec.num_leaves :]
     return [
         node
-        for name, node in zip(captured.signature.state, updates)
+        for name, node in zip(captured.signature.state, captured.state_updates)
         if name.endswith("num_batches_tracked") and node.op == "call_function"
         if len(node.users) == 1 and node.all_input_nodes[0].op == "placeholder"
     ]
@@ -118,11 +117,9 @@ class Partition:
         self, inputs: list[fx.Node], outputs: list[fx.Node], inside: Collection[fx.Node]
     ) -> Region:
         captured = self._captured
-        count, first = len(captured.signature.state), captured.signature.out_spec.num_leaves
-        buffers = captured.placeholders[len(captured.placeholders) - count :] if count else []
         state = {
             inputs.index(buffer): len(outputs) - 1 - outputs[::-1].index(update)
-            for buffer, update in zip(buffers, captured.results[first:])
+            for buffer, update in zip(captured.state_inputs, captured.state_updates)
             if buffer in inputs and update in outputs
             if all(user in inside for user in buffer.users)
             if all(user in inside or user.op == "output" for user in update.users)
@@ -135,7 +132,7 @@ class Partition:
 
 
 def _is_operator(node: fx.Node) -> bool:
-    """Whether a node works on tensors, rather than picking a result or reckoning with sizes."""
+    """Whether a node works on tensors, rather than picking a result or computing with sizes."""
     traced = [v.meta.get("val") for v in (node, *node.all_input_nodes)]
     return (
         node.target is not operator.getitem

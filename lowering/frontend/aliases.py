@@ -11,6 +11,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from lowering.frontend.arrays import share_memory
+from lowering.frontend.slots import input_slots, stored_values
 from lowering.frontend.torch_private import packet_of, storage_id, with_graph
 
 aten = torch.ops.aten
@@ -38,10 +39,9 @@ def with_explicit_aliases(
 ) -> ExportedProgram:
     """An equal program that is safe to functionalize. `writers` hold the memory that is written."""
     written = {storage_of(node) for node in writers}
-    stored = {**program.state_dict, **program.constants}
+    stored = stored_values(program)
     names: dict[int | None, dict[str, Any]] = defaultdict(dict)
-    slots = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
-    for node, slot in slots:
+    for node, slot in input_slots(program):
         if slot.target in stored and storage_of(node) in written:
             names[storage_of(node)][node.name] = slot.target
     shared = [group for group in names.values() if len(group) > 1]

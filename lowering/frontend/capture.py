@@ -12,10 +12,11 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from lowering.frontend.dynamic import at_shapes_of, is_dynamic
+from lowering.frontend.dynamic import at_shapes_of, is_dynamic, user_inputs
 from lowering.frontend.functionalize import functional, without_pytree_warnings
 from lowering.frontend.observers import with_frozen_observers
 from lowering.frontend.signature import Signature, TensorSpec
+from lowering.frontend.slots import input_slots, stored_values
 from lowering.frontend.torch_private import pytree
 
 aten = torch.ops.aten
@@ -39,6 +40,17 @@ class Captured:
     @property
     def results(self) -> list[Any]:
         return list(self.graph.output_node().args[0])  # type: ignore[arg-type]
+
+    @property
+    def state_inputs(self) -> list[fx.Node]:
+        """The placeholder of each buffer that the model writes."""
+        placeholders = self.placeholders
+        return placeholders[len(placeholders) - len(self.signature.state) :]
+
+    @property
+    def state_updates(self) -> list[Any]:
+        """The new value of each buffer that the model writes."""
+        return self.results[self.signature.out_spec.num_leaves :][: len(self.signature.state)]
 
     def module(self) -> fx.GraphModule:
         """The flat model, for PyTorch itself to run."""
@@ -74,7 +86,7 @@ def capture(
     graph = fx.Graph()
     new: dict[fx.Node, Any] = {}
     attributes: dict[str, Any] = {}
-    stored = {**program.state_dict, **program.constants}
+    stored = stored_values(program)
     inputs: list[Any] = []
     state: dict[str, torch.Tensor] = {}
     written_inputs: list[int] = []
@@ -88,18 +100,20 @@ def capture(
         # fx would rename an argument called `input`, and ports take their names from here.
         new[node].name, new[node].meta = node.name, dict(node.meta)
 
-    slots = list(
-        zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
-    )
+    slots = input_slots(program)
     for node, slot in slots:
-        value = node.meta.get("val")
-        if slot.kind is InputKind.USER_INPUT and isinstance(value, torch.Tensor):
+        if slot.kind is not InputKind.USER_INPUT:
+            continue
+        if isinstance(value := node.meta.get("val"), torch.Tensor):
             if node.name in written_input_values:
-                written_inputs.append(len(new))
+                written_inputs.append(len(graph.nodes))
                 input_updates.append(written_input_values[node.name])
             inputs.append(TensorSpec(node.name, tuple(value.shape), value.dtype))
             add(node)
-    inputs = _with_fixed_arguments(inputs, slots, new)
+        else:
+            # Export fixed this argument, so its value takes the place of its node.
+            new[node] = slot.arg.value
+            inputs.append(new[node])
     for node, slot in slots:
         if slot.target in written_buffer_values:
             state[str(slot.target)] = stored[slot.target].detach().clone()
@@ -133,9 +147,9 @@ def capture(
 
 def with_state(captured: Captured, state: Mapping[str, torch.Tensor]) -> Captured:
     """The graph, changed in place to take and give this state, some of which it only reads."""
-    graph, signature, results = captured.graph, captured.signature, captured.results
+    graph, signature = captured.graph, captured.signature
     first, count = signature.out_spec.num_leaves, len(signature.state)
-    updates = dict(zip(signature.state, results[first:]))
+    updates = dict(zip(signature.state, captured.state_updates))
     body = next(node for node in graph.nodes if node.op != "placeholder")
     start = graph.create_node("placeholder", "start_of_body")
     body.prepend(start)
@@ -161,24 +175,10 @@ def with_state(captured: Captured, state: Mapping[str, torch.Tensor]) -> Capture
     return replace(captured, signature=signature, examples=examples, buffers=buffers)
 
 
-def _with_fixed_arguments(
-    tensors: list[TensorSpec], slots: list[tuple[fx.Node, Any]], new: dict[fx.Node, Any]
-) -> list[Any]:
-    """All user inputs in order. Those that are not tensors become their values in `new`."""
-    remaining = iter(tensors)
-    return [
-        next(remaining) if node in new else new.setdefault(node, slot.arg.value)
-        for node, slot in slots
-        if slot.kind is InputKind.USER_INPUT
-    ]
-
-
 def _require_distinct_inputs(program: ExportedProgram) -> None:
     """Given one tensor for two inputs, export reads only one of them and says nothing."""
     examples = pytree.tree_leaves(program.example_inputs or ())
-    slots = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
-    inputs = [node for node, slot in slots if slot.kind is InputKind.USER_INPUT]
-    for (a, a_example), (b, b_example) in combinations(zip(inputs, examples), 2):
+    for (a, a_example), (b, b_example) in combinations(zip(user_inputs(program), examples), 2):
         if a_example is b_example and torch.is_tensor(a_example) and bool(a.users) != bool(b.users):
             raise ValueError(
                 f"the program was exported with one tensor for both {a.name!r} and {b.name!r}, so "

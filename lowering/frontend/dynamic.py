@@ -10,13 +10,14 @@ from torch.export.graph_signature import InputKind
 
 from lowering.frontend.exporting import export
 from lowering.frontend.functionalize import without_pytree_warnings
+from lowering.frontend.signature import in_exported_order
+from lowering.frontend.slots import input_slots
 from lowering.frontend.torch_private import pytree
 
 
 def user_inputs(program: ExportedProgram) -> list[fx.Node]:
     """The placeholder of each leaf of the model's arguments."""
-    slots = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
-    return [node for node, slot in slots if slot.kind is InputKind.USER_INPUT]
+    return [node for node, slot in input_slots(program) if slot.kind is InputKind.USER_INPUT]
 
 
 def is_dynamic(program: ExportedProgram) -> bool:
@@ -39,10 +40,8 @@ def at_shapes_of(
     """A static program for an example, which must meet the constraints of the export."""
     if args is None:
         raise ValueError("the program has dynamic dimensions, and no example that could fix them")
-    keywords = program.call_spec.in_spec.child(1).context
-    if set(kwargs) == set(keywords):
-        kwargs = {name: kwargs[name] for name in keywords}
-    _require_fit(program, pytree.tree_leaves((tuple(args), dict(kwargs))))
+    kwargs = in_exported_order(program.call_spec.in_spec, kwargs)
+    _require_fit(program, pytree.tree_leaves((tuple(args), kwargs)))
     with without_pytree_warnings():
         module = program.module()
     try:

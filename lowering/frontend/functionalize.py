@@ -74,9 +74,7 @@ def _renames(graph: fx.Graph) -> dict[fx.Node, Any] | None:
     sharing: dict[int | None, list[fx.Node]] = defaultdict(list)
     renames: dict[fx.Node, Any] = {}
     for node in graph.nodes:
-        if isinstance(node.target, HigherOrderOperator):
-            return None
-        if _updates_statistics(node):
+        if isinstance(node.target, HigherOrderOperator) or _updates_statistics(node):
             return None
         if is_idle_dropout(node):
             sharing[storage_of(node)] = sharing[storage_of(node.all_input_nodes[0])]

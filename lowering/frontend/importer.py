@@ -157,14 +157,13 @@ class Importer:
 
     def _complex_operands(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         """The arguments, with a `Complex` in place of each complex tensor."""
-        traced = fx.map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val"))
 
         def split(like: Any, operand: Any) -> Any:
             if isinstance(like, torch.Tensor) and like.is_complex():
                 return Complex.from_pairs(self.value(operand))
             return operand
 
-        return pytree.tree_map(split, traced, (args, kwargs))
+        return pytree.tree_map(split, _traced_arguments(node), (args, kwargs))
 
     def _apply(self, lowering: registry.Lowering, call: Call, args: Any, kwargs: Any) -> Any:
         args, kwargs = fx.node.map_aggregate((args, kwargs), self.value)
@@ -191,8 +190,7 @@ class Importer:
             registry.current_call.reset(token)
 
     def _decompose(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        traced = fx.map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val"))
-        leaves, spec = pytree.tree_flatten(traced)
+        leaves, spec = pytree.tree_flatten(_traced_arguments(node))
         given = spec.flatten_up_to((args, kwargs))
         tensors = [v for leaf, v in zip(leaves, given) if isinstance(leaf, torch.Tensor)]
         slots = [
@@ -281,6 +279,11 @@ def _results_read(node: fx.Node, count: int) -> frozenset[int]:
     return frozenset(int(str(user.args[1])) for user in node.users)
 
 
+def _traced_arguments(node: fx.Node) -> Any:
+    """The node's (args, kwargs), with each operand as it was traced."""
+    return fx.map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val"))
+
+
 def _types_touched(node: fx.Node) -> set[torch.dtype]:
     traced = pytree.tree_leaves([v.meta.get("val") for v in (node, *node.all_input_nodes)])
     return {value.dtype for value in traced if isinstance(value, torch.Tensor)}
@@ -290,13 +293,16 @@ def _is_random(node: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
+def operand_type(node: fx.Node) -> torch.dtype:
+    """The type to which PyTorch promotes a node's first two operands, as when it compares them."""
+    operands = _traced_arguments(node)[0][:2]
+    return torch.result_type(operands[0], operands[-1])
+
+
 def _common_type(node: fx.Node) -> torch.dtype:
     """The type that an elementwise operator computes in."""
     dtype: torch.dtype = pytree.tree_leaves(node.meta["val"])[0].dtype
-    if dtype is not torch.bool or len(node.args) < 2:
-        return dtype if dtype is not torch.bool else node.all_input_nodes[0].meta["val"].dtype
-    a, b = (v.meta["val"] if isinstance(v, fx.Node) else v for v in node.args[:2])
-    return torch.result_type(a, b)  # type: ignore[arg-type]
+    return operand_type(node) if dtype is torch.bool else dtype
 
 
 def _run_eagerly(node: fx.Node, args: Any, kwargs: Any) -> Any:
@@ -306,8 +312,7 @@ def _run_eagerly(node: fx.Node, args: Any, kwargs: Any) -> Any:
     with torch.no_grad():
         result = (aten.reshape.default if is_reshape else node.target)(*args, **kwargs)
     # Uninitialized memory must reach neither the file nor calibration, so it is zeroed.
-    is_empty = packet_of(node) in UNINITIALIZED
-    return result.zero_() if is_empty else result
+    return result.zero_() if packet_of(node) in UNINITIALIZED else result
 
 
 def _stored_elements(tensor: torch.Tensor) -> int:

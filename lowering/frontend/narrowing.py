@@ -61,9 +61,8 @@ class Narrowing:
 
     def __init__(self, captured: Captured, quantizes: bool) -> None:
         self._quantizes = quantizes
-        placeholders = captured.placeholders
-        self._examples = dict(zip(placeholders, captured.examples or ()))
-        self._state = set(placeholders[len(placeholders) - len(captured.signature.state) :])
+        self._examples = dict(zip(captured.placeholders, captured.examples or ()))
+        self._state = set(captured.state_inputs)
         self._sources: dict[fx.Node, frozenset[fx.Node]] = {}
         self._uses: dict[fx.Node, Use] = defaultdict(lambda: Use.NONE)
         for result in captured.results[: captured.signature.out_spec.num_leaves]:

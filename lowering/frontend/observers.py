@@ -9,6 +9,7 @@ import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
+from lowering.frontend.slots import stored_values
 from lowering.frontend.torch_private import with_graph
 
 aten = torch.ops.aten
@@ -72,7 +73,7 @@ def with_frozen_observers(program: ExportedProgram) -> ExportedProgram:
     # Copying renames an argument called `input`, which the signature goes on naming.
     for node, original in zip(module.graph.nodes, program.graph.find_nodes(op="placeholder")):
         node.name = original.name
-    stored = {**program.state_dict, **program.constants}
+    stored = stored_values(program)
     slots = zip(module.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
     names = {node: str(slot.target) for node, slot in slots if slot.target in stored}
     changed: dict[str, torch.Tensor] = {}

@@ -40,11 +40,9 @@ class Signature:
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
         """The tensors of a call, checked against those that the model was compiled for."""
-        keywords = self.in_spec.child(1).context
-        if set(kwargs) == set(keywords):
-            kwargs = {name: kwargs[name] for name in keywords}
+        kwargs = in_exported_order(self.in_spec, kwargs)
         try:
-            leaves = self.in_spec.flatten_up_to((tuple(args), dict(kwargs)))
+            leaves = self.in_spec.flatten_up_to((tuple(args), kwargs))
         except ValueError:
             raise ValueError(
                 f"the model takes {self}, but was given {_given_text(args, kwargs)}"
@@ -64,6 +62,12 @@ class Signature:
                     f"got {tuple(leaf.shape)}. TOSA shapes are fixed when compiling"
                 )
         return [leaf for spec, leaf in zip(self.inputs, leaves) if isinstance(spec, TensorSpec)]
+
+
+def in_exported_order(in_spec: pytree.TreeSpec, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword arguments in the order that export saw, if they are the same ones."""
+    keywords = in_spec.child(1).context
+    return {name: kwargs[name] for name in (keywords if set(kwargs) == set(keywords) else kwargs)}
 
 
 def matching(

@@ -8,7 +8,7 @@ from torch import fx
 
 from lowering.complex_value import Complex, bilinear
 from lowering.ops import elementary, linear
-from lowering.ops.logic import as_result
+from lowering.ops.logic import as_result, require_dense_result
 from lowering.registry import Unsupported, call, find, lowers_complex
 from lowering.value import Value, corrected, maximum, select
 from tosa_ref import DType
@@ -68,9 +68,7 @@ def resolve(z: Complex) -> Complex:
 
 @lowers_complex(aten.to, aten._to_copy.default, aten.type_as.default, prims.convert_element_type)
 def to(x: Complex | Value, *_: Any, **__: Any) -> Complex | Value:
-    traced = call().node.meta["val"]
-    if traced.layout is not torch.strided or traced.device.type != "cpu":
-        raise Unsupported("its result is not a dense tensor on the CPU")
+    require_dense_result()
     if _gives_complex():
         return Complex.of(x)
     if isinstance(x, Complex) and call().dtype is DType.BOOL:
@@ -197,8 +195,9 @@ def linear_in_each_part(x: Complex | Value, *args: Any, **kwargs: Any) -> Any:
     traced = call().node.meta["val"]
     if isinstance(traced, torch.Tensor) and not traced.is_complex():
         return NotImplemented
-    leaves = [v for v in args if isinstance(v, Value) and v.dtype.is_float]
-    return NotImplemented if leaves else _by_parts(_real_lowering(), Complex.of(x), *args, **kwargs)
+    if any(isinstance(v, Value) and v.dtype.is_float for v in args):
+        return NotImplemented  # A real operand would go into the imaginary part too.
+    return _by_parts(_real_lowering(), Complex.of(x), *args, **kwargs)
 
 
 @lowers_complex(aten.cat.default, aten.stack.default)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lowering.build import inverse
 from lowering.ops.logic import as_result
 from lowering.ops.taking import accumulate, as_indices, checked_index, put, take, wrap_negative
 from lowering.registry import Unsupported, call, lowers
@@ -214,7 +215,7 @@ def index_put(
     values = values.without(range(values.rank - len(shape))).expand(*shape)
     values = values.reshape(*source.shape_with(axis, positions.size))
     y = index_reduce(source, axis, positions, values, "sum" if accumulate else None)
-    return y.reshape(*(x.shape[i] for i in order)).permute(*np.argsort(order).tolist())
+    return y.reshape(*(x.shape[i] for i in order)).permute(*inverse(order))
 
 
 @lowers(aten.one_hot.default)

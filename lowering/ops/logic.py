@@ -134,8 +134,10 @@ def _shifted_operand(x: Operand) -> Value:
     return wrapped(x, call().bounds[x.node], (info.min, info.max))
 
 
-def converted(x: Operand, dtype: DType) -> Value:
-    """A tensor or number in another type, as PyTorch converts it."""
+def as_result(x: Operand) -> Value:
+    """A tensor or number in the type of the operator's result, as PyTorch converts it."""
+    dtype = call().dtype
+    assert dtype is not None
     if isinstance(x, Value):
         return (trunc(x.computable()) if dtype.is_int else x).cast(dtype)
     if dtype.is_int and math.isfinite(x):
@@ -143,20 +145,17 @@ def converted(x: Operand, dtype: DType) -> Value:
     return like(x, constant(0, dtype))
 
 
-def as_result(x: Operand) -> Value:
-    """A tensor or number in the type of the operator's result."""
-    dtype = call().dtype
-    assert dtype is not None
-    return converted(x, dtype)
+def require_dense_result() -> None:
+    traced = call().node.meta["val"]
+    if traced.layout is not torch.strided or traced.device.type != "cpu":
+        raise Unsupported("its result is not a dense tensor on the CPU")
 
 
 @lowers(aten.to, aten._to_copy.default, aten.type_as.default, prims.convert_element_type)
 def to(x: Value, *_: Any, **__: Any) -> Value:
-    traced = call().node.meta["val"]
-    if traced.layout is not torch.strided or traced.device.type != "cpu":
-        raise Unsupported("its result is not a dense tensor on the CPU")
+    require_dense_result()
     unbounded = magnitude(call().bounds[x.node]) >= 2**31
-    if x.dtype.is_float and traced.dtype in NARROW_INTEGERS and unbounded:
+    if x.dtype.is_float and call().node.meta["val"].dtype in NARROW_INTEGERS and unbounded:
         # The low bits of so large a float are zero, and PyTorch gives zero for NaN too.
         x = select(abs(x.wide()) < 2**31, x.wide(), 0)
     return as_result(x)

@@ -11,6 +11,7 @@ from lowering.composites import Composite, expands
 from lowering.ops.arithmetic import larger, smaller
 from lowering.ops.elementary import exp, log, logaddexp, power, root
 from lowering.ops.logic import as_result
+from lowering.ops.normalization import moments
 from lowering.registry import call, lowers
 from lowering.value import Value, concat, constant, corrected, full, select
 from tosa_ref import DType, supports
@@ -79,7 +80,8 @@ def all_(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     return x if dim in ([], ()) else amin(x, dim)
 
 
-def _as_numbers(x: Value) -> Value:
+def as_numbers(x: Value) -> Value:
+    """Booleans as int32, so that they can be ordered."""
     return x.cast(DType.INT32) if x.dtype is DType.BOOL else x
 
 
@@ -99,12 +101,12 @@ def first_maximum(x: Value, axis: int) -> Value:
 def argmax(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     if dim is None or x.rank == 0:
         x, dim = x.reshape(-1), 0
-    return _in_result_shape(first_maximum(_as_numbers(x), x.axis(dim)))
+    return _in_result_shape(first_maximum(as_numbers(x), x.axis(dim)))
 
 
 @lowers(aten.argmin.default)
 def argmin(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    return argmax(-x if x.dtype.is_float else -1 - _as_numbers(x), dim)
+    return argmax(-x if x.dtype.is_float else -1 - as_numbers(x), dim)
 
 
 @lowers(aten.max.dim)
@@ -121,13 +123,10 @@ def min_with_index(x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Va
 def var_mean(
     x: Value, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Value, Value]:
-    x, axes = x.wide(), _axes(x, dim)
-    center = x.mean(*axes)
-    deviation, count = x - center, x.size // center.size
+    center, biased = moments(x.wide(), _axes(x, dim))
+    count = x.size // center.size
     degrees_of_freedom = count - (1 if correction is None else correction)
-    variance = (deviation * deviation).mean(*axes) * (
-        count / degrees_of_freedom if degrees_of_freedom > 0 else math.inf
-    )
+    variance = biased * (count / degrees_of_freedom if degrees_of_freedom > 0 else math.inf)
     return _in_result_shape(variance), _in_result_shape(center)
 
 

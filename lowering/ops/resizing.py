@@ -15,10 +15,10 @@ from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value, constant
 from tosa_ref import Array, TosaError
 from tosa_ref.ir.operators import Op
-from tosa_ref.spec.verifier import limit_objection
+from tosa_ref.spec.verifier import LEVELS, limit_objection
 
 aten = torch.ops.aten
-_MAX_UPSCALE = 256  # The largest factor of a RESIZE at level 8K.
+_MAX_UPSCALE = LEVELS["8k"].scale
 # PyTorch computes its sample points in float32, so they may differ this much from exact ones.
 _RELATIVE_ERROR, _ABSOLUTE_ERROR = 3e-7, 1e-6
 

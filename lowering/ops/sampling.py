@@ -30,11 +30,9 @@ def _inside_image(coordinate: Value, length: int, padding: int, align_corners: b
         low, span = (0.0, length - 1) if align_corners else (-0.5, length)
         coordinate = coordinate - low
         coordinate = abs(coordinate - floor(coordinate / (2 * span) + 0.5) * (2 * span)) + low
-    return (
-        coordinate
-        if padding == _ZEROS
-        else select(coordinate > 0, coordinate.clamp(high=length - 1), 0)
-    )
+    if padding == _ZEROS:
+        return coordinate
+    return select(coordinate > 0, coordinate.clamp(high=length - 1), 0)  # NaN becomes zero.
 
 
 def _cubic_weights(t: Value) -> list[Value]:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import fx
 
+from lowering.frontend.importer import operand_type
 from lowering.frontend.tensors import ir_type
 from lowering.ops.arithmetic import floor
 from lowering.ops.exact import quotient
@@ -24,8 +24,7 @@ _NEVER_BY_PRODUCT = 2  # PyTorch's number for the mode "donot_use_mm_for_euclid_
 
 def _comparable(a: Operand, b: Operand) -> list[Value]:
     """The call's first two operands, rounded to the type in which PyTorch compares them."""
-    traced: Any = fx.map_arg(call().node.args[:2], lambda operand: operand.meta["val"])
-    common = torch.result_type(*traced)
+    common = operand_type(call().node)
     prototype = full((), 0, ir_type(common) if common.is_floating_point else DType.INT64)
     return [like(x, prototype).cast(prototype.dtype).wide() for x in (a, b)]
 

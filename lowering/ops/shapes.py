@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lowering.build import inverse
 from lowering.ops.indexing import overwritten
 from lowering.ops.logic import as_result
 from lowering.ops.taking import repeated, take
@@ -168,7 +169,7 @@ def diagonal_scatter(
     *batch, rows, columns = x.shape
     positions = _diagonal_positions(rows, columns, offset)
     y = overwritten(x.reshape(*batch, -1), source.cast(x.dtype), -1, positions)
-    return y.reshape(*x.shape).permute(*np.argsort(order).tolist())
+    return y.reshape(*x.shape).permute(*inverse(order))
 
 
 def _storage_positions(size: Sequence[int], stride: Sequence[int], offset: int | None) -> Any:

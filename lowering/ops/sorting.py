@@ -7,7 +7,7 @@ import torch
 
 from lowering.composites import Composite
 from lowering.ops.arithmetic import ceil, floor, round_half_to_even
-from lowering.ops.reductions import first_maximum
+from lowering.ops.reductions import as_numbers, first_maximum
 from lowering.ops.taking import require_few_pairs
 from lowering.ordering import LONGEST_ROW, order
 from lowering.registry import Unsupported, call, lowers
@@ -29,7 +29,7 @@ aten = torch.ops.aten
 
 def _rows(x: Value, dim: int | None) -> Value:
     """A matrix whose rows run along the axis, or one row of all the elements."""
-    x = x.cast(DType.INT32) if x.dtype is DType.BOOL else x
+    x = as_numbers(x)
     if dim is None or x.rank == 0:
         return x.reshape(1, -1)
     return x.move(dim, -1).reshape(-1, x.shape[dim])

@@ -15,7 +15,8 @@ _ALL_FLOATS_ARE_INTEGERS = 2**23  # From here on, float32 has no fraction bits.
 # erfinv is fitted in w = -log(1 - x * x), by one polynomial for the centre and one for the tail.
 _ERFINV_TAIL = 5
 _LARGEST_W = 104  # Minus the logarithm of the smallest float32.
-_SUMMED_TERMS, _HIGHEST_DERIVATIVE = 8, 8  # Of polygamma.
+_SUMMED_TERMS = 8  # Polygamma sums this many terms of its series, and estimates the rest.
+_HIGHEST_DERIVATIVE = 8
 
 
 def _erfcx_over_t(t: Tensor) -> Tensor:

@@ -137,8 +137,9 @@ def put(x: Value, index: Value, updates: Value) -> Value:
     """
     (batch, length, _), count = x.shape, index.shape[1]
     if index.array is not None:
+        _require_within(index.array, 0, length)
         sources = np.tile(np.arange(length), (batch, 1))
-        np.put_along_axis(sources, _constant_positions(index, length), length + np.arange(count), 1)
+        np.put_along_axis(sources, index.array, length + np.arange(count), 1)
         both = concat([x, updates], 1)
         if (sources == sources[0]).all():
             return take(both, 1, sources[0])
@@ -152,12 +153,6 @@ def put(x: Value, index: Value, updates: Value) -> Value:
     index = select(overwritten_later.reduce(Op.REDUCE_ANY, [2]).without([2]), order + length, index)
     index = index.expand(batch, count)
     return operator(Op.SCATTER, x.pad_axis(1, 0, count), index, updates).narrow(1, 0, length)
-
-
-def _constant_positions(index: Value, length: int) -> Array:
-    assert index.array is not None
-    _require_within(index.array, 0, length)
-    return index.array
 
 
 _REDUCERS = {

@@ -11,9 +11,7 @@ from lowering.build import in_subgraphs, rebuilt
 from lowering.composites import EXPANSIONS, KEPT_UNTIL_LEGALIZATION, Composite, expands
 from lowering.value import Value
 from tosa_ref import DType, Graph, Node, Op, ordered, originating
-
-# The largest pooling window at level 8K.
-_MAX_KERNEL = 8192
+from tosa_ref.spec.verifier import LEVELS
 
 
 def expand(node: Node, forms: Mapping[str, Callable[..., Any]] = EXPANSIONS) -> Node:
@@ -59,7 +57,7 @@ def unchanged(x: Value) -> Value:
 
 @expands(Composite.MEAN)
 def mean(x: Value, axes: tuple[int, ...]) -> Value:
-    if x.rank == 4 and axes == (1, 2) and max(x.shape[1:3]) <= _MAX_KERNEL:
+    if x.rank == 4 and axes == (1, 2) and max(x.shape[1:3]) <= LEVELS["8k"].kernel:
         return x.apply(Op.AVG_POOL2D, kernel=x.shape[1:3], stride=(1, 1), pad=(0, 0, 0, 0))
     return x.wide().sum(*axes) * (1 / math.prod(x.shape[axis] for axis in axes))
 

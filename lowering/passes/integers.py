@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from lowering.bounds import Bounds, Interval, hull, magnitude
-from lowering.build import cast, rebuilt, scalar_value
+from lowering.build import cast, mapped_subgraphs, rebuilt, scalar_value
 from tosa_ref import DType, Graph, Node, Target, const, make, supports
 from tosa_ref.ir.operators import COMPARISONS, INDEXING, Op
 
@@ -82,8 +82,7 @@ def narrowed(graph: Graph) -> Graph:
 
     def narrow(node: Node, inputs: tuple[Node, ...]) -> Node:
         if node.results is not None:
-            graphs = {k: narrowed(v) for k, v in node.attrs.items() if isinstance(v, Graph)}
-            return rebuilt(node, inputs, **graphs)
+            return rebuilt(node, inputs, **mapped_subgraphs(node, narrowed))
         if node.dtype is not DType.INT64:
             redundant = node.op == Op.CAST and inputs[0].dtype is node.dtype
             return inputs[0] if redundant else rebuilt(node, inputs)

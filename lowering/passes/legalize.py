@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lowering.build import cast, rebuilt, scalar_value
+from lowering.build import cast, mapped_subgraphs, rebuilt, scalar_value
 from lowering.composites import EXPANSIONS
 from lowering.passes.expansions import expand
 from lowering.passes.integers import is_computed_in_float
@@ -22,11 +22,7 @@ def legalize(
     legal: dict[Node, Node] = {}
 
     def make_legal(node: Node, inputs: tuple[Node, ...]) -> Node:
-        graphs = {
-            k: legalize(v, target, substitute)
-            for k, v in node.attrs.items()
-            if isinstance(v, Graph)
-        }
+        graphs = mapped_subgraphs(node, lambda inner: legalize(inner, target, substitute))
         new = rebuilt(node, inputs, **graphs)
         # Constants and inputs are judged with the operators that read them.
         if new.op not in (Op.CONST, Op.INPUT) and (reason := objection(new, target)):

@@ -83,8 +83,8 @@ class Pass:
         """The node after every rule that fits it, or an equal node that was met earlier."""
         key = _sharing_key(node)
         if (duplicate := self._by_key.get(key)) is not None:
-            self.changed |= duplicate is not node and node.op != Op.CONST
             if node.op != Op.CONST and duplicate is not node:
+                self.changed = True
                 duplicate.origins = _union([duplicate, node])
             return duplicate
         for rule in self._rules.get(node.op, ()):

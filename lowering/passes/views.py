@@ -13,8 +13,9 @@ from typing import NamedTuple
 from lowering.build import behind, inverse, reshape, transpose
 from tosa_ref import Node, Shape
 from tosa_ref.ir.operators import VIEWS, Op
+from tosa_ref.spec.verifier import LEVELS
 
-_MAX_RANK = 6  # The highest rank at level 8K.
+_MAX_RANK = LEVELS["8k"].rank
 
 
 class Step(NamedTuple):

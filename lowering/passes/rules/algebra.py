@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lowering.bounds import Bounds
+from lowering.bounds import Bounds, magnitude
 from lowering.build import behind, cast, folded, rebuilt, split_constant
 from lowering.composites import Composite
 from lowering.passes.integers import LARGEST_EXACT_IN_FP32
@@ -105,8 +105,7 @@ def cancel_casts(node: Node, _: Pass) -> Node | None:
     if x.dtype is DType.FP32 and middle.dtype is DType.INT32 and _has_integer_values(x):
         return x
     if x.dtype is DType.INT32 and middle.dtype is DType.FP32:
-        low, high = Bounds()[x]
-        return x if max(-low, high) <= LARGEST_EXACT_IN_FP32 else None
+        return x if magnitude(Bounds()[x]) <= LARGEST_EXACT_IN_FP32 else None
     return None
 
 
