@@ -136,6 +136,16 @@ def test_calibration_from_many_files_and_evaluation(cli):
     assert "was not compiled from" in cli("evaluate", "out", other, "data", status=1).err
 
 
+def test_one_calibration_option_takes_a_named_folder_for_each_input(cli):
+    model = exported(module_of(torch.add), IMAGE, IMAGE + 1)
+    names = torch.export.load(model).graph_signature.user_inputs
+    for name in names:
+        Path(name).mkdir()
+        np.save(f"{name}/0.npy", IMAGE.numpy())
+    cli("compile", model, "-t", INT, "-c", *(f"{name}={name}" for name in names), "-o", "out")
+    assert tosakit.load("out").accuracy.calls == 1
+
+
 def test_precision_reaches_4_bit_weights(cli):
     command = (
         "compile",

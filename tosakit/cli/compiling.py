@@ -47,7 +47,8 @@ class _CompileCommand(click.Command):
         spelled: list[str] = []
         for argument in arguments:
             follows_data = len(spelled) > 1 and spelled[-2] in ("-c", "--calibration")
-            is_data = argument.lower().endswith(ARRAY_SUFFIXES) or os.path.isdir(argument)
+            is_folder = any(map(os.path.isdir, (argument, argument.partition("=")[2])))
+            is_data = is_folder or argument.lower().endswith(ARRAY_SUFFIXES)
             spelled += ["-c"] * (follows_data and is_data and argument[0] != "-") + [argument]
         return super().parse_args(context, spelled)
 
