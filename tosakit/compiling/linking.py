@@ -17,7 +17,6 @@ from tosakit.compiling.debugging import naming_variant
 from tosakit.compiling.measuring import KeptForMeasuring
 from tosakit.runtime.contents import Contents
 from tosakit.runtime.delegate import Delegate, add_delegate_call
-from tosakit.runtime.integer_state import bare
 from tosakit.runtime.ports import Port
 from tosakit.runtime.program import Program
 
@@ -75,8 +74,8 @@ def _with_integer_io(captured: Captured, part: Part) -> tuple[Signature, Delegat
         raise ValueError("integer_io cannot give a complex tensor's integers: use view_as_real")
 
     def given(port: Port) -> Port:
-        is_float = port.host_dtype.is_floating_point
-        return bare(port) if port.name in names and port.scale is not None and is_float else port
+        is_scaled_float = port.scale is not None and port.host_dtype.is_floating_point
+        return port.for_integers() if port.name in names and is_scaled_float else port
 
     inputs, outputs = tuple(map(given, delegate.inputs)), tuple(map(given, delegate.outputs))
     dtypes = {port.name: given(port).host_dtype for port in part.inputs}

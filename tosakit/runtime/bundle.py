@@ -14,7 +14,7 @@ from typing import Any
 from tosa_ref import TargetError
 
 FORMAT, VERSION = "tosakit-program", 2
-# A program without variants is still saved in the first version, which every release reads.
+# The second version only adds variants, so a program without them is saved in the first.
 _VERSION_WITHOUT_VARIANTS = 1
 MANIFEST, HOST_GRAPH, TENSORS = "manifest.json", "host_graph.json", "tensors.bin"
 _OUR_NAMES = re.compile(r"(variant_\d+\.)?(delegate_\d+(\.\w+)+|host_graph\.json)|tensors\.bin")

@@ -39,16 +39,11 @@ def with_integer_state(program: Contents, names: Collection[str]) -> fx.GraphMod
     integers = {id(port) for name in names for port in ports[name]}
     for call, delegate in _calls(program).items():
         changed = (
-            tuple(bare(port) if id(port) in integers else port for port in kind)
+            tuple(port.for_integers() if id(port) in integers else port for port in kind)
             for kind in (delegate.inputs, delegate.outputs, delegate.variables)
         )
         copies[call].update_arg(1, json.dumps(Delegate(b"", *changed).ports_json()))
     return fx.GraphModule(program.module, graph)
-
-
-def bare(port: Port) -> Port:
-    """The port as it is for a host that holds its integers."""
-    return replace(port, host_dtype=port.torch_dtype)
 
 
 def _calls(program: Contents) -> dict[fx.Node, Delegate]:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -56,6 +56,10 @@ class Port:
     def integer_range(self) -> tuple[int, int]:
         info = np.iinfo(self.dtype)
         return info.min, info.max
+
+    def for_integers(self) -> "Port":
+        """The port as it is for a host that gives and takes its integers."""
+        return replace(self, host_dtype=self.torch_dtype)
 
     def to_array(self, tensor: torch.Tensor) -> Array:
         tensor = as_pairs(tensor.permute(0, 2, 3, 1) if self.nhwc else tensor)

@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from tosakit.runtime.integer_state import bare
 from tosakit.runtime.ports import Port
 
 # The locks are kept outside the states, so that a program can still be copied.
@@ -70,7 +69,7 @@ class State:
     def _as_held(self, name: str, shown: torch.Tensor) -> torch.Tensor:
         if name in self._held and torch.equal(shown, self._as_shown(name)):
             return self._held[name]
-        return bare(self.ports[name]).to_tensor(self.ports[name].to_array(shown))
+        return self.ports[name].for_integers().to_tensor(self.ports[name].to_array(shown))
 
     def checked(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """The state in the graph's order, provided that it has the right names and types."""

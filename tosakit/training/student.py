@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from lowering.frontend.identity import align_names
-from lowering.frontend.signature import Signature, matching
+from lowering.frontend.signature import Signature, in_exported_order, matching
 from lowering.frontend.torch_private import pytree
 from quantizer.calibration.patches import window_key
 from quantizer.kept_plan import KeptPlan
@@ -189,8 +189,7 @@ def _at_any_batch_size(signature: Signature, args: Any, kwargs: Any) -> list[Ten
     """A call's tensors, if it differs from a signature only in its batch size."""
     if signature.state or signature.written_inputs:
         return None
-    keywords = signature.in_spec.child(1).context
-    kwargs = {name: kwargs[name] for name in keywords} if set(kwargs) == set(keywords) else kwargs
+    kwargs = in_exported_order(signature.in_spec, kwargs)
     tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     if len(tensors) != len(signature.tensors) or batch_sizes(signature, tensors) is None:
         return None
