@@ -58,6 +58,8 @@ def run_reference_model(
     if file.fault and not file.graph.outputs:
         raise TosaError(file.fault.message)
     graph = file.graph
+    if missing := [node.name for node in graph.inputs if node.name not in inputs]:
+        raise TosaError(f"input {missing[0]!r} is missing")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.tosa").write_bytes(tosa)
         for i, node in enumerate(graph.inputs):

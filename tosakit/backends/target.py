@@ -20,15 +20,16 @@ class Target(tosa_ref.Target):
     @classmethod
     def parse(cls, text: str | tosa_ref.Target | Backend, **options: Any) -> Target:
         """A target from its name or its back end. `options` go to a device's back end."""
-        if isinstance(text, Backend):
-            return cls(**vars(tosa_ref.Target.parse(text.tosa)), backend=text)
-        if isinstance(text, Target):
-            return text
         # A device's name may hold the word TOSA too, but no version follows it.
         if isinstance(text, str) and not re.match(r"\s*TOSA-\d+\.", text, re.IGNORECASE):
             return cls.parse(find_backend(text.strip(), **options))
         if options:
-            raise TargetError(f"{next(iter(options))} is for an NPU or another device, not {text}")
+            option = next(iter(options))
+            raise TargetError(f"{option} is for an NPU or another device given by name, not {text}")
+        if isinstance(text, Backend):
+            return cls(**vars(tosa_ref.Target.parse(text.tosa)), backend=text)
+        if isinstance(text, Target):
+            return text
         return cls(**vars(tosa_ref.Target.parse(text)))
 
     @classmethod
