@@ -64,6 +64,10 @@ class Grid:
         low, high = ((end - self.zero_point) * self.scale for end in self.dtype.limits)
         return low, high
 
+    def in_16_bits(self) -> "Grid":
+        """The int16 grid with one scale that holds the span of every channel."""
+        return Grid.spanning(np.min(self.span[0]), np.max(self.span[1]), 16)
+
     def matches(self, other: "Grid | None") -> bool:
         """Whether two grids are the same, apart from rounding in their scales."""
         return (

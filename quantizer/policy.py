@@ -16,7 +16,7 @@ from tosa_ref import DType, Node, Op, Target, make, objection, placeholder
 _TABLE_SQNR_WITH_WIDE_TABLE, _TABLE_SQNR_WITHOUT = 42.0, 32.0
 # Elementwise operators wait for memory, so each element costs as much as several multiplications.
 _MULTIPLICATIONS_PER_ELEMENT = 4
-_GATE_PASSES = 4
+_GATE_PASSES = 3
 
 
 class AdderShifts(NamedTuple):
@@ -77,7 +77,7 @@ class Policy:
     float_substitute: Callable[[Node], Node | None] = lambda _: None
     """An equal float form for a node that the device lacks, to be quantized in its place."""
     costs: Costs = field(default_factory=Costs)
-    cheap_widening_rate: float = 8
+    cheap_widening_rate: float = 30
     """A widening that gains this many decibels for each doubling of cost is taken past the goal."""
     widening_budget: float = math.inf
     """The share of a model's cost that widening may add by default, once the model is usable."""

@@ -186,7 +186,7 @@ def times_constant(x: Fixed, values: Array) -> Fixed:
 def on_channel_grid_by_product(x: Fixed, grid: Grid) -> Fixed:
     """As `on_grid`, for a device on which only a convolution's RESCALE has scales by channel."""
     if x.dtype is not DType.INT16:
-        x = on_grid(x, Grid.spanning(grid.span[0].min(), grid.span[1].max(), 16))
+        x = on_grid(x, grid.in_16_bits())
     steps = times_constant(x, 1 / grid.scale)
     return replace(on_grid(steps, replace(grid, scale=1.0)), scale=grid.scale)
 

@@ -81,8 +81,7 @@ class ForwardAnalysis:
         """Whether widening a function would give a depthwise layer a scale for each channel."""
         if node.op != Composite.FUNCTION or not self._feeds_depthwise_alone(node):
             return False
-        anywhere = self.policy.channel_scales_anywhere or self.policy.chains_operators
-        return anywhere or self.gate_for(node) is not None
+        return self.policy.channel_scales_anywhere or self.policy.chains_operators
 
     def _feeds_depthwise_alone(self, node: Node) -> bool:
         """Whether a function lies between two layers that could scale each channel."""

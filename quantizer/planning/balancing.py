@@ -31,6 +31,9 @@ _TYPICAL_SHARE = 0.95
 _NEGLIGIBLE_BESIDE_WEIGHTS, _NEGLIGIBLE_BESIDE_SIGNAL = 0.05, 1e-6
 # A channel may reach this many standard deviations past this quantile of all channels' maxima.
 _MARGIN_DEVIATIONS, _CHANNEL_QUANTILE = 3, 0.9
+# A channel bursts if its maximum is this many times that of a typical batch. Bursts are a trait of
+# the whole tensor if this share of its channels has them.
+_BURST_RATIO, _LEAST_BURSTING_SHARE = 3, 0.1
 # Before a depthwise layer, a channel needs no more than this many times its own likely maximum.
 _OWN_MARGIN = 1.5
 
@@ -57,12 +60,16 @@ class _Sensitivity:
 
 def _likely_maxima(greatest: Array, by_batch: Array) -> Array:
     """Each channel's likely maximum on other data. An outlier in one channel may come in any."""
-    greatest = np.maximum(greatest, 0)
-    deviation = np.quantile(np.maximum(by_batch, 0).std(0), _CHANNEL_QUANTILE)
+    greatest, by_batch = np.maximum(greatest, 0), np.maximum(by_batch, 0)
+    deviation = np.quantile(by_batch.std(0), _CHANNEL_QUANTILE)
     likely = (
         np.maximum(greatest, np.quantile(greatest, _CHANNEL_QUANTILE))
         + _MARGIN_DEVIATIONS * deviation
     )
+    # Channels that detect rare features fire in bursts, and new data makes other ones fire.
+    bursts = greatest[greatest > _BURST_RATIO * np.median(by_batch, 0)]
+    if len(bursts) >= _LEAST_BURSTING_SHARE * len(greatest):
+        likely = np.maximum(likely, bursts.max())
     return np.asarray(np.minimum(likely, greatest.max()))
 
 
@@ -93,7 +100,8 @@ class Balance:
         self._low = -_likely_maxima(-summary.channel_low, -tails[0::2])
         self._high = _likely_maxima(summary.channel_high, tails[1::2])
         # A depthwise layer loses most to uneven channels, and its weights pay nothing for scales.
-        if all(conv.op == Op.DEPTHWISE_CONV2D for conv in convs):
+        self._is_depthwise = all(conv.op == Op.DEPTHWISE_CONV2D for conv in convs)
+        if self._is_depthwise:
             margin = _own_margins(summary)
             self._low = np.maximum(self._low, np.minimum(summary.channel_low - margin, 0))
             self._high = np.minimum(self._high, np.maximum(summary.channel_high + margin, 0))
@@ -150,7 +158,8 @@ class Balance:
         if by_channel and rows >= _MIN_ROWS:
             # With 8 bits, each channel's range matters. With 16, only the weights' error does, and
             # that grows with a channel's standard deviation.
-            sizes = np.maximum(-self._low, self._high) if bits == 8 else np.sqrt(self._variance)
+            by_range = bits == 8 or self._is_depthwise
+            sizes = np.maximum(-self._low, self._high) if by_range else np.sqrt(self._variance)
             sizes, gains = (
                 np.maximum(v, v.max() * _LEAST_SHARE + 1e-30, dtype=np.float64)
                 for v in (sizes, np.sqrt(self._gain))

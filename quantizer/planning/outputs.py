@@ -59,14 +59,16 @@ def wide_output_grid(node: Node, graph: Graph, ranges: Ranges, policy: Policy) -
     return Grid.spanning(0, min(top, 1) if is_softmax else top, 16)
 
 
-def with_room_for_scores(grid: Grid, layer: Node, graph: Graph, policy: Policy) -> Grid:
-    """The grid for a layer's input, made coarser if the layer gives a deep network's scores.
+def with_room_for_features(grid: Grid, layer: Node, graph: Graph, policy: Policy) -> Grid:
+    """The grid for a layer's input, made coarser if that holds a deep network's features.
 
-    A confident sample has larger features than calibration saw, and clipping them is as bad as
-    clipping the scores. After many layers, the rounding that this adds is a small share of all.
+    Those are a mean over a picture, or what the scores are made from. A confident sample has larger
+    features than calibration saw, and clipping them is as bad as clipping the scores. After many
+    layers, the rounding that this adds is a small share of all.
     """
     is_head = not _slides(layer) and any(behind(v, MOVEMENT) is layer for v in graph.outputs)
-    if grid.bits > 8 or policy.narrow_between_operators or not is_head:
+    reads_mean = behind(layer.inputs[0], MOVEMENT).op == Composite.MEAN
+    if grid.bits > 8 or policy.narrow_between_operators or not (is_head or reads_mean):
         return grid
     is_deep = sum(node.op in CONVOLUTIONS for node in graph.nodes) >= _LAYERS_OF_A_DEEP_NETWORK
     return replace(grid, scale=grid.scale * _FEATURE_HEADROOM) if is_deep else grid

@@ -21,7 +21,7 @@ from quantizer.grids import Grid, SharedGrids
 from quantizer.pins import keeps_grid
 from quantizer.planning.analysis import ForwardAnalysis, clamp_ceiling
 from quantizer.planning.balancing import Balance
-from quantizer.planning.outputs import wide_output_grid, with_room_for_scores
+from quantizer.planning.outputs import wide_output_grid, with_room_for_features
 from quantizer.planning.widening import Widen, Widened, name_of
 from quantizer.policy import Policy
 from quantizer.precision import Precision
@@ -115,6 +115,9 @@ class Plan(ForwardAnalysis):
         """The grid of a FUNCTION's table. An int8 table gives its readers' grid directly."""
         planned = self.grids.get(node)
         if node in self.interpolated:
+            if planned and planned.bits == 8 and self.policy.chains_operators:
+                # A table that ends where its readers saturate has its entries closer together.
+                return planned.in_16_bits()
             return self.own_grid(node, 16)
         if planned and planned.bits == 8 and not planned.per_channel:
             return planned
@@ -307,7 +310,7 @@ class Plan(ForwardAnalysis):
             least_top = self.gates[x].reach * self.gates[x].top / _GATE_INPUT_STRETCH[bits]
         grid = balance.grid(bits, by_channel, clamp_ceiling(x), least_top)
         if len(users[x]) == 1 and math.isinf(clamp_ceiling(x)):
-            grid = with_room_for_scores(grid, conv, self.graph, self.policy)
+            grid = with_room_for_features(grid, conv, self.graph, self.policy)
         return self._conv_grids.setdefault(key, grid)
 
 

@@ -18,10 +18,6 @@ from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, MOVEMENT
 _OWN_WIDTH = (Composite.FUNCTION, Op.RESIZE, Op.INPUT)
 # Roughly how many passes over its data an interpolated table takes, with a 16-bit TABLE or without.
 _WIDE_TABLE_PASSES, _THREE_TABLE_PASSES = 1, 30
-# How much the error that new data may cause by saturating counts, beside the error that was
-# measured. It counts little, because its estimate assumes that every value grows at once. That is
-# still enough to widen small tensors, whose ranges calibration knows least well.
-_SATURATION_WEIGHT = 0.003
 # An estimate is trusted to remove all but this share of the error before it is measured again.
 _LEAST_SHARE_LEFT = 0.1
 # Errors reinforce each other, so removing some gains more than their estimates add up to.
@@ -65,7 +61,7 @@ class Candidates:
             best, gain, cost = self._best(cured_by)
             left = _total(cured_by.values())
             seen = max(left.seen, at_first * _LEAST_SHARE_LEFT)
-            before = seen + left.feared * _SATURATION_WEIGHT
+            before = seen + left.feared
             after = max(before - gain, at_first * _LEAST_SHARE_LEFT)
             decibels = 10 * math.log10(before / after)
             reached = sqnr + _OPTIMISM * 10 * math.log10(at_first / seen)
@@ -87,7 +83,7 @@ class Candidates:
         def offer(cure: Widened) -> tuple[Widened, float, float]:
             included = (c for choice in sorted(cure) for c in by_first_choice[choice] if c <= cure)
             gain = _total(cured_by[c] for c in included)
-            return cure, gain.seen + gain.feared * _SATURATION_WEIGHT, max(self.cost_of(cure), 1.0)
+            return cure, gain.seen + gain.feared, max(self.cost_of(cure), 1.0)
 
         return max(map(offer, filter(None, cured_by)), key=lambda best: best[1] / best[2])
 

@@ -7,7 +7,7 @@ the same way all over a flat image.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from lowering.composites import Composite
+from quantizer.calibration.finite_masks import MASK_THRESHOLD
 from quantizer.grids import Grid
 from quantizer.pins import keeps_grid
 from quantizer.planning.gates import Gate
@@ -26,12 +27,14 @@ from tosa_ref import Array, Node, Op
 from tosa_ref.ir.operators import JOINING
 
 _PROJECTIONS = 2
-_MASK_MAGNITUDE = 1e30
 # A tensor with n values in each channel is feared to grow by n ** -0.2: a pooled vector to twice
 # its size, and a large image, whose extremes calibration knows well, by a seventh.
 _DRIFT_DECAY = 0.2
 # One channel's range is this many times less certain than the whole tensor's.
 _CHANNEL_DRIFT = 6
+# The estimate lets every value grow at once. On new photos, pretrained networks lose about this
+# share of it where a tensor has one scale, and where it has one for each channel.
+_SHARE_LOST, _SHARE_LOST_BY_CHANNEL = 0.2, 0.02
 
 
 class Rounding(NamedTuple):
@@ -61,15 +64,22 @@ def estimate_noise(
     random = torch.Generator().manual_seed(0)
     noise: dict[Rounding, Noise] = defaultdict(Noise)
     for sample in samples:
-        with torch.inference_mode(False), torch.enable_grad():
-            trace = Trace(plan.graph, sample)
-            gradients = _gradients(plan, quantized, trace, random)
-        for place, by_projection in gradients.items():
-            error, saturation = _errors(plan, quantized, trace, place)
-            seen = _energy(by_projection, error)
-            feared = 0 if saturation is None else _energy(by_projection, saturation)
+        for place, (seen, feared) in _energies(plan, quantized, sample, random):
             noise[place] += Noise(seen / len(samples), feared / len(samples))
     return dict(noise)
+
+
+def _energies(
+    plan: Plan, quantized: Quantized, sample: Sequence[Array], random: torch.Generator
+) -> Iterator[tuple[Rounding, tuple[float, float]]]:
+    """What each place adds to one sample's error. Its run is freed before the next one starts."""
+    with torch.inference_mode(False), torch.enable_grad():
+        trace = Trace(plan.graph, sample)
+        gradients = _gradients(plan, quantized, trace, random)
+    for place, by_projection in gradients.items():
+        error, saturation = _errors(plan, quantized, trace, place)
+        feared = 0 if saturation is None else _energy(by_projection, saturation)
+        yield place, (_energy(by_projection, error), feared)
 
 
 def _gradients(
@@ -127,12 +137,13 @@ def _errors(
     drift = 1 + (_CHANNEL_DRIFT if grid.per_channel else 1) * rows**-_DRIFT_DECAY
     larger = (x * drift).clamp_(*possible)
     low, high = (torch.tensor(end, dtype=torch.float32) for end in grid.span)
-    return _rounding_error(x, grid), (larger.clamp(low, high) - larger) / drift
+    share = _SHARE_LOST_BY_CHANNEL if grid.per_channel else _SHARE_LOST
+    return _rounding_error(x, grid), (larger.clamp(low, high) - larger) * (share**0.5 / drift)
 
 
 def _projection(result: Tensor, random: torch.Generator) -> Tensor:
     """Random signs, divided by the output's size so that every output counts the same."""
-    ordinary = result.detach().abs() < _MASK_MAGNITUDE
+    ordinary = result.detach().abs() < MASK_THRESHOLD
     signs = torch.randint(2, result.shape, generator=random) * 2 - 1
     return signs * ordinary / (float(result.detach()[ordinary].norm()) or 1.0)
 

@@ -20,6 +20,9 @@ _TESTED_OUTPUTS = 64
 # An input that calibration saw quiet may wake on other data, so error is not heaped on its weights:
 # its variance counts as at least this share of a lively input's.
 _LEAST_VARIANCE_SHARE = 0.1
+# The share of each input's variance that counts as independent of the others. GPTQ uses 0.01, but
+# a few samples correlate in ways that new data does not, and that costs up to 1 dB.
+_DAMPING = 0.3
 
 
 @dataclass(frozen=True)
@@ -174,10 +177,10 @@ def _feedback(covariance: Array, rows: int) -> Array | None:
     """How much of each earlier weight's error a weight takes on: [block, this, earlier]."""
     matrix = torch.from_numpy(np.ascontiguousarray(covariance[:, ::-1, ::-1], np.float32))
     diagonal = matrix.diagonal(dim1=1, dim2=2)
-    # Damping: 1% as in GPTQ, more when few windows make the covariance noisy, and a constant for
-    # the input's own rounding noise.
+    # Damping grows when few windows make the covariance noisy. The constant is for the input's own
+    # rounding noise.
     diagonal.clamp_(min=_LEAST_VARIANCE_SHARE * diagonal.quantile(0.9, 1, keepdim=True))
-    diagonal += diagonal.clamp(min=0) * (0.01 + 0.5 * matrix.shape[1] / rows) + 0.25
+    diagonal += diagonal.clamp(min=0) * (_DAMPING + 0.5 * matrix.shape[1] / rows) + 0.25
     lower, failures = torch.linalg.cholesky_ex(matrix)
     if failures.any():
         return None

@@ -76,7 +76,7 @@ def test_data_streams():
             yield (batch,)
 
     job = Compilation(torch.export.export(mlp(), (X,)), tosakit.Target.parse(INT), batches())
-    assert len(pipeline.run(job).parts[0].samples) == 4
+    assert len(pipeline.run(job).parts[0].samples) == 16
 
 
 def held_out_sqnr(model, draw):

@@ -22,6 +22,7 @@ from tosakit.runtime.ports import Port
 from tosakit.runtime.program import Program
 
 PortScales: TypeAlias = Mapping[str, tuple[float, int] | tuple[float, int, int]]
+_SAMPLES_AT_A_TIME = 4
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,12 @@ class Part:
     """The positions of the inputs that became variables, and of the outputs that update them."""
     delegate: Delegate = field(init=False)
     build: Build | None = None
+
+    def some_samples(self, turn: int = 0) -> list[list[Array]]:
+        """A few of the samples, and other ones on each turn until all have had theirs."""
+        count = len(self.samples)
+        first, wanted = turn * _SAMPLES_AT_A_TIME, min(_SAMPLES_AT_A_TIME, count)
+        return [self.samples[(first + offset) % count] for offset in range(wanted)]
 
 
 @dataclass

@@ -61,7 +61,9 @@ class KeptForMeasuring:
     """Each region's float and integer graphs, and the few batches to compare them on."""
 
     def __init__(self, parts: Sequence[Part], copies: dict[int, Array]) -> None:
-        self._regions = {i: (p.quantized, p.samples) for i, p in enumerate(parts) if p.samples}
+        self._regions = {
+            i: (p.quantized, p.some_samples()) for i, p in enumerate(parts) if p.samples
+        }
         for quantized, _ in self._regions.values():
             _copy_weights(quantized.source, copies)
 

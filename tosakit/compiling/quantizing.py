@@ -21,7 +21,7 @@ from tosakit.compiling.pooling import sharing_statistics
 from tosakit.runtime.ports import Port
 
 # How much of the calibration data each region keeps, to measure its error on.
-_KEPT_BATCHES, _KEPT_BYTES = 4, 40 << 20
+_KEPT_BATCHES, _KEPT_BYTES = 16, 40 << 20
 
 
 def calibrate(job: Compilation) -> None:

@@ -23,7 +23,7 @@ _MAX_ROUNDS = 8
 # A round that gains fewer decibels than this is undone, unless a later one builds on it.
 _LEAST_GAIN_DB = 0.1
 # The calibration data flatters a program, so widening aims this many decibels above its goal.
-_MARGIN_DB = 1
+_MARGIN_DB = 2
 # What a widening must gain by default, in decibels for each doubling of the model's cost.
 _RATE_THAT_PAYS = 5
 # Below this, a program is too poor for any budget to matter.
@@ -74,7 +74,7 @@ def widen(job: Compilation, passes: Passes) -> None:
         for member in job.family:
             member.least_calls = _CALLS_IN_DOUBT
         trial = _tried(job, passes)
-    if trial.sqnr < goal:
+    if trial.sqnr < goal + (_MARGIN_DB if min_sqnr == "auto" else 0):
         trial = _search(job, passes, trial, goal)
     layers = _by_layer(job)
     for member, accuracy in zip(job.family, trial.accuracies):
@@ -92,12 +92,12 @@ def _search(job: Compilation, passes: Passes, trial: _Trial, goal: float) -> _Tr
         over_budget = budget is not None and cost > budget and sqnr >= _USABLE_SQNR_DB
         return policy.cheap_widening_rate if sqnr >= aim or over_budget else _RATE_THAT_PAYS
 
-    for _ in range(_MAX_ROUNDS):
+    for number in range(_MAX_ROUNDS):
         # One more round at the aim guards against saturation, which the measurement cannot show.
         is_last = trial.sqnr >= aim
         candidates = Candidates(fixed_ports=job.options.integer_io)
         for part in job.family[trial.sqnrs.index(trial.sqnr)].parts:
-            candidates.add(part.plan, part.quantized, part.samples)
+            candidates.add(part.plan, part.quantized, part.some_samples(number))
         budget = candidates.total_cost * policy.widening_budget if budget is None else budget
         if not (chosen := candidates.choose(trial.sqnr, least_rate)):
             break
@@ -128,7 +128,7 @@ def _widened_for_tokens(job: Compilation, passes: Passes, before: _Trial) -> _Tr
     for member in job.family:
         # Calls that were resized from another shape's would only count the same data twice.
         for part in member.parts if member.kept_calls and not member.kept_calls.independent else ():
-            candidates.add(part.plan, part.quantized, part.samples)
+            candidates.add(part.plan, part.quantized, part.some_samples())
     chosen = candidates.choose(before.sqnr, lambda *_: _RATE_THAT_PAYS)
     if not chosen:
         return before

@@ -44,7 +44,7 @@ _U55_LACKS = frozenset(
     }
 )
 _U55_LACKS_TYPES: dict[str, DType] = {
-    **dict.fromkeys((Op.TABLE, Op.MATMUL, Op.ARGMAX, Op.TRANSPOSE_CONV2D), DType.INT16),
+    **dict.fromkeys((Op.MATMUL, Op.ARGMAX, Op.TRANSPOSE_CONV2D), DType.INT16),
     **dict.fromkeys((Op.REDUCE_MAX, Op.REDUCE_MIN), DType.INT32),
 }
 

@@ -64,7 +64,9 @@ def _tuned(node: Node, is_u85: bool) -> Node | None:
         return (is_u85 and _multiplied_in_16_bits(node)) or _with_equal_widths(node)
     if node.op == Op.MATMUL and is_u85:
         return _with_separate_transpose(node)
-    return _fused_with_identity(node) if node.op == Op.RESCALE and is_u85 else None
+    if node.op == Op.RESCALE and (is_u85 or node.inputs[0].dtype is DType.INT16):
+        return _fused_with_identity(node)
+    return None
 
 
 def _widens(node: Node) -> bool:
