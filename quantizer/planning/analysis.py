@@ -79,11 +79,11 @@ class ForwardAnalysis:
 
     def could_pass_channel_scales(self, node: Node) -> bool:
         """Whether widening a function would give a depthwise layer a scale for each channel."""
-        if node.op != Composite.FUNCTION or not self._feeds_depthwise_alone(node):
+        if node.op != Composite.FUNCTION or not self.feeds_depthwise_alone(node):
             return False
         return self.policy.channel_scales_anywhere or self.policy.chains_operators
 
-    def _feeds_depthwise_alone(self, node: Node) -> bool:
+    def feeds_depthwise_alone(self, node: Node) -> bool:
         """Whether a function lies between two layers that could scale each channel."""
         x, users, outputs = node.inputs[0], self.graph.users, self.graph.outputs
         alone = len(users[x]) == 1 and x not in outputs and node not in outputs
@@ -200,7 +200,7 @@ class ForwardAnalysis:
             return node.inputs[0] in self.by_channel and _keeps_channels(node)
         if not self.policy.channel_scales_anywhere:
             if node in self.gates:
-                return self._feeds_depthwise_alone(node)
+                return self.feeds_depthwise_alone(node)
             if node.op in CONVOLUTIONS:
                 return not self.has_wide_weights(node)
             return self.policy.chains_operators and (

@@ -186,11 +186,18 @@ def _has_coarse_table(plan: Plan, node: Node) -> bool:
 
 
 def _interpolation_error(x: Tensor, function: Node, plan: Plan) -> Tensor:
-    """What a 16-bit table adds to a function's result, by running straight between its entries."""
-    chain, grid = function.attrs["chain"], plan.operand_grids[function, function.inputs[0]]
-    assert grid is not None
-    knots = np.linspace(*grid.span, 513)
-    return as_tensor(np.interp(x.numpy(), knots, chain(knots)) - chain(x.numpy())).float()
+    """What a 16-bit table adds to a function's result, beyond what a gate would."""
+    chain, source = function.attrs["chain"], plan.operand_grids[function, function.inputs[0]]
+    result = plan.table_output_grid(function)
+    assert source is not None and result is not None
+    knots = np.arange(-256, 257) * 128 * source.scale
+    entries = np.rint(chain(knots) / result.scale)
+    if not plan.feeds_depthwise_alone(function):
+        steps = np.interp(x.numpy(), knots, entries)
+    else:
+        # A gate would have a scale for each channel, so it would hardly round its input or result.
+        steps = np.rint(np.interp((x + _rounding_error(x, source)).numpy(), knots, entries))
+    return as_tensor(steps * result.scale - chain(x.numpy())).float()
 
 
 def _gate_error(x: Tensor, gate: Gate) -> Tensor:

@@ -22,6 +22,8 @@ _TRIAL_PASSES = ("legalize", "tune", "variables", "write", "link", "measure")
 _MAX_ROUNDS = 8
 # A round that gains fewer decibels than this is undone, unless a later one builds on it.
 _LEAST_GAIN_DB = 0.1
+# Any change to the rounding can move the measured SQNR by this many decibels, up or down.
+_CHANCE_DB = 2
 # The calibration data flatters a program, so widening aims this many decibels above its goal.
 _MARGIN_DB = 2
 # What a widening must gain by default, in decibels for each doubling of the model's cost.
@@ -104,7 +106,8 @@ def _search(job: Compilation, passes: Passes, trial: _Trial, goal: float) -> _Tr
         budget -= candidates.cost_of(chosen)
         _requantize(job, job.wide_parts | chosen, passes)
         trial = _tried(job, passes)
-        if trial.sqnr > best.sqnr + _LEAST_GAIN_DB or trial.sqnr >= min(aim, max(goal, best.sqnr)):
+        is_near_best = trial.sqnr >= max(goal, best.sqnr - (_CHANCE_DB if is_last else 0))
+        if trial.sqnr > best.sqnr + _LEAST_GAIN_DB or is_near_best:
             best = trial
         if is_last:
             break
