@@ -77,7 +77,7 @@ class Policy:
     float_substitute: Callable[[Node], Node | None] = lambda _: None
     """An equal float form for a node that the device lacks, to be quantized in its place."""
     costs: Costs = field(default_factory=Costs)
-    cheap_widening_rate: float = 30
+    cheap_widening_rate: float = 15
     """A widening that gains this many decibels for each doubling of cost is taken past the goal."""
     widening_budget: float = math.inf
     """The share of a model's cost that widening may add by default, once the model is usable."""
@@ -87,6 +87,11 @@ class Policy:
         spatial = node.op == Composite.MEAN and node.rank == 4 and node.attrs["axes"] == (1, 2)
         fits = spatial and max(node.inputs[0].shape[1:3]) <= self.longest_pooled_mean
         return fits and node.shape[0] == 1
+
+    @property
+    def default_bits(self) -> int:
+        """The width of activations, where nothing asks for another."""
+        return 16 if "int16" in self.target.extensions and self.prefers_16_bits else 8
 
     @cached_property
     def has_wide_table(self) -> bool:

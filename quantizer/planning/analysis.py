@@ -177,9 +177,7 @@ class ForwardAnalysis:
             return 8
         if isinstance(choice.bits, int):
             return choice.bits
-        if self._reads_pooled_mean(node):
-            return 16
-        return 16 if "int16" in self.target.extensions and self.policy.prefers_16_bits else 8
+        return 16 if self._reads_pooled_mean(node) else self.policy.default_bits
 
     def _reads_pooled_mean(self, node: Node) -> bool:
         """A layer on one vector only waits for its weights, so 16 bits cost it nothing."""

@@ -26,6 +26,8 @@ _LEAST_GAIN_DB = 0.1
 _CHANCE_DB = 2
 # The calibration data flatters a program, so widening aims this many decibels above its goal.
 _MARGIN_DB = 2
+# Cheap widenings take an 8-bit program this far, and asking for 16 bits must not give less.
+_GOAL_WITH_16_BITS_DB = 33
 # What a widening must gain by default, in decibels for each doubling of the model's cost.
 _RATE_THAT_PAYS = 5
 # Below this, a program is too poor for any budget to matter.
@@ -64,6 +66,8 @@ def widen(job: Compilation, passes: Passes) -> None:
     if not job.quantizes or min_sqnr is None:
         return
     goal = float(POOR_SQNR_DB if isinstance(min_sqnr, str) else min_sqnr)
+    if min_sqnr == "auto" and job.target.backend.policy(job.target).default_bits == 16:
+        goal = _GOAL_WITH_16_BITS_DB
     trial = _tried(job, passes)
     if min_sqnr == "auto" and trial.sqnr < _TOKEN_SQNR_DB and _generates_tokens(job):
         has_4_bits = any(choice.weight_bits == 4 for choice in job.precision_by_name.values())
