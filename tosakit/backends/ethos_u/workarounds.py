@@ -286,7 +286,7 @@ def transpose_of_an_output(node: Node, readers: Readers) -> Node | None:
 
 
 @_fault(_U85, Op.RESCALE)
-def widening_after_a_narrow_result(node: Node, _: Readers) -> Node | None:
+def widening_after_a_narrow_result(node: Node, readers: Readers) -> Node | None:
     """Fused into the operator before it, a widening RESCALE clamps to the narrow type afterwards.
 
     See QuantAfterOFMFusing in compiler/graphir_optimiser.cpp.
@@ -299,7 +299,9 @@ def widening_after_a_narrow_result(node: Node, _: Readers) -> Node | None:
     )
     if not fuses or node.attrs["input_zp"] or node.dtype.bits <= x.dtype.bits:
         return None
-    return rebuilt(node, (cast(x, DType.INT32),))
+    # An adder scales both of its operands or neither, so a small one had better keep its type.
+    is_broadcast = all(v.op in (Op.ADD, Op.SUB) and v.size > x.size for v in readers[node])
+    return rebuilt(node, (copied(x) if is_broadcast else cast(x, DType.INT32),))
 
 
 @_fault(_U85, Op.TABLE)
