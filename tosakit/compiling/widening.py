@@ -27,7 +27,7 @@ _CHANCE_DB = 2
 # The calibration data flatters a program, so widening aims this many decibels above its goal.
 _MARGIN_DB = 2
 # Cheap widenings take an 8-bit program this far, and asking for 16 bits must not give less.
-_GOAL_WITH_16_BITS_DB = 33
+_GOAL_WITH_16_BITS_DB, _ROUNDS_WITH_16_BITS = 33, 2
 # What a widening must gain by default, in decibels for each doubling of the model's cost.
 _RATE_THAT_PAYS = 5
 # Below this, a program is too poor for any budget to matter.
@@ -66,8 +66,6 @@ def widen(job: Compilation, passes: Passes) -> None:
     if not job.quantizes or min_sqnr is None:
         return
     goal = float(POOR_SQNR_DB if isinstance(min_sqnr, str) else min_sqnr)
-    if min_sqnr == "auto" and job.target.backend.policy(job.target).default_bits == 16:
-        goal = _GOAL_WITH_16_BITS_DB
     trial = _tried(job, passes)
     if min_sqnr == "auto" and trial.sqnr < _TOKEN_SQNR_DB and _generates_tokens(job):
         has_4_bits = any(choice.weight_bits == 4 for choice in job.precision_by_name.values())
@@ -76,18 +74,21 @@ def widen(job: Compilation, passes: Passes) -> None:
             if has_4_bits
             else _widened_for_tokens(job, passes, trial)
         )
+    is_wide = job.target.backend.policy(job.target).default_bits == 16
+    if min_sqnr == "auto" and is_wide and trial.sqnr < _GOAL_WITH_16_BITS_DB:
+        trial = _search(job, passes, trial, _GOAL_WITH_16_BITS_DB, _ROUNDS_WITH_16_BITS)
     if abs(trial.sqnr - goal) < _DOUBT_DB and trial.calls < _CALLS_IN_DOUBT:
         for member in job.family:
             member.least_calls = _CALLS_IN_DOUBT
         trial = _tried(job, passes)
     if trial.sqnr < goal + (_MARGIN_DB if min_sqnr == "auto" else 0):
-        trial = _search(job, passes, trial, goal)
+        trial = _search(job, passes, trial, goal, _MAX_ROUNDS)
     layers = _by_layer(job)
     for member, accuracy in zip(job.family, trial.accuracies):
         member.accuracy, member.widened = accuracy, layers
 
 
-def _search(job: Compilation, passes: Passes, trial: _Trial, goal: float) -> _Trial:
+def _search(job: Compilation, passes: Passes, trial: _Trial, goal: float, rounds: int) -> _Trial:
     """Leave the job with the best widening that was found, and give its trial."""
     best, aim, policy = trial, goal + _MARGIN_DB, job.target.backend.policy(job.target)
     budget: float | None = None
@@ -98,7 +99,7 @@ def _search(job: Compilation, passes: Passes, trial: _Trial, goal: float) -> _Tr
         over_budget = budget is not None and cost > budget and sqnr >= _USABLE_SQNR_DB
         return policy.cheap_widening_rate if sqnr >= aim or over_budget else _RATE_THAT_PAYS
 
-    for number in range(_MAX_ROUNDS):
+    for number in range(rounds):
         # One more round at the aim guards against saturation, which the measurement cannot show.
         is_last = trial.sqnr >= aim
         candidates = Candidates(fixed_ports=job.options.integer_io)
