@@ -36,6 +36,8 @@ _MARGIN_DEVIATIONS, _CHANNEL_QUANTILE = 3, 0.9
 _BURST_RATIO, _LEAST_BURSTING_SHARE = 3, 0.1
 # Before a depthwise layer, a channel needs no more than this many times its own likely maximum.
 _OWN_MARGIN = 1.5
+# With 16 bits it gets this many times more, since its steps are still finer than they need to be.
+_OWN_MARGIN_IN_16_BITS = 4
 
 
 @dataclass(frozen=True)
@@ -185,6 +187,8 @@ class Balance:
         if channel_scales.min() == 1:
             return grid
         least_share = min(least_top / max(-grid.span[0], grid.span[1]), 1)
+        if bits == 16 and self._is_depthwise:
+            channel_scales = np.minimum(channel_scales * _OWN_MARGIN_IN_16_BITS, 1)
         channel_scales = np.maximum(channel_scales, least_share)
         # A channel that would reach past a clamp stops there, so that saturation does the clamping.
         max_scale = clamp_ceiling / grid.span[1] if grid.span[1] else 1
