@@ -61,7 +61,7 @@ def one_hard_layer():
 
 @pytest.mark.parametrize(
     ("activation", "target"),
-    [(nn.ReLU, INT), (nn.SiLU, INT), (nn.Hardswish, U55), (nn.SiLU, U55), (nn.Hardswish, U85)],
+    [(nn.ReLU, INT), (nn.SiLU, INT), (nn.ReLU, U55), (nn.SiLU, U85), (nn.Hardswish, U85)],
 )
 def test_uneven_channels_before_a_depthwise_layer_need_no_wide_convolution(activation, target):
     x, *data = batches(17, 1, 8, 12, 12)
@@ -69,6 +69,38 @@ def test_uneven_channels_before_a_depthwise_layer_need_no_wide_convolution(activ
         uneven_block(activation), *x, target=target, calibration=data, decibels=24
     )
     assert "3" not in [layer.name for layer in program.accuracy.widened]
+
+
+@pytest.mark.parametrize("activation", [nn.Hardswish, nn.SiLU])
+def test_a_u55_passes_uneven_channels_in_16_bits_which_takes_fewer_cycles_than_a_gate(activation):
+    model, (x, *data) = uneven_block(activation), batches(17, 1, 8, 12, 12)
+    program = check_integer(model, *x, target=U55, calibration=data, decibels=24)
+    assert program.npu[0].verified
+    name = {nn.Hardswish: "hardswish", nn.SiLU: "silu"}[activation]
+    gated = planned(model, data, U55, "link", [Widen("activations", name), Widen("gate", name)])
+    assert program.npu[0].cycles < gated.program.npu[0].cycles
+
+
+@pytest.mark.parametrize("target", [U55, U85])
+@pytest.mark.parametrize("size", [(28, 28), (1, 60), (7, 5)])
+def test_an_npus_mean_resolves_less_than_a_step_of_its_input(target, size):
+    model, (x, *data) = nn.AdaptiveAvgPool2d(1), batches(17, 1, 16, *size)
+    noise_of_the_input = sqnr(*x, (x[0] * 28).round() / 28)
+    program = check_integer(
+        model.eval(), *x, target=target, calibration=data, decibels=noise_of_the_input - 5
+    )
+    assert program.npu[0].verified
+
+
+def test_16_bit_activations_are_not_outdone_by_widened_8_bit_ones():
+    model, (x, *data) = one_hard_layer(), batches(17, 8, 16)
+    with torch.no_grad():
+        model[3].weight[:, 1] = 12
+        model[2].weight[1] = 0
+    narrow, wide = (
+        tosakit.compile(model, x, target, calibration=data) for target in (INT, f"{INT}+int16")
+    )
+    assert sqnr(model(*x), wide(*x)) >= max(sqnr(model(*x), narrow(*x)), 30)
 
 
 @pytest.mark.parametrize("target", [INT, U55])

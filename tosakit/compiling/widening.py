@@ -36,7 +36,7 @@ _USABLE_SQNR_DB = 15
 _DOUBT_DB, _CALLS_IN_DOUBT = 1.5, 16
 # A model that generates tokens gets one more round below this many decibels. At 20 dB, a language
 # model's perplexity is still some 5% above float's.
-_TOKEN_SQNR_DB = 30
+_TOKEN_SQNR_DB, _RATE_FOR_TOKENS = 30, 2
 _MIN_VOCABULARY = 4096
 
 
@@ -137,7 +137,7 @@ def _widened_for_tokens(job: Compilation, passes: Passes, before: _Trial) -> _Tr
         # Calls that were resized from another shape's would only count the same data twice.
         for part in member.parts if member.kept_calls and not member.kept_calls.independent else ():
             candidates.add(part.plan, part.quantized, part.some_samples())
-    chosen = candidates.choose(before.sqnr, lambda *_: _RATE_THAT_PAYS)
+    chosen = candidates.choose(before.sqnr, lambda *_: _RATE_FOR_TOKENS)
     if not chosen:
         return before
     _requantize(job, before.widened | chosen, passes)
