@@ -178,6 +178,8 @@ class Plan(ForwardAnalysis):
         """The grid that all readers request, if the operator can work on it, or else another."""
         if node.op == Composite.PIN:
             return self.pins[node]
+        if self.keeps_sum(node):
+            return None
         common = _common_grid(requests)
         if common and self.joins_unequal_ranges(node) and (common.bits == 8 or common.per_channel):
             common, requests = None, [None]
@@ -230,7 +232,7 @@ class Plan(ForwardAnalysis):
         factor = max(scalar_value(v) or 0 for v in node.inputs) if node.op == Op.MUL else 0
         if result_grid and 0 < factor < math.inf and x not in self.ranges.mask_magnitudes:
             return Grid(result_grid.dtype, result_grid.scale / factor, result_grid.zero_point)
-        if not self.policy.narrow_between_operators or x.op == Op.CONST:
+        if not self.policy.narrow_between_operators or x.op == Op.CONST or self.keeps_sum(x):
             return None
         if node.op in (Op.MAXIMUM, Op.MINIMUM) and result_grid and not self.pins:
             # Saturating the operands to the result's range changes nothing. A narrower range of

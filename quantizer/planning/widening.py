@@ -8,8 +8,11 @@ from tosa_ref import Node, Op
 class Widen(NamedTuple):
     """One choice. It names a PyTorch node, so it also holds for another trace of the same model."""
 
-    part: Literal["activations", "weights", "gate", "output"]
-    """What gets 16 bits: what the layer reads, its weights, its gate's table, or its port."""
+    part: Literal["activations", "weights", "gate", "output", "sum"]
+    """What gets 16 bits: what the layer reads, its weights, its gate's table, or its port.
+
+    A sum gets 32 bits, on a device where it would otherwise be narrowed.
+    """
     name: str
 
 

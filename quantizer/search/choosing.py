@@ -18,6 +18,8 @@ from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, MOVEMENT
 _OWN_WIDTH = (Composite.FUNCTION, Op.RESIZE, Op.INPUT)
 # Roughly how many passes over its data an interpolated table takes, with a 16-bit TABLE or without.
 _WIDE_TABLE_PASSES, _THREE_TABLE_PASSES = 1, 30
+# The operands of a 32-bit sum are scaled in passes of their own, and so are the rows of a norm.
+_PASSES_FOR_A_WIDE_SUM = 4
 # An estimate is trusted to remove all but this share of the error before it is measured again.
 _LEAST_SHARE_LEFT = 0.1
 # Errors reinforce each other, so removing some gains more than their estimates add up to.
@@ -108,6 +110,8 @@ def _cure(plan: Plan, quantized: Quantized, place: Rounding) -> list[Widen]:
     if reader and x.op == Op.CONST:
         return [Widen("weights", name_of(reader))] if plan.can_widen_weights(reader) else []
     grid, makers = grid_at(plan, quantized, place), _narrow_makers(plan, quantized, x)
+    if grid and grid.bits == 16 and plan.can_keep_sum(x):
+        return [Widen("sum", name_of(x))]
     if grid is None or grid.bits > 8 or makers is None:
         return []
     if reader is None:
@@ -173,3 +177,5 @@ def _added_costs(plan: Plan, node: Node) -> Iterator[tuple[Widen, float]]:
         yield Widen("weights", name), _cost(plan, node, bits) + summing + node.inputs[1].size
     yield Widen("activations", name), added
     yield Widen("output", name), one_pass / 2
+    if plan.can_keep_sum(node):
+        yield Widen("sum", name), _PASSES_FOR_A_WIDE_SUM * costs.one_pass(node.size, 32)

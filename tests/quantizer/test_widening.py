@@ -12,7 +12,7 @@ from quantizer.calibration.statistics import KERNELS
 from quantizer.planning.gates import gate_of
 from quantizer.search.gradients import Trace
 from quantizer.search.noise import estimate_noise
-from tests.support import INT, check_integer, counts, module_of, sqnr
+from tests.support import INT, Net, check_integer, counts, module_of, sqnr
 from tosa_ref import Executor
 from tosakit import pipeline
 from tosakit.compiling.compilation import Compilation, Options
@@ -89,6 +89,26 @@ def test_an_npus_mean_resolves_less_than_a_step_of_its_input(target, size):
     program = check_integer(
         model.eval(), *x, target=target, calibration=data, decibels=noise_of_the_input - 5
     )
+    assert program.npu[0].verified
+
+
+@pytest.mark.parametrize("target", [U55, U85])
+def test_a_residual_stream_with_one_huge_row_is_summed_in_32_bits(target):
+    def forward(m, x, huge):
+        stream = x + huge
+        for layer in m.layers:
+            stream = stream + layer(functional.rms_norm(stream, (16,)))
+        return functional.rms_norm(stream, (16,))
+
+    torch.manual_seed(0)
+    model = Net(forward, layers=nn.ModuleList(nn.Linear(16, 16) for _ in range(3)))
+    huge = torch.zeros(1, 8, 16)
+    huge[0, 0, 0] = 2e4
+    args, *data = [(x, huge) for (x,) in batches(17, 1, 8, 16)]
+    plain = tosakit.compile(model, args, target, calibration=data, min_sqnr=None)
+    assert sqnr(model(*args), plain(*args)) < 15
+    program = check_integer(model, *args, target=target, calibration=data, decibels=22)
+    assert 32 in [layer.bits for layer in program.accuracy.widened]
     assert program.npu[0].verified
 
 

@@ -30,8 +30,8 @@ _MARGIN_DB = 2
 _GOAL_WITH_16_BITS_DB, _ROUNDS_WITH_16_BITS = 33, 2
 # What a widening must gain by default, in decibels for each doubling of the model's cost.
 _RATE_THAT_PAYS = 5
-# Below this, a program is too poor for any budget to matter.
-_USABLE_SQNR_DB = 15
+# Below this, a program is too poor for any budget to matter, and a small gain is worth its cost.
+_USABLE_SQNR_DB, _RATE_UNTIL_USABLE = 15, 1
 # A large model is measured on few calls. This near to the goal, it takes more of them to decide.
 _DOUBT_DB, _CALLS_IN_DOUBT = 1.5, 16
 # A model that generates tokens gets one more round below this many decibels. At 20 dB, a language
@@ -96,7 +96,9 @@ def _search(job: Compilation, passes: Passes, trial: _Trial, goal: float, rounds
     def least_rate(sqnr: float, cost: float) -> float:
         if sqnr < aim and job.options.min_sqnr != "auto":
             return 0
-        over_budget = budget is not None and cost > budget and sqnr >= _USABLE_SQNR_DB
+        if sqnr < _USABLE_SQNR_DB:
+            return _RATE_UNTIL_USABLE
+        over_budget = budget is not None and cost > budget
         return policy.cheap_widening_rate if sqnr >= aim or over_budget else _RATE_THAT_PAYS
 
     for number in range(rounds):
@@ -200,7 +202,9 @@ def _by_layer(job: Compilation) -> list[Widening]:
         if name_of(node) in by_name and node.op not in MOVEMENT and node.op != Op.CONST:
             module = node.origins[0].module if node.op != Op.INPUT else ""
             parts[module or name_of(node)] |= by_name[name_of(node)]
-    return [
-        Widening(name, 16 if wide - {"weights"} else 8, 16 if "weights" in wide else 8)
-        for name, wide in parts.items()
-    ]
+    return [_widening(name, wide) for name, wide in parts.items()]
+
+
+def _widening(name: str, parts: set[str]) -> Widening:
+    bits = 32 if "sum" in parts else 16 if parts - {"weights"} else 8
+    return Widening(name, bits, 16 if "weights" in parts else 8)
