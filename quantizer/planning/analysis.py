@@ -56,7 +56,8 @@ class ForwardAnalysis:
                 pins[node], self.pins[node] = pin, Grid.of_pin(pin)
             if node.op == Composite.FUNCTION and self._wants_interpolation(node):
                 self.interpolated.add(node)
-                self._choose_wide_form(node)
+                if not self.holds_small_integers(node.inputs[0]):
+                    self._choose_wide_form(node)
             if self._takes_channel_scales(node) and node not in ranges.mask_magnitudes:
                 self.by_channel.add(node)
 
@@ -218,11 +219,17 @@ class ForwardAnalysis:
             return node in self.interpolated or self.joins_unequal_ranges(node)
         return node.op not in (Op.INPUT, Op.CONST, Composite.PIN, Op.RESIZE)
 
+    def holds_small_integers(self, node: Node) -> bool:
+        """Whether a tensor is made of counts that int8 holds exactly."""
+        summary = self.ranges.summary(node)
+        return bool(summary and summary.all_integers and summary.high - summary.low < 256)
+
     def _wants_interpolation(self, node: Node) -> bool:
         x, summary = node.inputs[0], self.ranges.summary(node.inputs[0])
-        small_integers = summary and summary.all_integers and summary.high - summary.low < 256
-        if small_integers or node in self.ranges.mask_magnitudes:
-            return False  # Counts and masks must be looked up exactly.
+        if node in self.ranges.mask_magnitudes:
+            return False  # A mask must be looked up exactly.
+        if self.holds_small_integers(x):
+            return self.precision[node].bits == 16 and self.policy.has_wide_table
         if x in self.pins:
             return self.pins[x].bits > 8
         if self.ranges.integers.is_periodic(x):

@@ -148,6 +148,7 @@ class Plan(ForwardAnalysis):
         if not is_chosen and (grid := wide_output_grid(node, self.graph, self.ranges, self.policy)):
             return grid
         wide = self.joins_unequal_ranges(source) or Widen("output", name_of(source)) in self.widened
+        wide = wide or self.precision[node].bits == 16
         return self.own_grid(node, 16 if wide else self.default_bits(source), False)
 
     def _input_grid(self, node: Node, requests: list[Grid | None]) -> Grid:
@@ -265,7 +266,9 @@ class Plan(ForwardAnalysis):
         return Grid.spanning(max(low, -gate.reach), high, 16)
 
     def _table_input_grid(self, node: Node) -> Grid:
-        x, bits = node.inputs[0], 16 if node in self.interpolated else 8
+        x = node.inputs[0]
+        # Each int8 value falls on an entry of a 16-bit table, so counts need no interpolating.
+        bits = 16 if node in self.interpolated and not self.holds_small_integers(x) else 8
         source = self.narrow_operand_grid(node, x, bits, clip=False)
         summary = self.ranges.summary(x)
         result = self.table_output_grid(node)
