@@ -163,7 +163,8 @@ def power(base: Operand, exponent: Operand) -> Value:
             return _power_by_squaring(x if exponent > 0 else x.reciprocal(), abs(int(exponent)))
     if not tensor.dtype.is_float:
         raise Unsupported("TOSA has no integer powers")
-    return _general_power(*(like(x, tensor.wide()).wide() for x in (base, exponent)))
+    # PyTorch rounds a Python number to the tensor's type, be it the base or the exponent.
+    return _general_power(*(like(x, tensor).wide() for x in (base, exponent)))
 
 
 def _general_power(a: Value, b: Value) -> Value:

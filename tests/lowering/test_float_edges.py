@@ -104,3 +104,11 @@ def test_a_loop_that_never_runs_gives_values_outside_the_range_of_its_body():
         return y**exponent
 
     check_float(power_after_loop, tensor([-2.0, 3]), tensor([3.0, 3]), target=f"{FP}+controlflow")
+
+
+@pytest.mark.parametrize(("dtype", "ulp"), [(torch.float16, 2**-10), (torch.bfloat16, 2**-7)])
+def test_the_number_in_a_narrow_floats_power_is_rounded_first(dtype, ulp):
+    x = tensor([0.01, 3, 40, 90], dtype=dtype)
+    check_float(
+        lambda x: (1.1**x, 70000.0 ** (x / 128), x**2.3), x, target=f"{FP}+bf16", rtol=ulp, atol=0
+    )
