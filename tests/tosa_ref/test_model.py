@@ -232,3 +232,8 @@ def test_a_target_narrows_what_loads():
 def test_an_unknown_level_is_named():
     with pytest.raises(TosaError, match="unknown level '8K': expected '8k' or 'none'"):
         load(tosa_ref.write(graph_of(make("ABS", X))), level="8K")
+
+
+def test_an_unknown_version_is_named():
+    with pytest.raises(TosaError, match=r"unknown version '1\.1'"):
+        tosa_ref.requirements(graph_of(make("ABS", X)), "1.1")

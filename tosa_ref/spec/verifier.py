@@ -12,7 +12,7 @@ from tosa_ref.ir.nodes import Graph, Node, TensorType
 from tosa_ref.ir.operators import Op
 from tosa_ref.ir.text import all_graphs, describe, subgraphs
 from tosa_ref.spec.support import SUPPORT, signature
-from tosa_ref.spec.target import EXTENSIONS, PROFILES, Target
+from tosa_ref.spec.target import EXTENSIONS, PROFILES, Target, TargetError
 
 
 class Level(NamedTuple):
@@ -35,6 +35,10 @@ _ROUNDING = {"DOUBLE_ROUND": "doubleround", "INEXACT_ROUND": "inexactround"}
 
 def everything(version: str, level: str = "none") -> Target:
     """The target that takes every valid file of a version and level."""
+    if version not in PROFILES:
+        raise TargetError(
+            f"unknown version {version!r}: expected {' or '.join(map(repr, PROFILES))}"
+        )
     extensions = EXTENSIONS if version == "1.0" else ()
     return Target(version, frozenset(PROFILES[version]), frozenset(extensions), level)
 
