@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lowering import registry
-from tests.support import FP, INT, INT16, U55, U85, Net, module_of
+from tests.support import FP, INT, INT16, U55, U85, Net, module_of, sqnr
 from tosakit.backends.ethos_u import VelaError
 from tosakit.testing import (
     ArmTester,
@@ -194,3 +194,16 @@ def test_dumps(tmp_path, capsys):
     tester.to_edge().partition().dump_artifact(log).dump_operator_distribution(log)
     assert "= CONV2D(" in log.read_text() and "2  CONV2D" in log.read_text()
     assert (tmp_path / "files" / "delegate_0.tosa").read_bytes()[4:8] == b"TOSA"
+
+
+@pytest.mark.parametrize("stage", ["quantize", "export"])
+def test_an_edit_to_the_quantized_graph_is_compiled(stage):
+    model, x = module_of(lambda x: x.tanh()), torch.randn(4, 8)
+    tester = ArmTester(model, (x,), "TOSA-1.0+INT").quantize()
+    graph = (tester.export() if stage == "export" else tester).get_artifact().graph
+    (node,) = graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default)
+    node.target = torch.ops.aten.sin.default
+    graph.owning_module.recompile()
+    tester = tester if stage == "export" else tester.export()
+    program = tester.to_edge_transform_and_lower().to_executorch().get_artifact()
+    assert sqnr(x.sin(), program(x)) > 30

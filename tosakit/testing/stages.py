@@ -19,6 +19,7 @@ from lowering.frontend.exporting import TRACING
 from lowering.frontend.functionalize import functionalized, without_pytree_warnings
 from tosakit.runtime.program import Program
 from tosakit.testing.executorch_forms import as_executorch_has_them
+from tosakit.testing.quantized_graph import fingerprint
 
 
 def targets_in(graph: fx.Graph) -> list[Any]:
@@ -113,7 +114,8 @@ class ExportStage(_TracedStage):
 
     before_quantizing: fx.Graph | None = None
     """The module's own graph, if this is of the quantized one."""
-    handed_out: bool = False
+    handed_out: list[Any] | None = None
+    """The artifact's fingerprint when the user first had it."""
 
     @cached_property
     def _functional(self) -> ExportedProgram:
@@ -121,8 +123,15 @@ class ExportStage(_TracedStage):
 
     @property
     def artifact(self) -> ExportedProgram:
-        self.handed_out = True
+        self.handed_out = self.handed_out or self._fingerprint()
         return self._functional
+
+    @property
+    def was_edited(self) -> bool:
+        return self.handed_out is not None and self.handed_out != self._fingerprint()
+
+    def _fingerprint(self) -> list[Any]:
+        return fingerprint(self._functional.module(check_guards=False))
 
     @property
     def exported(self) -> ExportedProgram:

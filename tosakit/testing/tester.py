@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -190,6 +190,8 @@ class ArmTester:
     def _lower(self, stage: str, exported: ExportedProgram) -> Self:
         spec = self.compile_spec
         batches = self._quantization.batches if self._quantization else None
+        if self._quantization and cast(stages.ExportStage, self.stages["export"]).was_edited:
+            self._job, self._quantization.edited = None, True
         try:
             self._job = self._job or Compilation(exported, spec.target, batches)
             program = pipeline.unbuilt_program(self._job)
