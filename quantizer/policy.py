@@ -65,6 +65,8 @@ class Policy:
     """Whether a 16-bit TABLE and a MUL by a constant join the pass of the operator before them."""
     cheap_wide_tables: bool = True
     """Whether a 16-bit TABLE with an int32 result costs no more than an 8-bit one."""
+    least_wide_table_size: int = 0
+    """A tensor with fewer elements than this interpolates by 8-bit tables, not by a 16-bit one."""
     least_table_sqnr: float | None = None
     """The SQNR in decibels below which an int8 table interpolates, if not the usual one."""
     slow_constant_operands: bool = False
@@ -97,6 +99,9 @@ class Policy:
     def has_wide_table(self) -> bool:
         x = placeholder("x", DType.INT16, (1,))
         return objection(make(Op.TABLE, x, table=np.zeros(513, np.int16)), self.target) is None
+
+    def has_wide_table_for(self, x: Node) -> bool:
+        return self.has_wide_table and x.size >= self.least_wide_table_size
 
     @property
     def prefers_wide_table(self) -> bool:

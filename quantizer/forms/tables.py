@@ -103,7 +103,7 @@ def int16_lookup(x: Fixed, function: Function, largest: float, policy: Policy) -
     def levels(points: Array) -> Array:
         return np.clip(_sampled(function, points * x.scale) / step, -32767, 32767)
 
-    if policy.has_wide_table:
+    if policy.has_wide_table_for(x.node):
         # TOSA's int16 table has 513 entries, 128 inputs apart, and adds 7 bits to its result.
         entries = np.rint(levels(np.arange(-256, 257) * 128.0))
         if np.abs(np.diff(entries)).max() > 32767:  # TABLE cannot climb further in one segment.

@@ -229,7 +229,7 @@ class ForwardAnalysis:
         if node in self.ranges.mask_magnitudes:
             return False  # A mask must be looked up exactly.
         if self.holds_small_integers(x):
-            return self.precision[node].bits == 16 and self.policy.has_wide_table
+            return self.precision[node].bits == 16 and self.policy.has_wide_table_for(x)
         if x in self.pins:
             return self.pins[x].bits > 8
         if self.ranges.integers.is_periodic(x):

@@ -325,7 +325,7 @@ def test_a_cumsum_too_long_for_one_product(target, decibels):
 
 @pytest.mark.parametrize("target", [f"{INT}+int16", "ethos-u85-256", "ethos-u55-128"])
 def test_chosen_16_bits_reach_a_function_of_counts_and_a_permutation(target):
-    counts = torch.arange(-9.0, 9)
+    counts = torch.arange(-9.0, 9).repeat(32)
     options = {"target": target, "precision": {"": 16}, "decibels": 75}
     check_integer(lambda x: (x / 3).exp(), counts, calibration=[(counts.flip(0),)], **options)
     check_integer(lambda x: x.permute(0, 2, 1), torch.randn(2, 8, 6), **options)
