@@ -28,10 +28,10 @@ def peer_cells(python, name, target):
     try:
         row = figures_of(python, "benchmarks.peer", name, target, timeout=PEER_SECONDS)
     except subprocess.TimeoutExpired:
-        return [f"stopped after {PEER_SECONDS} s", ""]
+        return [f"stopped after {PEER_SECONDS} s", "", ""]
     except subprocess.CalledProcessError:
-        return ["fails", ""]
-    return [f"{row['compile']:.1f}", row.get("sqnr_db", "")]
+        return ["fails", "", ""]
+    return [f"{row['compile']:.1f}", row.get("sqnr_db", ""), row.get("top1_agree", "")]
 
 
 def table(title, header, rows):
@@ -86,6 +86,8 @@ SPEED_COLUMNS = {
     "Eager float": "{eager:.2f}",
     "Our float / eager": "{over_eager:.2f}",
     "Gain from a second thread": "{second_thread:.2f}",
+    "ONNX Runtime's SQNR (dB)": "{sqnr_db:.1f}",
+    "Its top-1 agreement": "{top1_agree}",
 }
 
 
@@ -138,7 +140,9 @@ def main():
     if options.peer:
         cases = [(name, target) for name in names for target in (FP, INT)]
         rows = [[*case, *peer_cells(options.peer, *case)] for case in cases]
-        table("ExecuTorch", ["Model", "Target", "Compile (s)", "SQNR (dB)"], rows)
+        table(
+            "ExecuTorch", ["Model", "Target", "Compile (s)", "SQNR (dB)", "Top-1 agreement"], rows
+        )
 
 
 if __name__ == "__main__":

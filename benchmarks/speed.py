@@ -65,12 +65,13 @@ class Batches(quantization.CalibrationDataReader):
         return next(self.feeds, None)
 
 
-def onnx_runtime_int8(model, example, calibration):
-    """A function that runs the example with static per-channel quantization, on one thread."""
-    names = [f"input_{index}" for index in range(len(example))]
+def arrays_of(batch):
+    return [tensor.numpy() for tensor in batch]
 
-    def feed(batch):
-        return {name: tensor.numpy() for name, tensor in zip(names, batch)}
+
+def onnx_runtime_int8(model, example, calibration):
+    """The model with static per-channel quantization on one thread, as a function of arrays."""
+    names = [f"input_{index}" for index in range(len(example))]
 
     with tempfile.TemporaryDirectory() as folder:
         real, integer = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
@@ -79,15 +80,14 @@ def onnx_runtime_int8(model, example, calibration):
         quantization.quantize_static(
             real,
             integer,
-            Batches(map(feed, calibration)),
+            Batches(dict(zip(names, arrays_of(batch))) for batch in calibration),
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
         )
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         session = onnxruntime.InferenceSession(integer, options)
-    inputs = feed(example)
-    return lambda: session.run(None, inputs)
+    return lambda arrays: session.run(None, dict(zip(names, arrays)))[0]
 
 
 def least_milliseconds(rivals, clock=time.process_time):
@@ -106,7 +106,7 @@ def least_milliseconds(rivals, clock=time.process_time):
 def measure(name):
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    model, example, calibration, _ = WORKLOADS[name]()
+    model, example, calibration, held_out = WORKLOADS[name]()
     programs = {
         kind: tosakit.compile(model, example, target, calibration=calibration[:2], min_sqnr=None)
         for kind, target in TARGETS.items()
@@ -114,14 +114,19 @@ def measure(name):
     int8 = programs["int8"]
     file, (arrays,) = tosa_ref.load(int8.delegates[0].tosa), int8.delegate_inputs(*example)
     file.threads = 1
+    rival, rivals_arrays = onnx_runtime_int8(model, example, calibration), arrays_of(example)
     figures = least_milliseconds(
         {
             "eager": lambda: model(*example),
-            "onnx_runtime": onnx_runtime_int8(model, example, calibration[:2]),
+            "onnx_runtime": lambda: rival(rivals_arrays),
             "bare_file": lambda: file.run(arrays),
             **{kind: lambda p=program: p(*example) for kind, program in programs.items()},
         }
     )
+
+    if held_out:
+        results = [torch.from_numpy(rival(arrays_of(batch))) for batch in held_out]
+        figures |= models.score(name, [model(*batch) for batch in held_out], results)
 
     def on_threads(count):
         torch.set_num_threads(count)
