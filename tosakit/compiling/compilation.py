@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx
@@ -56,6 +57,8 @@ class Part:
     rounded_weights: RoundedWeights = field(default_factory=dict)
     variables: dict[int, int] = field(default_factory=dict)
     """The positions of the inputs that became variables, and of the outputs that update them."""
+    files: WeakKeyDictionary[Quantized, bytes] = field(default_factory=WeakKeyDictionary)
+    """The file that an integer graph became in a trial, so that it need not be written twice."""
     delegate: Delegate = field(init=False)
     build: Build | None = None
 

@@ -48,14 +48,20 @@ def write(job: Compilation) -> None:
         graph = part.graph
         if not job.target.backend.keeps_unread_inputs:
             graph = replace(graph, inputs=graph.read_inputs)
-        tosa_ref.verify(graph, job.target)
+        if job.quantizes and part.quantized not in part.files:
+            part.files[part.quantized] = _file(graph, job)
         inputs, updates = {node.name for node in graph.inputs}, part.variables.values()
         part.delegate = Delegate(
-            tosa_ref.write(graph, job.target.version),
+            part.files[part.quantized] if job.quantizes else _file(graph, job),
             tuple(port for port in part.inputs if port.name in inputs),
             tuple(port for index, port in enumerate(part.outputs) if index not in updates),
             tuple(part.inputs[index] for index in part.variables),
         )
+
+
+def _file(graph: Graph, job: Compilation) -> bytes:
+    tosa_ref.verify(graph, job.target)
+    return tosa_ref.write(graph, job.target.version)
 
 
 def build(job: Compilation) -> None:
