@@ -37,6 +37,10 @@ class Costs:
         """An elementwise operator."""
         return _MULTIPLICATIONS_PER_ELEMENT * elements * bits / 8
 
+    def wider_transpose(self, node: Node) -> float:
+        """What a TRANSPOSE costs more in 16 bits than in 8."""
+        return self.one_pass(node.size, 16) - self.one_pass(node.size, 8)
+
     def gate(self, elements: int) -> float:
         """What a function costs more as x times a gate than as an int8 table."""
         return _GATE_PASSES * self.one_pass(elements, 16)

@@ -171,6 +171,9 @@ def _added_costs(plan: Plan, node: Node) -> Iterator[tuple[Widen, float]]:
             Widen("gate", name),
             costs.gate(node.size) if plan.policy.has_wide_table else one_pass * table,
         )
+    elif node.op == Op.INPUT:
+        transposes = (user for user in plan.graph.users[node] if user.op == Op.TRANSPOSE)
+        added += sum(map(costs.wider_transpose, transposes))
     elif node.op in CONVOLUTIONS:
         # Both terms are written and read again in 32 bits, and the weights are stored twice.
         summing = 3 * costs.one_pass(node.size, 32)

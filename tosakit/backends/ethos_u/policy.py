@@ -18,6 +18,8 @@ _LONGEST_POOLED_MEAN = 256
 # A depthwise convolution leaves most multipliers idle.
 _DEPTHWISE_SLOWDOWN = 8
 _CYCLES_TO_START = 200
+# The NPU writes this many channels at a time, however few an image has.
+_BRICK_CHANNELS = 16
 # An NPU is chosen for its speed, so the last few decibels are not worth more cycles than this.
 _WIDENING_BUDGET = 0.6
 # Beyond that, or beyond the goal, a widening must gain a decibel for each 1% more cycles.
@@ -45,6 +47,9 @@ class _Cycles(Costs):
         fetching = node.inputs[1].size / self.weight_bytes_per_cycle
         writing = self.one_pass(node.size, bits)
         return max(multiplications / self.macs_per_cycle + _CYCLES_TO_START, fetching, writing)
+
+    def wider_transpose(self, node: Node) -> float:
+        return self.one_pass(node.size * max(1, _BRICK_CHANNELS // node.shape[-1]), 8)
 
     def gate(self, elements: int) -> float:
         return self.one_pass(elements, 16) if self.chains_operators else super().gate(elements)
