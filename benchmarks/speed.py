@@ -20,6 +20,8 @@ from benchmarks import models
 
 ROUNDS = 10
 TARGETS = {"float": "TOSA-1.0+FP", "int8": "TOSA-1.0+INT", "int16": "TOSA-1.0+INT+int16"}
+# ONNX Runtime quantizes every operator or only the products. Its better figure counts.
+ONNX_OPERATORS = {"onnx_all": None, "onnx_products": ["Conv", "MatMul", "Gemm"]}
 
 
 def _random_workload(model, *shape):
@@ -69,7 +71,7 @@ def arrays_of(batch):
     return [tensor.numpy() for tensor in batch]
 
 
-def onnx_runtime_int8(model, example, calibration):
+def onnx_runtime_int8(model, example, calibration, operators):
     """The model with static per-channel quantization on one thread, as a function of arrays."""
     names = [f"input_{index}" for index in range(len(example))]
 
@@ -81,6 +83,7 @@ def onnx_runtime_int8(model, example, calibration):
             real,
             integer,
             Batches(dict(zip(names, arrays_of(batch))) for batch in calibration),
+            op_types_to_quantize=operators,
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
         )
@@ -114,19 +117,28 @@ def measure(name):
     int8 = programs["int8"]
     file, (arrays,) = tosa_ref.load(int8.delegates[0].tosa), int8.delegate_inputs(*example)
     file.threads = 1
-    rival, rivals_arrays = onnx_runtime_int8(model, example, calibration), arrays_of(example)
+    sessions = {
+        kind: onnx_runtime_int8(model, example, calibration, operators)
+        for kind, operators in ONNX_OPERATORS.items()
+    }
+    operands = arrays_of(example)
     figures = least_milliseconds(
         {
             "eager": lambda: model(*example),
-            "onnx_runtime": lambda: rival(rivals_arrays),
+            **{kind: lambda run=run: run(operands) for kind, run in sessions.items()},
             "bare_file": lambda: file.run(arrays),
             **{kind: lambda p=program: p(*example) for kind, program in programs.items()},
         }
     )
 
+    figures["onnx_runtime"] = min(figures[kind] for kind in sessions)
     if held_out:
-        results = [torch.from_numpy(rival(arrays_of(batch))) for batch in held_out]
-        figures |= models.score(name, [model(*batch) for batch in held_out], results)
+        expected = [model(*batch) for batch in held_out]
+        scores = (
+            models.score(name, expected, [torch.tensor(run(arrays_of(x))) for x in held_out])
+            for run in sessions.values()
+        )
+        figures |= max(scores, key=lambda score: score["sqnr_db"])
 
     def on_threads(count):
         torch.set_num_threads(count)
