@@ -34,6 +34,9 @@ _MARGIN_DEVIATIONS, _CHANNEL_QUANTILE = 3, 0.9
 # A channel bursts if its maximum is this many times that of a typical batch. Bursts are a trait of
 # the whole tensor if this share of its channels has them.
 _BURST_RATIO, _LEAST_BURSTING_SHARE = 3, 0.1
+# A value of more than this many times the usual maximum belongs to one channel, as the huge ones
+# of a language model's first token do.
+_GREATEST_BURST = 16
 # Before a depthwise layer, a channel needs no more than this many times its own likely maximum.
 _OWN_MARGIN = 1.5
 # With 16 bits it gets this many times more, since its steps are still finer than they need to be.
@@ -64,14 +67,12 @@ def _likely_maxima(greatest: Array, by_batch: Array) -> Array:
     """Each channel's likely maximum on other data. An outlier in one channel may come in any."""
     greatest, by_batch = np.maximum(greatest, 0), np.maximum(by_batch, 0)
     deviation = np.quantile(by_batch.std(0), _CHANNEL_QUANTILE)
-    likely = (
-        np.maximum(greatest, np.quantile(greatest, _CHANNEL_QUANTILE))
-        + _MARGIN_DEVIATIONS * deviation
-    )
+    usual = np.quantile(greatest, _CHANNEL_QUANTILE)
+    likely = np.maximum(greatest, usual) + _MARGIN_DEVIATIONS * deviation
     # Channels that detect rare features fire in bursts, and new data makes other ones fire.
     bursts = greatest[greatest > _BURST_RATIO * np.median(by_batch, 0)]
     if len(bursts) >= _LEAST_BURSTING_SHARE * len(greatest):
-        likely = np.maximum(likely, bursts.max())
+        likely = np.maximum(likely, min(bursts.max(), _GREATEST_BURST * usual))
     return np.asarray(np.minimum(likely, greatest.max()))
 
 

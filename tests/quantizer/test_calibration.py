@@ -184,3 +184,15 @@ def test_the_report_names_the_layer_at_fault():
 def test_a_good_program_shows_its_sqnr_alone():
     text = str(compiled([(X,)]))
     assert "output SQNR" in text and "worst" not in text
+
+
+def test_one_huge_channel_does_not_set_the_range_of_channels_that_burst():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 32, bias=False), nn.ReLU(), nn.Linear(32, 8)).eval()
+    with torch.no_grad():
+        model[0].weight.copy_(torch.eye(32))[0, 0] = 3000
+        model[2].weight[:, 0] = 0
+    x, *data = [torch.randn(64, 32) for _ in range(17)]
+    data[0][0, :8] = 12
+    calibration = [(batch,) for batch in data]
+    check_integer(model, x, calibration=calibration, min_sqnr=None, decibels=20)

@@ -75,8 +75,9 @@ def widen(job: Compilation, passes: Passes) -> None:
             else _widened_for_tokens(job, passes, trial)
         )
     is_wide = job.target.backend.policy(job.target).default_bits == 16
-    if min_sqnr == "auto" and is_wide and trial.sqnr < _GOAL_WITH_16_BITS_DB:
-        trial = _search(job, passes, trial, _GOAL_WITH_16_BITS_DB, _ROUNDS_WITH_16_BITS)
+    for _ in range(_ROUNDS_WITH_16_BITS if min_sqnr == "auto" and is_wide else 0):
+        if trial.sqnr < _GOAL_WITH_16_BITS_DB + _MARGIN_DB:
+            trial = _search(job, passes, trial, _GOAL_WITH_16_BITS_DB, rounds=1)
     if abs(trial.sqnr - goal) < _DOUBT_DB and trial.calls < _CALLS_IN_DOUBT:
         for member in job.family:
             member.least_calls = _CALLS_IN_DOUBT
