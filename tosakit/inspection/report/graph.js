@@ -49,7 +49,7 @@ function itemElement(item) {
   const figure = figureOf(item), name = block ? tail(item.label, 24) : head(item.op, 24);
   const second = block ? item.kind || (item.operators ? counted(item.operators, "operator") : counted(item.children.length, "port")) : item.label;
   const type = head(tight(item.type ?? ""), Math.floor((width - 26 - name.length * 8.8) / 6));
-  const room = Math.floor((width - indent - 16) / 6) - figure.length;
+  const room = Math.floor((width - indent - 16 - figure.length * 6) / 6.8);
   // From afar, only a name is shown, as large as its box allows.
   const far = tail(block ? item.label : item.family === "port" ? item.label : item.op, 16);
   item.heading = svg("g", {},
