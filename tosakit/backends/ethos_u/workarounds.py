@@ -128,7 +128,7 @@ def shift_that_rounds(node: Node, _: Readers) -> Node | None:
     return elementwise(Op.ARITHMETIC_RIGHT_SHIFT, lowered, shift, round=True).cast(node.dtype).node
 
 
-@_fault(_U55, Op.MUL)
+@_fault(_U55 + _U85, Op.MUL)
 def product_that_rounds_twice(node: Node, _: Readers) -> Node | None:
     """A MUL with a shift above 31 rounds twice, so about 3% of its results are off by one.
 
