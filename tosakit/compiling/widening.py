@@ -78,7 +78,9 @@ def widen(job: Compilation, passes: Passes) -> None:
     for _ in range(_ROUNDS_WITH_16_BITS if min_sqnr == "auto" and is_wide else 0):
         if trial.sqnr < _GOAL_WITH_16_BITS_DB + _MARGIN_DB:
             trial = _search(job, passes, trial, _GOAL_WITH_16_BITS_DB, rounds=1)
-    if abs(trial.sqnr - goal) < _DOUBT_DB and trial.calls < _CALLS_IN_DOUBT:
+    # A search that was steered by a few calls also looks too good on them.
+    is_in_doubt = abs(trial.sqnr - goal) < _DOUBT_DB or (is_wide and trial.widened)
+    if is_in_doubt and trial.calls < _CALLS_IN_DOUBT:
         for member in job.family:
             member.least_calls = _CALLS_IN_DOUBT
         trial = _tried(job, passes)
