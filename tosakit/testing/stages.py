@@ -114,8 +114,9 @@ class ExportStage(_TracedStage):
 
     before_quantizing: fx.Graph | None = None
     """The module's own graph, if this is of the quantized one."""
-    handed_out: list[Any] | None = None
-    """The artifact's fingerprint when the user first had it."""
+    handed_out: bool = False
+    first_fingerprint: list[Any] | None = None
+    """That of a quantized graph when it was handed out, to tell if the user has edited it since."""
 
     @cached_property
     def _functional(self) -> ExportedProgram:
@@ -123,12 +124,14 @@ class ExportStage(_TracedStage):
 
     @property
     def artifact(self) -> ExportedProgram:
-        self.handed_out = self.handed_out or self._fingerprint()
+        if self.before_quantizing and not self.handed_out:
+            self.first_fingerprint = self._fingerprint()
+        self.handed_out = True
         return self._functional
 
     @property
     def was_edited(self) -> bool:
-        return self.handed_out is not None and self.handed_out != self._fingerprint()
+        return self.first_fingerprint is not None and self.first_fingerprint != self._fingerprint()
 
     def _fingerprint(self) -> list[Any]:
         return fingerprint(self._functional.module(check_guards=False))
