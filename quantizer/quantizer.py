@@ -25,6 +25,7 @@ from tosa_ref import Graph, Node, Op, originating
 _REHEARSAL_RANGE = (-1.0, 1.0)
 
 
+# It is compared by identity, so that it can be the key of the file that was written from it.
 @dataclass(frozen=True, eq=False)
 class Quantized:
     """An integer graph, the grid of each port that was float, and how it stands for `source`."""

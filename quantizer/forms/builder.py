@@ -98,7 +98,11 @@ class Builder:
         if value.node.inputs and node.op != Composite.PIN:
             # A clamp or a constant factor may fold into an earlier operator, which then names it.
             value.node.origins = tuple(dict.fromkeys((*value.node.origins, *node.origins)))
-        if grid is None and self.policy.narrow_between_operators and not self.plan.keeps_sum(node):
+        if (
+            grid is None
+            and self.policy.narrow_between_operators
+            and not self.plan.has_wide_sum(node)
+        ):
             grid = Grid.spanning(-value.max_real, value.max_real, 16)
         return self._no_wider_than(value, grid) if grid else value
 

@@ -161,15 +161,15 @@ class ForwardAnalysis:
         weight = node.inputs[1]
         return weight.op == Op.CONST and own_scales(weight) is None
 
-    def can_keep_sum(self, node: Node) -> bool:
-        """Whether a node is a sum that is narrowed, but whose readers could all take 32 bits."""
+    def can_widen_sum(self, node: Node) -> bool:
+        """Whether a sum that would be narrowed may keep 32 bits, as all its readers take them."""
         is_narrowed = node.op in (Op.ADD, Op.SUB) and self.policy.narrow_between_operators
         if not is_narrowed or self.pins or self.precision[node].bits or node in self.graph.outputs:
             return False
         return all(user.op in (Op.ADD, Op.SUB, Composite.NORM) for user in self.graph.users[node])
 
-    def keeps_sum(self, node: Node) -> bool:
-        return Widen("sum", name_of(node)) in self.widened and self.can_keep_sum(node)
+    def has_wide_sum(self, node: Node) -> bool:
+        return Widen("sum", name_of(node)) in self.widened and self.can_widen_sum(node)
 
     def is_widened(self, node: Node) -> bool:
         return Widen("activations", name_of(node)) in self.widened and self.can_widen(node)

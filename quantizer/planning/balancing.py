@@ -31,15 +31,15 @@ _TYPICAL_SHARE = 0.95
 _NEGLIGIBLE_BESIDE_WEIGHTS, _NEGLIGIBLE_BESIDE_SIGNAL = 0.05, 1e-6
 # A channel may reach this many standard deviations past this quantile of all channels' maxima.
 _MARGIN_DEVIATIONS, _CHANNEL_QUANTILE = 3, 0.9
-# A channel bursts if its maximum is this many times that of a typical batch. Bursts are a trait of
-# the whole tensor if this share of its channels has them.
+# A channel bursts if its maximum is this many times its maximum in a typical batch. If this share
+# of a tensor's channels burst in calibration, any of its channels may burst on other data.
 _BURST_RATIO, _LEAST_BURSTING_SHARE = 3, 0.1
-# A value of more than this many times the usual maximum belongs to one channel, as the huge ones
-# of a language model's first token do.
+# No other channel is expected to repeat a burst of more than this many times the usual maximum.
+# The huge values of a language model's first token, for example, stay in a few channels.
 _GREATEST_BURST = 16
 # Before a depthwise layer, a channel needs no more than this many times its own likely maximum.
 _OWN_MARGIN = 1.5
-# With 16 bits it gets this many times more, since its steps are still finer than they need to be.
+# With 16 bits, that range is made this many times wider, since the steps are still fine enough.
 _OWN_MARGIN_IN_16_BITS = 4
 
 
@@ -159,8 +159,9 @@ class Balance:
         channel_scales = np.ones(len(self._gain))
         rows = self._summary.count // len(channel_scales)
         if by_channel and rows >= _MIN_ROWS:
-            # With 8 bits, each channel's range matters. With 16, only the weights' error does, and
-            # that grows with a channel's standard deviation.
+            # With 8 bits, each channel's range matters. With 16, the weights' error matters more,
+            # and that grows with a channel's standard deviation. A depthwise layer's weights have
+            # the same error whatever the scales, so there the range always decides.
             by_range = bits == 8 or self._is_depthwise
             sizes = np.maximum(-self._low, self._high) if by_range else np.sqrt(self._variance)
             sizes, gains = (

@@ -148,6 +148,7 @@ class Plan(ForwardAnalysis):
         if not is_chosen and (grid := wide_output_grid(node, self.graph, self.ranges, self.policy)):
             return grid
         wide = self.joins_unequal_ranges(source) or Widen("output", name_of(source)) in self.widened
+        # The user may have chosen 16 bits for a view of the source, rather than for the source.
         wide = wide or self.precision[node].bits == 16
         return self.own_grid(node, 16 if wide else self.default_bits(source), False)
 
@@ -179,7 +180,7 @@ class Plan(ForwardAnalysis):
         """The grid that all readers request, if the operator can work on it, or else another."""
         if node.op == Composite.PIN:
             return self.pins[node]
-        if self.keeps_sum(node):
+        if self.has_wide_sum(node):
             return None
         common = _common_grid(requests)
         if common and self.joins_unequal_ranges(node) and (common.bits == 8 or common.per_channel):
@@ -233,7 +234,7 @@ class Plan(ForwardAnalysis):
         factor = max(scalar_value(v) or 0 for v in node.inputs) if node.op == Op.MUL else 0
         if result_grid and 0 < factor < math.inf and x not in self.ranges.mask_magnitudes:
             return Grid(result_grid.dtype, result_grid.scale / factor, result_grid.zero_point)
-        if not self.policy.narrow_between_operators or x.op == Op.CONST or self.keeps_sum(x):
+        if not self.policy.narrow_between_operators or x.op == Op.CONST or self.has_wide_sum(x):
             return None
         if node.op in (Op.MAXIMUM, Op.MINIMUM) and result_grid and not self.pins:
             # Saturating the operands to the result's range changes nothing. A narrower range of
@@ -267,7 +268,7 @@ class Plan(ForwardAnalysis):
 
     def _table_input_grid(self, node: Node) -> Grid:
         x = node.inputs[0]
-        # Each int8 value falls on an entry of a 16-bit table, so counts need no interpolating.
+        # Small integers stay int8, so that each falls exactly on an entry of a 16-bit table.
         bits = 16 if node in self.interpolated and not self.holds_small_integers(x) else 8
         source = self.narrow_operand_grid(node, x, bits, clip=False)
         summary = self.ranges.summary(x)

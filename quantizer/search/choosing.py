@@ -110,7 +110,7 @@ def _cure(plan: Plan, quantized: Quantized, place: Rounding) -> list[Widen]:
     if reader and x.op == Op.CONST:
         return [Widen("weights", name_of(reader))] if plan.can_widen_weights(reader) else []
     grid, makers = grid_at(plan, quantized, place), _narrow_makers(plan, quantized, x)
-    if grid and grid.bits == 16 and plan.can_keep_sum(x):
+    if grid and grid.bits == 16 and plan.can_widen_sum(x):
         return [Widen("sum", name_of(x))]
     if grid is None or grid.bits > 8 or makers is None:
         return []
@@ -180,5 +180,5 @@ def _added_costs(plan: Plan, node: Node) -> Iterator[tuple[Widen, float]]:
         yield Widen("weights", name), _cost(plan, node, bits) + summing + node.inputs[1].size
     yield Widen("activations", name), added
     yield Widen("output", name), one_pass / 2
-    if plan.can_keep_sum(node):
+    if plan.can_widen_sum(node):
         yield Widen("sum", name), _PASSES_FOR_A_WIDE_SUM * costs.one_pass(node.size, 32)

@@ -32,8 +32,9 @@ _PROJECTIONS = 2
 _DRIFT_DECAY = 0.2
 # One channel's range is this many times less certain than the whole tensor's.
 _CHANNEL_DRIFT = 6
-# The estimate lets every value grow at once. On new photos, pretrained networks lose about this
-# share of it where a tensor has one scale, and where it has one for each channel.
+# The estimate of saturation assumes that every value grows at once, so it is too high. On new
+# photos, pretrained networks suffer about the first share of it if a tensor has one scale, and the
+# second if it has a scale for each channel.
 _SHARE_LOST, _SHARE_LOST_BY_CHANNEL = 0.2, 0.02
 
 

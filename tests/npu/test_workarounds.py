@@ -158,7 +158,7 @@ def test_a_workaround_leaves_the_check_nothing_to_mend(name, log):
     assert_computes(build, graph, tolerance=int(name == "product_that_rounds_twice"))
 
 
-def test_a_u85_gets_a_product_with_a_long_shift_right_too(log):
+def test_a_u85_also_needs_the_workaround_for_a_product_that_rounds_twice(log):
     graph = graph_of(FAULTS["product_that_rounds_twice"][1]())
     assert built(avoid_faults(graph, U85), U85).verified and "mended" not in log.text
     with pytest.raises(Refusal, match="other results than the TOSA"):

@@ -85,9 +85,9 @@ def test_a_u55_passes_uneven_channels_in_16_bits_which_takes_fewer_cycles_than_a
 @pytest.mark.parametrize("size", [(28, 28), (1, 60), (7, 5)])
 def test_an_npus_mean_resolves_less_than_a_step_of_its_input(target, size):
     model, (x, *data) = nn.AdaptiveAvgPool2d(1), batches(17, 1, 16, *size)
-    noise_of_the_input = sqnr(*x, (x[0] * 28).round() / 28)
+    sqnr_of_an_int8_input = sqnr(*x, (x[0] * 28).round() / 28)
     program = check_integer(
-        model.eval(), *x, target=target, calibration=data, decibels=noise_of_the_input - 5
+        model.eval(), *x, target=target, calibration=data, decibels=sqnr_of_an_int8_input - 5
     )
     assert program.npu[0].verified
 

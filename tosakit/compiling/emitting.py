@@ -49,17 +49,17 @@ def write(job: Compilation) -> None:
         if not job.target.backend.keeps_unread_inputs:
             graph = replace(graph, inputs=graph.read_inputs)
         if job.quantizes and part.quantized not in part.files:
-            part.files[part.quantized] = _file(graph, job)
+            part.files[part.quantized] = _verified_file(graph, job)
         inputs, updates = {node.name for node in graph.inputs}, part.variables.values()
         part.delegate = Delegate(
-            part.files[part.quantized] if job.quantizes else _file(graph, job),
+            part.files[part.quantized] if job.quantizes else _verified_file(graph, job),
             tuple(port for port in part.inputs if port.name in inputs),
             tuple(port for index, port in enumerate(part.outputs) if index not in updates),
             tuple(part.inputs[index] for index in part.variables),
         )
 
 
-def _file(graph: Graph, job: Compilation) -> bytes:
+def _verified_file(graph: Graph, job: Compilation) -> bytes:
     tosa_ref.verify(graph, job.target)
     return tosa_ref.write(graph, job.target.version)
 

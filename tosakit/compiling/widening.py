@@ -26,17 +26,22 @@ _LEAST_GAIN_DB = 0.1
 _CHANCE_DB = 2
 # The calibration data flatters a program, so widening aims this many decibels above its goal.
 _MARGIN_DB = 2
-# Cheap widenings take an 8-bit program this far, and asking for 16 bits must not give less.
-_GOAL_WITH_16_BITS_DB, _ROUNDS_WITH_16_BITS = 33, 2
+# Widening can take an 8-bit program to about 33 dB. A program with 16-bit activations aims above
+# that, for up to this many rounds, so that it is not the less accurate of the two.
+_AIM_WITH_16_BITS_DB, _ROUNDS_WITH_16_BITS = 35, 2
 # What a widening must gain by default, in decibels for each doubling of the model's cost.
 _RATE_THAT_PAYS = 5
-# Below this, a program is too poor for any budget to matter, and a small gain is worth its cost.
-_USABLE_SQNR_DB, _RATE_UNTIL_USABLE = 15, 1
+# Below this, a program is too poor for any budget to matter.
+_USABLE_SQNR_DB = 15
+# Until it is usable, a widening need gain only this many decibels for each doubling of the cost.
+_RATE_UNTIL_USABLE = 1
 # A large model is measured on few calls. This near to the goal, it takes more of them to decide.
 _DOUBT_DB, _CALLS_IN_DOUBT = 1.5, 16
 # A model that generates tokens gets one more round below this many decibels. At 20 dB, a language
 # model's perplexity is still some 5% above float's.
-_TOKEN_SQNR_DB, _RATE_FOR_TOKENS = 30, 2
+_TOKEN_SQNR_DB = 30
+# That round takes any widening that gains this many decibels for each doubling of the cost.
+_RATE_FOR_TOKENS = 2
 _MIN_VOCABULARY = 4096
 
 
@@ -74,12 +79,11 @@ def widen(job: Compilation, passes: Passes) -> None:
             if has_4_bits
             else _widened_for_tokens(job, passes, trial)
         )
-    is_wide = job.target.backend.policy(job.target).default_bits == 16
-    for _ in range(_ROUNDS_WITH_16_BITS if min_sqnr == "auto" and is_wide else 0):
-        if trial.sqnr < _GOAL_WITH_16_BITS_DB + _MARGIN_DB:
-            trial = _search(job, passes, trial, _GOAL_WITH_16_BITS_DB, rounds=1)
-    # A search that was steered by a few calls also looks too good on them.
-    is_in_doubt = abs(trial.sqnr - goal) < _DOUBT_DB or (is_wide and trial.widened)
+    has_16_bits = job.target.backend.policy(job.target).default_bits == 16
+    if min_sqnr == "auto" and has_16_bits:
+        trial = _widened_beyond_16_bits(job, passes, trial)
+    # The search keeps what measures best on a few calls, so those calls overstate its result.
+    is_in_doubt = abs(trial.sqnr - goal) < _DOUBT_DB or (has_16_bits and trial.widened)
     if is_in_doubt and trial.calls < _CALLS_IN_DOUBT:
         for member in job.family:
             member.least_calls = _CALLS_IN_DOUBT
@@ -124,6 +128,14 @@ def _search(job: Compilation, passes: Passes, trial: _Trial, goal: float, rounds
     if best is not trial:
         _requantize(job, best.widened, passes)
     return best
+
+
+def _widened_beyond_16_bits(job: Compilation, passes: Passes, trial: _Trial) -> _Trial:
+    """Search one round at a time, so that no extra round follows once the aim is reached."""
+    for _ in range(_ROUNDS_WITH_16_BITS):
+        if trial.sqnr < _AIM_WITH_16_BITS_DB:
+            trial = _search(job, passes, trial, _AIM_WITH_16_BITS_DB - _MARGIN_DB, rounds=1)
+    return trial
 
 
 def _generates_tokens(job: Compilation) -> bool:

@@ -299,7 +299,8 @@ def widening_after_a_narrow_result(node: Node, readers: Readers) -> Node | None:
     )
     if not fuses or node.attrs["input_zp"] or node.dtype.bits <= x.dtype.bits:
         return None
-    # An adder scales both of its operands or neither, so a small one had better keep its type.
+    # Vela fuses an addition's two RESCALEs only if their inputs have one type. A CAST of a small
+    # operand would therefore cost a pass over the large one. Copying the small one costs less.
     is_broadcast = all(v.op in (Op.ADD, Op.SUB) and v.size > x.size for v in readers[node])
     return rebuilt(node, (copied(x) if is_broadcast else cast(x, DType.INT32),))
 
