@@ -69,8 +69,11 @@ def lowers_complex(*operators: Any) -> Callable[[Function], Function]:
 def _registering(
     table: dict[Any, Lowering], operators: tuple[Any, ...], promote: bool
 ) -> Callable[[Function], Function]:
+    # Imported here, because back ends use this module without PyTorch.
+    from lowering.frontend.torch_operators import present
+
     def register(function: Function) -> Function:
-        for operator in operators:
+        for operator in present(operators):
             table[operator] = Lowering(function, promote)
         return function
 

@@ -16,6 +16,7 @@ from lowering.frontend.importer import Importer, is_static
 from lowering.frontend.narrowing import Narrowing
 from lowering.frontend.origins import origin
 from lowering.frontend.tensors import NARROW_INTEGERS, ir_shape, ir_type, is_integer
+from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import packet_of, pytree
 from lowering.passes.integers import excess, narrowed
 from lowering.registry import Unsupported
@@ -25,7 +26,6 @@ from quantizer.pins import pin_behind
 from tosa_ref import Graph, Node, Target, TosaError, make, objection, ordered, originating
 from tosa_ref.ir.operators import Op
 
-aten = torch.ops.aten
 _SMALL_CONSTANT = 64  # The values of a larger float constant do not decide what a target takes.
 STRIDE_READERS = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 

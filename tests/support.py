@@ -5,6 +5,7 @@ from collections import Counter
 from functools import partial
 
 import numpy as np
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -16,6 +17,11 @@ FP, INT, INT16 = "TOSA-1.0+FP", "TOSA-1.0+INT", "TOSA-1.0+INT+int16"
 MI, BI = "TOSA-0.80+MI", "TOSA-0.80+BI"
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
 CALIBRATION_BATCHES = 8
+
+on_pinned_torch = pytest.mark.skipif(
+    not torch.__version__.startswith("2.13."),
+    reason="it lists the operators of the release of PyTorch that the dev extra pins",
+)
 
 
 class Net(torch.nn.Module):

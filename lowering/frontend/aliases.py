@@ -12,9 +12,8 @@ from torch.export import ExportedProgram
 
 from lowering.frontend.arrays import share_memory
 from lowering.frontend.slots import input_slots, stored_values
+from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import packet_of, storage_id, with_graph
-
-aten = torch.ops.aten
 
 _DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 _DROPOUTS_IN_PLACE = tuple(getattr(aten, f"{dropout.__name__}_") for dropout in _DROPOUTS)

@@ -17,9 +17,8 @@ from lowering.frontend.functionalize import functional, without_pytree_warnings
 from lowering.frontend.observers import with_frozen_observers
 from lowering.frontend.signature import Signature, TensorSpec
 from lowering.frontend.slots import input_slots, stored_values
+from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import pytree
-
-aten = torch.ops.aten
 
 
 @dataclass(frozen=True)

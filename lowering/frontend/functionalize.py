@@ -10,14 +10,13 @@ from torch.export import ExportedProgram
 
 from lowering.frontend.aliases import is_idle_dropout, storage_of, with_explicit_aliases
 from lowering.frontend.exporting import TRACING
+from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import (
     HigherOrderOperator,
     mutates,
     overload_name,
     packet_of,
 )
-
-aten = torch.ops.aten
 
 # These write their running statistics, though their schemas do not say so.
 _HIDDEN_WRITERS = (
@@ -100,7 +99,7 @@ def _out_of_place(node: fx.Node) -> Any:
     """The out-of-place form of a pointwise float operator, if its result has the same type."""
     target: Any = node.target
     name = target.overloadpacket.__name__
-    out_of_place = getattr(getattr(aten, name[:-1], None), overload_name(target), None)
+    out_of_place = getattr(getattr(torch.ops.aten, name[:-1], None), overload_name(target), None)
     if target.namespace != "aten" or not name.endswith("_") or out_of_place is None:
         return None
     dtype = node.meta["val"].dtype

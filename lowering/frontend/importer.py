@@ -25,6 +25,7 @@ from lowering.frontend.tensors import (
     ir_type,
     require_extension,
 )
+from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import (
     OpOverload,
     has_kernel,
@@ -39,7 +40,6 @@ from lowering.value import Value
 from lowering.wrapping import wrapped
 from tosa_ref import Target, TosaError
 
-aten = torch.ops.aten
 _MAX_DECOMPOSITION_DEPTH = 12
 UNINITIALIZED = frozenset(
     {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted}

@@ -10,9 +10,8 @@ from torch import fx
 from lowering.bounds import Interval, hull
 from lowering.frontend.capture import Captured
 from lowering.frontend.tensors import is_integer
+from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import OpOverload, packet_of, schema_of
-
-aten = torch.ops.aten
 
 # While operators are claimed, an integer input is assumed to stay within this. At run time, each
 # call is checked against the widest range over which its delegate is provably exact.
@@ -51,7 +50,7 @@ def _index_operands(node: fx.Node) -> set[fx.Node]:
             if argument.name in _INDEX_ARGUMENTS:
                 given = node.args[position : position + 1] or node.kwargs.get(argument.name)
                 fx.map_arg(given, found.add)
-        if node.target.overloadpacket is aten.one_hot:
+        if node.target.overloadpacket == aten.one_hot:
             found.update(node.all_input_nodes)
     return found
 

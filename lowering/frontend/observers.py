@@ -10,9 +10,9 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 
 from lowering.frontend.slots import stored_values
+from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import with_graph
 
-aten = torch.ops.aten
 _FUSED = aten.fused_moving_avg_obs_fake_quant.default
 # torch.ao and torchao each have their own copy of these classes, so they are known by name.
 _BRANCHING_CLASSES = ("FakeQuantize", "_LearnableFakeQuantize", "LearnableFakeQuantize")

@@ -7,9 +7,10 @@ import torch
 from torch import fx
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lowering.frontend.torch_operators import Namespace, aten
 from lowering.frontend.torch_private import packet_of, quantized_decomposed
 
-aten, quantized = torch.ops.aten, quantized_decomposed()
+quantized = Namespace(quantized_decomposed())
 
 _COPIES = frozenset(
     {aten.clone, aten.permute_copy, aten.t_copy, aten.transpose_copy, aten.view_copy}
@@ -65,7 +66,7 @@ class WeightScales:
             shape = [1] * result.dim()
             shape[args[3]] = -1
             self._scales[result] = args[1].float().reshape(shape).expand(result.shape)
-        elif packet is quantized.dequantize_per_channel_group:
+        elif packet == quantized.dequantize_per_channel_group:
             blocks = (1, result.shape[1] // (args[1].numel() // len(result)))
             self._scales[result] = _by_block(args[1], blocks, result.shape)
         elif str(packet) == "torchao.dequantize_affine":

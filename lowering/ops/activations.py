@@ -2,15 +2,13 @@
 
 import math
 
-import torch
-
+from lowering.frontend.torch_operators import aten
 from lowering.ops.elementary import exp, expm1, in_fp32, log1p
 from lowering.registry import Unsupported, lowers
 from lowering.value import Value, corrected, full, select
 from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
-aten = torch.ops.aten
 _GELU_CUBIC_COEFFICIENT = 0.044715
 _MISH_IS_LINEAR_FROM = 20  # Beyond it, the factor of x rounds to one, and `n` could overflow.
 

@@ -2,14 +2,12 @@
 
 import math
 
-import torch
-
+from lowering.frontend.torch_operators import aten, prims
 from lowering.registry import call, lowers
 from lowering.value import Operand, Value, elementwise, full, like, maximum, minimum, select
 from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
-aten, prims = torch.ops.aten, torch.ops.prims
 _SMALLEST_FP16_FACTOR, _LARGEST_FP16_FACTOR = 2**-14, 2**15
 
 

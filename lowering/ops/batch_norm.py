@@ -4,14 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import torch
-
+from lowering.frontend.torch_operators import aten
 from lowering.ops.normalization import affine, channel_affine, moments, per_channel, standardized
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value
 from tosa_ref.ir.operators import Op
 
-aten = torch.ops.aten
 Parameter: TypeAlias = Value | None
 Results: TypeAlias = tuple[Value | None, ...]
 

@@ -7,13 +7,13 @@ import torch
 from torch import fx
 
 from lowering.complex_value import Complex, bilinear
+from lowering.frontend.torch_operators import aten, prims
 from lowering.ops import elementary, linear
 from lowering.ops.logic import as_result, require_dense_result
 from lowering.registry import Unsupported, call, find, lowers_complex
 from lowering.value import Value, corrected, maximum, select
 from tosa_ref import DType
 
-aten, prims = torch.ops.aten, torch.ops.prims
 Number: TypeAlias = Complex | Value | complex
 
 

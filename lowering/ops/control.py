@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
-
 from lowering.bounds import Interval
 from lowering.frontend.importer import Subgraph
+from lowering.frontend.torch_operators import higher_order
 from lowering.passes.integers import LARGEST_EXACT_IN_FP32, excess
 from lowering.passes.rules import optimize
 from lowering.registry import Unsupported, call, lowers
@@ -50,7 +49,7 @@ def _control_flow(op: str, first: list[Value], fixed: list[Any], **graphs: Graph
     return [Value(result) for result in results(node)]
 
 
-@lowers(torch.ops.higher_order.cond)
+@lowers(higher_order.cond)
 def cond(
     predicate: Value | bool, then_branch: Subgraph, else_branch: Subgraph, operands: list[Any]
 ) -> list[Value]:
@@ -65,7 +64,7 @@ def cond(
     return _control_flow(Op.COND_IF, [predicate.cast(DType.BOOL)], operands, **branches)
 
 
-@lowers(torch.ops.higher_order.while_loop)
+@lowers(higher_order.while_loop)
 def while_loop(test: Subgraph, body: Subgraph, carried: list[Any], fixed: list[Any]) -> list[Value]:
     if not all(isinstance(v, Value) for v in carried):
         raise Unsupported("it carries a Python number")

@@ -4,15 +4,14 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from lowering.build import own_scales, quantized_const
+from lowering.frontend.torch_operators import aten
 from lowering.ops.linear import computable
 from lowering.registry import Unsupported, lowers
 from lowering.value import Value, concat, operator, zeros
 from tosa_ref.ir.operators import Op
 
-aten = torch.ops.aten
 # Groups are merged up to this many input channels. Hardware multiplies about as many at once, so
 # the zeros between the blocks cost less than separate convolutions would.
 _MERGED_CHANNELS = 32

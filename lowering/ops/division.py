@@ -2,16 +2,14 @@
 
 import math
 
-import torch
-
 from lowering.composites import Composite, expands
+from lowering.frontend.torch_operators import aten, prims
 from lowering.ops.arithmetic import floor, round_half_to_even, trunc
 from lowering.ops.exact import is_power_of_two, last_bit_matters, quotient, residual
 from lowering.registry import call, lowers
 from lowering.value import Operand, Value, aligned, corrected, first_tensor, like, operator, select
 from tosa_ref.ir.operators import Op
 
-aten, prims = torch.ops.aten, torch.ops.prims
 _LARGEST_SECOND_QUOTIENT = 2**22  # Up to here, the quotient is off by less than one.
 
 

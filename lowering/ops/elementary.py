@@ -10,6 +10,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 from lowering.bounds import magnitude
 from lowering.build import scalar_value
+from lowering.frontend.torch_operators import aten, prims
 from lowering.ops.arithmetic import floor, is_odd, signbit
 from lowering.ops.exact import last_bit_matters, square_root
 from lowering.ops.taking import take
@@ -30,7 +31,6 @@ from lowering.value import (
 from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
-aten, prims = torch.ops.aten, torch.ops.prims
 Function = Callable[..., Value]
 _MAX_MULTIPLIED_POWER = 16
 _SQUARE_SWAMPS_ONE = 1e9  # Beyond it, x * x + 1 rounds to x * x, and later overflows.

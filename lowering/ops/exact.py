@@ -2,15 +2,14 @@
 
 import math
 
-import torch
 from torch import fx
 
+from lowering.frontend.torch_operators import aten, prims
 from lowering.frontend.torch_private import packet_of
 from lowering.registry import call
 from lowering.value import Value, corrected, scaled_for_division, select
 from tosa_ref.ir.operators import Op
 
-aten = torch.ops.aten
 _VELTKAMP_FACTOR = 2**12 + 1  # 12 is half of float32's 24 significant bits.
 _SEARCH_DEPTH = 4  # How many operators ahead to look for a step function.
 
@@ -21,7 +20,7 @@ _STEP_FUNCTIONS = frozenset(
 _PASS_ERRORS_ON = frozenset(
     {aten.add, aten.sub, aten.mul, aten.neg, aten.abs, aten.clamp, aten.clone}
 )
-_CASTS = frozenset({aten.to, aten._to_copy, aten.type_as, torch.ops.prims.convert_element_type})
+_CASTS = frozenset({aten.to, aten._to_copy, aten.type_as, prims.convert_element_type})
 
 
 def last_bit_matters() -> bool:

@@ -7,12 +7,11 @@ import numpy as np
 import torch
 
 from lowering.frontend.importer import UNINITIALIZED
+from lowering.frontend.torch_operators import aten
 from lowering.ops.logic import as_result
 from lowering.ops.taking import take
 from lowering.registry import call, lowers
 from lowering.value import Operand, Value
-
-aten = torch.ops.aten
 
 
 def _filled(fill: Operand) -> Value | torch.Tensor:

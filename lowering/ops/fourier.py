@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
-import torch
 
 from lowering.complex_value import Complex, bilinear
+from lowering.frontend.torch_operators import aten
 from lowering.ops.linear import linear
 from lowering.ops.taking import take
 from lowering.registry import Unsupported, call, lowers_complex
 from lowering.value import Value, concat, constant, corrected, full
 from tosa_ref import Array, DType, Op, make, objection, results
 
-aten = torch.ops.aten
 # A longer transform is split into two shorter ones, unless its length is prime.
 _LONGEST_UNSPLIT = 512
 _LARGEST_PRIME_FACTOR = 2048

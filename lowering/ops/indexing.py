@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from lowering.build import inverse
+from lowering.frontend.torch_operators import aten
 from lowering.ops.logic import as_result
 from lowering.ops.taking import accumulate, as_indices, checked_index, put, take, wrap_negative
 from lowering.registry import Unsupported, call, lowers
@@ -15,7 +16,6 @@ from lowering.value import Operand, Value, constant, operator, select
 from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
-aten = torch.ops.aten
 # A device copies each scattered row on its own, so shorter rows are first joined by a transpose.
 _MIN_SCATTERED_ROW = 16
 

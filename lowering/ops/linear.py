@@ -3,17 +3,15 @@
 import math
 
 import numpy as np
-import torch
 
 from lowering.build import is_broadcast
 from lowering.composites import Composite
+from lowering.frontend.torch_operators import aten
 from lowering.ops.logic import as_result
 from lowering.registry import Unsupported, lowers
 from lowering.value import Value, constant, corrected, operator, select, zeros
 from tosa_ref import DType
 from tosa_ref.ir.operators import Op
-
-aten = torch.ops.aten
 
 
 def computable(x: Value, weight: Value, bias: Value | None) -> tuple[Value, Value, Value | None]:

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from lowering.frontend.torch_operators import aten
 from lowering.ops.arithmetic import sign
 from lowering.ops.elementary import log, root
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value, concat, constant, float_only, full, operator, select
 from tosa_ref import DType, Op
 
-aten = torch.ops.aten
 _MOST_ROWS = 16
 
 

@@ -9,6 +9,7 @@ import torch
 
 from lowering.bounds import magnitude
 from lowering.frontend.tensors import NARROW_INTEGERS
+from lowering.frontend.torch_operators import aten, prims
 from lowering.ops.arithmetic import trunc
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import (
@@ -25,7 +26,6 @@ from lowering.wrapping import wrapped
 from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
-aten, prims = torch.ops.aten, torch.ops.prims
 _LARGEST_SHIFT = 31
 
 

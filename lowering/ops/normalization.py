@@ -7,11 +7,10 @@ from typing import Any
 import torch
 
 from lowering.composites import Composite
+from lowering.frontend.torch_operators import aten
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value, corrected, select
 from tosa_ref.ir.operators import Op
-
-aten = torch.ops.aten
 
 
 def affine(x: Value, weight: Value | None, bias: Value | None) -> Value:

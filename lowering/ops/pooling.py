@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lowering.frontend.torch_operators import aten
 from lowering.ops.convolution import trimmed
 from lowering.ops.resizing import resampled, taps_of
 from lowering.ops.taking import take
@@ -23,7 +24,6 @@ from lowering.value import Value, constant, corrected, maximum, operator, select
 from tosa_ref import Array, DType
 from tosa_ref.ir.operators import Op
 
-aten = torch.ops.aten
 _MAX_SEPARATE_TAPS = 5  # A longer window is gathered and reduced, not sliced once for each tap.
 
 

@@ -7,13 +7,14 @@ import torch
 
 from lowering.bounds import Interval, hull
 from lowering.composites import Composite
+from lowering.frontend.torch_operators import Namespace
 from lowering.frontend.torch_private import quantized_decomposed
 from lowering.frontend.weight_scales import FAKE_IF_ENABLED, FAKE_PER_CHANNEL, FAKE_PER_TENSOR
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value, constant, maximum, minimum
 from tosa_ref import DType
 
-quantized = quantized_decomposed()
+quantized = Namespace(quantized_decomposed())
 _MOST_PINNED_LEVELS = 1 << 16  # Activations have at most 16 bits.
 
 

@@ -3,14 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import torch
-
+from lowering.frontend.torch_operators import aten
 from lowering.ops.linear import linear
 from lowering.registry import Unsupported, lowers
 from lowering.value import Value, concat
 from tosa_ref.ir.operators import Op
 
-aten = torch.ops.aten
 Cell: TypeAlias = Callable[[Value, Value, list[Value]], list[Value]]
 """From the projected input, the projected state and the state to the next state."""
 

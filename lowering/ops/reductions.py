@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-import torch
 
 from lowering.composites import Composite, expands
+from lowering.frontend.torch_operators import aten, prims
 from lowering.ops.arithmetic import larger, smaller
 from lowering.ops.elementary import exp, log, logaddexp, power, root
 from lowering.ops.logic import as_result
@@ -17,7 +17,6 @@ from lowering.value import Value, concat, constant, corrected, full, select
 from tosa_ref import DType, supports
 from tosa_ref.ir.operators import Op
 
-aten, prims = torch.ops.aten, torch.ops.prims
 Dims: TypeAlias = Sequence[int] | int | None
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from lowering.composites import Composite, expands
+from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import overload_name
 from lowering.ops.taking import take
 from lowering.registry import Unsupported, call, lowers
@@ -17,7 +18,6 @@ from tosa_ref import Array, TosaError
 from tosa_ref.ir.operators import Op
 from tosa_ref.spec.verifier import LEVELS, limit_objection
 
-aten = torch.ops.aten
 _MAX_UPSCALE = LEVELS["8k"].scale
 # PyTorch computes its sample points in float32, so they may differ this much from exact ones.
 _RELATIVE_ERROR, _ABSOLUTE_ERROR = 3e-7, 1e-6

@@ -4,15 +4,13 @@ import math
 from itertools import product
 from typing import NamedTuple
 
-import torch
-
+from lowering.frontend.torch_operators import aten
 from lowering.ops.arithmetic import floor, round_half_to_even
 from lowering.registry import call, lowers
 from lowering.value import Value, operator, select
 from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
-aten = torch.ops.aten
 # PyTorch's numbers for the interpolation modes and the padding modes.
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)

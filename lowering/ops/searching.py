@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 
 from lowering.frontend.importer import operand_type
 from lowering.frontend.tensors import ir_type
+from lowering.frontend.torch_operators import aten
 from lowering.ops.arithmetic import floor
 from lowering.ops.exact import quotient
 from lowering.ops.reductions import running_total, vector_norm
@@ -17,7 +17,6 @@ from lowering.value import Operand, Value, constant, float_only, full, like, sel
 from tosa_ref import DType
 from tosa_ref.ir.operators import Op
 
-aten = torch.ops.aten
 _MAX_DIRECT_ROWS = 25  # Beyond it, PyTorch finds Euclidean distances by a matrix product.
 _NEVER_BY_PRODUCT = 2  # PyTorch's number for the mode "donot_use_mm_for_euclid_dist".
 

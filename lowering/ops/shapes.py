@@ -6,17 +6,15 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import torch
 
 from lowering.build import inverse
+from lowering.frontend.torch_operators import aten, prims
 from lowering.ops.indexing import overwritten
 from lowering.ops.logic import as_result
 from lowering.ops.taking import repeated, take
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value, concat
 from tosa_ref.ir.operators import Op
-
-aten, prims = torch.ops.aten, torch.ops.prims
 
 
 @lowers(aten.view.default, aten.view_copy.default, aten._unsafe_view.default, aten.view_as.default)

@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-import torch
 
 from lowering.composites import Composite
+from lowering.frontend.torch_operators import aten
 from lowering.ops.arithmetic import ceil, floor, round_half_to_even
 from lowering.ops.reductions import as_numbers, first_maximum
 from lowering.ops.taking import require_few_pairs
@@ -23,8 +23,6 @@ from lowering.value import (
     select,
 )
 from tosa_ref import DType, Op
-
-aten = torch.ops.aten
 
 
 def _rows(x: Value, dim: int | None) -> Value:

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor, special
 
+from lowering.frontend.torch_operators import aten, prims
 from lowering.ops.arithmetic import floor
 from lowering.ops.elementary import exp, fitted, in_fp32, log, power, root
 from lowering.registry import Unsupported, lowers
 from lowering.value import Value, select
 
-aten, prims = torch.ops.aten, torch.ops.prims
 _ALL_FLOATS_ARE_INTEGERS = 2**23  # From here on, float32 has no fraction bits.
 # erfinv is fitted in w = -log(1 - x * x), by one polynomial for the centre and one for the tail.
 _ERFINV_TAIL = 5

@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
+from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import packet_of
 from partitioner import Claims
 from quantizer import Quantized
 from quantizer.forms.products import by_output
 from tosa_ref import Node, Op
-
-aten = torch.ops.aten
 
 
 class Product(NamedTuple):

@@ -6,11 +6,8 @@ ExecuTorch rewrites some operators before it quantizes them, and its tests name 
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-
+from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import OpOverload, overload_name
-
-aten = torch.ops.aten
 
 _NORMALIZING = (aten.sub.Tensor, aten.mul.Tensor, aten.add.Tensor, aten.rsqrt.default)
 _DIVIDING = (aten.reciprocal.default, aten.mul.Tensor)

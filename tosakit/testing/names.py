@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import (
     HigherOrderOperator,
     OpOverload,
@@ -21,8 +22,8 @@ _PREFIX = re.compile(
 _SYNONYMS = {
     "higher_order.executorch_call_delegate": call_delegate,
     "executorch_call_delegate": call_delegate,
-    "dim_order_ops__to_dim_order_copy_default": torch.ops.aten._to_copy.default,
-    "dim_order_ops._to_dim_order_copy.default": torch.ops.aten._to_copy.default,
+    "dim_order_ops__to_dim_order_copy_default": aten._to_copy.default,
+    "dim_order_ops._to_dim_order_copy.default": aten._to_copy.default,
     "getitem": operator.getitem,
     "operator.getitem": operator.getitem,
 }

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from lowering.build import own_scales
+from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import packet_of
 from tosakit.compiling.compilation import Compilation
 from tosakit.compiling.layer_weights import LayerWeights, layer_weights, product_of
 from tosakit.compiling.rounded_edges import rounded_edges
 from tosakit.training.rounding import ActivationRounding, Dropout, WeightRounding
 
-aten = torch.ops.aten
 _DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 _NORMS = (aten.layer_norm, aten.rms_norm, aten.group_norm, aten.instance_norm)
 _AFFINE = (aten.add, aten.sub, aten.mul, aten.div, aten.batch_norm)
