@@ -17,6 +17,7 @@ import torch
 import tosa_ref
 import tosakit
 from benchmarks import models
+from benchmarks.plain_vela import plain_vela
 from tosa_ref.arm import check_profile, run_reference_model
 
 FP, INT = "TOSA-1.0+FP", "TOSA-1.0+INT"
@@ -108,7 +109,9 @@ def measure(name):
         )
         if program.npu:
             (build,) = program.npu
+            summary, stream = plain_vela(program)
             assert build.verified
+            assert (build.cycles, build.stream) == (float(summary["cycles_total"]), stream)
             row |= {"cycles": build.cycles, "sram_kib": build.sram_bytes // 1024}
     return figures
 

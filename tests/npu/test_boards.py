@@ -62,8 +62,10 @@ def test_a_boards_file_is_used_and_a_saved_program_does_not_need_it(tmp_path):
         ("; 400 MHz \xb1 1%\n" + BOARD).encode("cp1252"),
         BOARD.replace("=", " = ").replace("0.01", "1e-2  ; slow"),
         BOARD.replace("\n", "\n  ").replace("OffChipFlash", "offchipflash"),
+        BOARD.upper(),
+        BOARD.replace("System_Config.Ours", " system_config . Ours "),
     ],
-    ids=["windows", "code_page", "spaces_and_comments", "indented_lower_case"],
+    ids=["windows", "code_page", "spaces_and_comments", "indented_lower_case", "caps", "title"],
 )
 def test_a_file_as_people_save_it(tmp_path, data):
     assert board_of(tmp_path, data) == board_of(tmp_path, BOARD)
@@ -87,6 +89,7 @@ def test_a_section_inherits_from_arms_or_from_a_later_one(tmp_path):
         (BOARD.replace("=Sram", "=TCM"), "axi0_port must be Sram or Dram"),
         (BOARD.replace("axi0_port=Sram\n", ""), "needs axi0_port"),
         (BOARD + "core_clock=1e6\n", "line 7.*already exists"),
+        (BOARD + BOARD.replace("System", "system"), "section .System_Config.Ours. twice"),
         (BOARD + "inherit=System_Config.Ours\n", "inherits from itself"),
         (BOARD + BOARD.replace("Ours", "Theirs"), "choose one of Ours, Theirs"),
     ],
@@ -99,6 +102,17 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, data, message):
 def test_a_misspelt_option_warns(tmp_path):
     with pytest.warns(NpuWarning, match="did you mean Sram_read_latency"):
         board_of(tmp_path, BOARD + "Sram_read_latncy=32\n")
+
+
+def test_a_misspelt_section_warns(tmp_path):
+    with pytest.warns(NpuWarning, match=r"\[Memory_Mod.Ours\] is ignored"):
+        board_of(tmp_path, BOARD + "[Memory_Mod.Ours]\n")
+
+
+def test_the_case_of_a_name_does_not_matter(tmp_path):
+    text = "[System_Config.Ours]\ninherit=System_Config.Ethos_U55_Deep_Embedded\n"
+    in_lower_case = board_of(tmp_path, text.lower(), system_config="OURS", memory_mode="sram_only")
+    assert in_lower_case == board_of(tmp_path, text, memory_mode="Sram_Only")
 
 
 def test_an_unknown_system_is_reported_with_the_known_ones(build_for):

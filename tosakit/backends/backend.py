@@ -147,10 +147,22 @@ def known_backends() -> list[type[Backend]]:
 
 
 def find_backend(name: str, **options: Any) -> Backend:
-    # The latest definition wins, as when a notebook's cell is run again.
-    for known in reversed(known_backends()):
-        if (known.name or known.tosa) and (backend := known.named(name, **options)):
-            return backend
+    def precedence(known: type[Backend]) -> tuple[bool, int]:
+        """A subclass does not take over the names that it only inherits."""
+        return vars(known).get("name") != name, len(known.__mro__)
+
+    refusals = []
+    # Among equals the latest definition wins, as when a notebook's cell is run again.
+    latest_first = reversed(known_backends())
+    for known in sorted(latest_first, key=precedence):
+        try:
+            if (known.name or known.tosa) and (backend := known.named(name, **options)):
+                return backend
+        except TargetError as refusal:
+            # A subclass may know a name that its parent takes for a mistake.
+            refusals.append(refusal)
+    if refusals:
+        raise refusals[0]
     raise TargetError(
         f"unknown target {name!r}: expected one such as 'TOSA-1.0+FP', 'TOSA-1.0+INT+int16', "
         "'TOSA-0.80+BI' or 'ethos-u55-128'. For another device, first import its back end"

@@ -14,7 +14,7 @@ from tosa_ref import Array, Graph, Node, Target, TargetError
 from tosakit.backends.backend import Backend, Estimates
 from tosakit.backends.ethos_u import board, limits
 from tosakit.backends.ethos_u.build import NpuBuild
-from tosakit.backends.ethos_u.vela import NpuWarning
+from tosakit.backends.ethos_u.vela import NpuWarning, require_numba
 
 if TYPE_CHECKING:
     import torch
@@ -125,10 +125,13 @@ class EthosU(Backend):
 
     @cached_property
     def board(self) -> board.Board:
-        return board.Board.described(self.config_text, self.system_config, self.memory_mode)
+        return board.Board.described(
+            self.family, self.config_text, self.system_config, self.memory_mode
+        )
 
     def require_tools(self) -> None:
         _ = self.board
+        require_numba()
 
     def review(self, model: torch.nn.Module) -> None:
         import torch

@@ -5,7 +5,7 @@ import difflib
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -80,17 +80,29 @@ class Board:
     sections, and one of them skips what it does not understand. So it is given only `ini()`.
     """
 
+    family: str
+    """The NPU's, such as "u55"."""
     system: Mapping[str, str]
     memory_mode: Mapping[str, str]
 
     @classmethod
-    def described(cls, config_text: str | None, system_config: str, memory_mode: str) -> Self:
+    def described(
+        cls, family: str, config_text: str | None, system_config: str, memory_mode: str
+    ) -> Self:
         """The named sections, from a board's own configuration or else from Arm's."""
         arm = (vela_folder() / "config_files" / ARM_CONFIG).read_text(encoding="utf-8")
         sections = _sections(arm) | _sections(config_text or "")
-        return cls(
-            _options(sections, SYSTEM, system_config), _options(sections, MEMORY_MODE, memory_mode)
-        )
+        for title in sections:
+            if title.partition(".")[0] not in _NOUNS:
+                expected = f"[{SYSTEM}.NAME] or [{MEMORY_MODE}.NAME]"
+                warnings.warn(
+                    f"[{title}] is ignored: expected {expected}", NpuWarning, stacklevel=2
+                )
+        system = _options(sections, SYSTEM, system_config)
+        # Vela's core knows of a memory only if some option describes it. This is the default.
+        for port in _REQUIRED[SYSTEM]:
+            system.setdefault(f"{system[port]}_clock_scale", _positive("1"))
+        return cls(family, system, _options(sections, MEMORY_MODE, memory_mode))
 
     def memory_for(self, use: str) -> str:
         """The memory that holds "const" (weights and commands), the "arena" or the "cache"."""
@@ -100,11 +112,20 @@ class Board:
     def arena_in_sram(self) -> bool:
         return self.memory_for("arena") == "Sram"
 
+    @property
+    def name(self) -> str:
+        """What Vela is told that the system and the memory mode are called.
+
+        Vela takes the width of the bus from the system's name, and not from the NPU: 8 bytes if
+        the name starts with Ethos_U55, and otherwise 16.
+        """
+        return f"Ethos_{self.family.upper()}_Board"
+
     def ini(self) -> str:
-        """A configuration whose system and memory mode are both named Board."""
+        """A configuration with just this system and this memory mode."""
         lines = []
         for kind, options in ((SYSTEM, self.system), (MEMORY_MODE, self.memory_mode)):
-            lines += [f"[{kind}.Board]", *(f"{key}={value}" for key, value in options.items())]
+            lines += [f"[{kind}.{self.name}]", *(f"{key}={text}" for key, text in options.items())]
         return "\n".join([*lines, ""])
 
 
@@ -125,12 +146,12 @@ def read_config(path: str | os.PathLike[str]) -> str:
 def default_name(config_text: str | None, kind: str, usual: str) -> str:
     """The section to use when the user names none."""
     names = _names(_sections(config_text or ""), kind)
-    if len(names) > 1 and usual not in names:
+    if len(names) > 1 and _spelling(usual, names) not in names:
         raise VelaError(
             f"the configuration has several {_NOUNS[kind]}s: choose one of {', '.join(names)} "
             f"as {kind.lower()}"
         )
-    return names[0] if len(names) == 1 else usual
+    return names[0] if len(names) == 1 else _spelling(usual, names)
 
 
 def _sections(text: str, source: str = "the configuration") -> dict[str, dict[str, str]]:
@@ -140,7 +161,24 @@ def _sections(text: str, source: str = "the configuration") -> dict[str, dict[st
         parser.read_file(map(str.strip, text.splitlines()), source)
     except configparser.Error as error:
         raise VelaError(f"bad .ini file: {' '.join(str(error).split())}") from None
-    return {name.strip(): dict(parser[name]) for name in parser.sections()}
+    sections = {}
+    for written in parser.sections():
+        if (title := _title(written)) in sections:
+            raise VelaError(f"bad .ini file: {source} has the section [{title}] twice")
+        sections[title] = dict(parser[written])
+    return sections
+
+
+def _title(written: str) -> str:
+    """A section's title, with its kind spelled as Vela spells it."""
+    kind, dot, name = written.partition(".")
+    return _spelling(kind.strip(), _NOUNS) + dot + name.strip()
+
+
+def _spelling(word: str, known: Collection[str]) -> str:
+    """The word, or else a known one that differs from it only in case."""
+    alike = (other for other in known if other.lower() == word.lower())
+    return word if word in known else next(alike, word)
 
 
 def _names(sections: Mapping[str, object], kind: str) -> list[str]:
@@ -149,8 +187,9 @@ def _names(sections: Mapping[str, object], kind: str) -> list[str]:
 
 def _options(sections: Mapping[str, Mapping[str, str]], kind: str, name: str) -> dict[str, str]:
     """A section's checked options, with those that it inherits."""
-    chain = [f"{kind}.{name}"]
-    while chain[-1] in sections and (parent := sections[chain[-1]].get("inherit")):
+    chain = [_spelling(f"{kind}.{name}", sections)]
+    while chain[-1] in sections and (written := sections[chain[-1]].get("inherit")):
+        parent = _spelling(_title(written), sections)
         if parent in chain:
             raise VelaError(f"[{parent}] inherits from itself")
         chain.append(parent)

@@ -8,6 +8,7 @@ import numpy as np
 import tosa_ref
 from tosa_ref import Array, DType, Graph, Model, Op, UnpredictableError
 from tosakit.backends.ethos_u.stream import Stream
+from tosakit.backends.ethos_u.vela import require_numba
 
 PortDescription: TypeAlias = Mapping[str, Any]
 """A port as a manifest has it."""
@@ -62,6 +63,7 @@ def ordinary_inputs(ports: Sequence[PortDescription]) -> Iterator[Arrays]:
 
 def fault(stream: Stream, graph: Graph, tried: Sequence[Trial]) -> str | None:
     """How the commands differ from their graph, or None if they agree on every trial."""
+    require_numba()
     from tosakit.backends.ethos_u.simulator import NotModelled, SimulationError
 
     inputs = graph.read_inputs
@@ -83,6 +85,7 @@ def fault(stream: Stream, graph: Graph, tried: Sequence[Trial]) -> str | None:
 
 
 def simulated(stream: Stream, inputs: Sequence[Array]) -> list[Array]:
+    require_numba()
     # Imported here, so that loading or inspecting a program does not wait for it.
     from tosakit.backends.ethos_u.simulator import simulate
 

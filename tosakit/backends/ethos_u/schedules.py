@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from tosakit.backends.ethos_u import vela
 from tosakit.backends.ethos_u.board import Board
@@ -27,14 +26,11 @@ class Schedule:
     board: Board
     arguments: tuple[str, ...]
     output: vela.VelaOutput
+    stream: Stream
 
     @property
     def cycles(self) -> int:
         return self.output.cycles
-
-    @cached_property
-    def stream(self) -> Stream:
-        return Stream.from_npz(self.output.npz)
 
     def bytes_in(self, *memories: str) -> int:
         stream = self.stream
@@ -57,8 +53,9 @@ class Schedule:
 
 
 def schedule(tosa: bytes, board: Board, arguments: Sequence[str]) -> Schedule:
-    arguments = (*arguments, "--system-config=Board", "--memory-mode=Board")
-    return Schedule(board, arguments, vela.compile_raw(tosa, board.ini(), arguments))
+    arguments = (*arguments, f"--system-config={board.name}", f"--memory-mode={board.name}")
+    output = vela.compile_raw(tosa, board.ini(), arguments)
+    return Schedule(board, arguments, output, Stream.from_npz(output.npz))
 
 
 def best_schedule(
@@ -69,7 +66,7 @@ def best_schedule(
     if not smallest:
         search.try_fastest()
         search.try_smaller()
-    chosen = search.smallest if smallest or not search.within_budget else search.best
+    chosen = search.smallest() if smallest or not search.within_budget else search.best
     if budget is not None and chosen.sram_bytes > budget:
         raise VelaError(
             f"the model does not fit in {budget:,} bytes of SRAM: the least that would do is "
@@ -84,11 +81,12 @@ class _Search:
     ) -> None:
         self._tosa, self._board, self._arguments = tosa, board, arguments
         self._budget = math.inf if budget is None else budget
-        self.found: list[Schedule] = []
+        self.found: dict[tuple[str, ...], Schedule] = {}
+        """By the options that gave each."""
 
     @property
     def within_budget(self) -> list[Schedule]:
-        return [found for found in self.found if found.sram_bytes <= self._budget]
+        return [found for found in self.found.values() if found.sram_bytes <= self._budget]
 
     @property
     def best(self) -> Schedule:
@@ -109,7 +107,6 @@ class _Search:
                 break
             limit -= limited.sram_bytes - self._budget
 
-    @cached_property
     def smallest(self) -> Schedule:
         """It does not depend on the budget, so a budget of its size is sure to be met."""
         if not self._board.arena_in_sram:
@@ -132,7 +129,7 @@ class _Search:
         if slow or not _worth_trying(too_small, best.working_bytes):
             return
         if self._board.arena_in_sram:
-            too_small = self.smallest.working_bytes
+            too_small = self.smallest().working_bytes
         enough = self.best.working_bytes
         for _ in range(_MAX_BISECTIONS):
             if not _worth_trying(too_small, enough):
@@ -144,8 +141,9 @@ class _Search:
                 too_small = limit
 
     def _run(self, *options: str) -> Schedule:
-        self.found.append(schedule(self._tosa, self._board, [*self._arguments, *options]))
-        return self.found[-1]
+        if options not in self.found:
+            self.found[options] = schedule(self._tosa, self._board, [*self._arguments, *options])
+        return self.found[options]
 
     def _try_limit(self, limit: int) -> Schedule | None:
         try:

@@ -2,10 +2,12 @@
 
 import atexit
 import csv
+import importlib.metadata
 import importlib.util
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +20,9 @@ from typing import NamedTuple
 from tosakit.backends.backend import BuildError
 
 _MAX_MESSAGE_CHARACTERS = 1000
+# Each release of Vela has faults and limits of its own, and we know only this one's.
+_TESTED_RELEASE = "5.2"
+_INSTALL_EXTRA = "install the 'ethos-u' extra, tosakit[ethos-u]"
 
 
 class VelaError(BuildError):
@@ -52,17 +57,29 @@ class VelaOutput:
 
 
 def vela_folder() -> Path:
-    """Where Vela is installed."""
-    spec = importlib.util.find_spec("ethosu")
-    if spec is None or not spec.submodule_search_locations:
-        raise VelaError("Ethos-U targets need Vela: install the 'ethos-u' extra, tosakit[ethos-u]")
-    return Path(spec.submodule_search_locations[0])
+    """Where Vela is installed. Raises `VelaError` unless it is a release that we have tested."""
+    try:
+        vela = importlib.metadata.distribution("ethos-u-vela")
+    except importlib.metadata.PackageNotFoundError:
+        raise VelaError(f"Ethos-U targets need Vela: {_INSTALL_EXTRA}") from None
+    if not vela.version.startswith(f"{_TESTED_RELEASE}."):
+        raise VelaError(
+            f"Vela {vela.version} is installed, but tosakit is tested only with Vela "
+            f'{_TESTED_RELEASE}: run pip install "ethos-u-vela=={_TESTED_RELEASE}.*"'
+        )
+    return Path(str(vela.locate_file("ethosu")))
+
+
+def require_numba() -> None:
+    if importlib.util.find_spec("numba") is None:
+        raise VelaError(f"the Ethos-U simulator needs numba: {_INSTALL_EXTRA}")
 
 
 def compile_raw(tosa: bytes, config: str, arguments: Sequence[str]) -> VelaOutput:
     """Vela's raw output for a file, with its estimates."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    # A TemporaryDirectory would also be deleted when a forked copy of this process exits.
+    folder = Path(tempfile.mkdtemp())
+    try:
         log = run(folder, tosa, config, [*arguments, "--output-format=raw", "--enable-debug-db"])
         (summary,) = csv.DictReader(next(folder.glob("*summary*.csv")).read_text().splitlines())
         warnings = dict.fromkeys(re.findall(r"^Warning\b\W*(.+)", log, re.MULTILINE))
@@ -73,6 +90,8 @@ def compile_raw(tosa: bytes, config: str, arguments: Sequence[str]) -> VelaOutpu
             # Users cannot act on a warning about an option that we chose.
             tuple(text for text in warnings if not any(option in text for option in arguments)),
         )
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def run(folder: Path, tosa: bytes, config: str, arguments: Sequence[str]) -> str:
@@ -108,24 +127,24 @@ class _Server:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[str] | None = None
-        self._owner = os.getpid()
+        self._process: subprocess.Popen[bytes] | None = None
         atexit.register(self._stop)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self._leave_to_parent)
 
     def run(self, folder: Path, arguments: list[str]) -> int:
         with self._lock:
-            # After a fork, the parent's server is still the parent's.
-            if not self._process or self._owner != os.getpid() or self._process.poll() is not None:
-                self._process, self._owner = self._start(), os.getpid()
+            if not self._process or self._process.poll() is not None:
+                self._process = self._start()
             requests, answers = self._process.stdin, self._process.stdout
             assert requests and answers
             try:
-                print(json.dumps([str(folder), arguments]), file=requests, flush=True)
+                requests.write(f"{json.dumps([str(folder), arguments])}\n".encode())
                 said = ""
                 for line in answers:
-                    if re.fullmatch(r"-?\d+\n", line):
-                        return int(line)
-                    said = line.strip()
+                    said = line.decode(errors="replace").strip()
+                    if re.fullmatch(r"-?\d+", said):
+                        return int(said)
                 raise VelaError(f"Vela's process ended unexpectedly. {said}".strip())
             except BaseException:
                 # Otherwise the next request would get the answer to an interrupted one.
@@ -133,22 +152,32 @@ class _Server:
                 raise
 
     @staticmethod
-    def _start() -> "subprocess.Popen[str]":
+    def _start() -> "subprocess.Popen[bytes]":
         # -P keeps this folder's modules from hiding others of the same names.
         return subprocess.Popen(
             [sys.executable, "-P", str(Path(__file__).with_name("vela_server.py"))],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            text=True,
+            # A buffer has a lock and unsent bytes, which a fork would copy.
+            bufsize=0,
             env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
         )
 
     def _stop(self) -> None:
         process, self._process = self._process, None
-        if process and self._owner == os.getpid():
+        if process:
             process.terminate()
             process.communicate()
+
+    def _leave_to_parent(self) -> None:
+        """A forked child starts its own server. The lock's holder, if any, was not copied."""
+        process, self._process, self._lock = self._process, None, threading.Lock()
+        if process and process.stdin and process.stdout:
+            process.stdin.close()
+            process.stdout.close()
+            # This finds that it is no child of ours, so that Python does not warn that it runs on.
+            process.poll()
 
 
 _server = _Server()

@@ -10,12 +10,12 @@ import multiprocessing
 import os
 import signal
 import sys
+from multiprocessing.connection import Connection, wait
 
 from ethosu.vela import vela  # type: ignore[import-untyped]
 
 
 def run_vela(folder: str, arguments: list[str]) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.chdir(folder)
     with open("log.txt", "wb") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
@@ -27,12 +27,31 @@ def run_vela(folder: str, arguments: list[str]) -> None:
         sys.exit(str(getattr(error, "data", error)) or type(error).__name__)
 
 
+def await_request(requests: Connection) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    server = multiprocessing.parent_process()
+    assert server
+    # A server that is killed cannot end its children, so they watch for that themselves.
+    if server.sentinel not in wait([requests, server.sentinel]):
+        run_vela(*requests.recv())
+
+
+def start_child() -> tuple[multiprocessing.Process, Connection]:
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.Process(target=await_request, args=(receiver,), daemon=True)
+    child.start()
+    return child, sender
+
+
 def serve() -> None:
-    # An orderly exit also ends the child, since it is a daemon.
+    # An orderly exit also ends the children, since they are daemons.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    spare = start_child()
     for line in sys.stdin:
-        child = multiprocessing.Process(target=run_vela, args=json.loads(line), daemon=True)
-        child.start()
+        child, sender = spare
+        sender.send(json.loads(line))
+        # Where processes are spawned, each imports Vela anew. The next does so during this run.
+        spare = start_child()
         child.join()
         print(child.exitcode, flush=True)
 
