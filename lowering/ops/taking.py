@@ -92,22 +92,24 @@ def checked_index(index: Value, length: int, wrap: bool = False) -> Value:
     low, high = call().bounds[index.node]
     if low >= 0 and high < length:
         return index.cast(DType.INT32)
+    index = wrap_negative(index, length) if wrap else index
     if length > _MAX_TABLE:
-        index = wrap_negative(index, length) if wrap else index
-        # The table has one entry, so the look-up fails unless clamping changed nothing.
-        inside = index.clamp(0, length - 1)
-        return (inside + take(constant([0], index.dtype), 0, index - inside)).cast(DType.INT32)
-    table = constant(np.arange(first, length) % length, DType.INT32)
-    return take(table, 0, index - first if wrap else index)
+        # The table is made at run time. It is as long as the axis, so that an error names its size.
+        zero = take(constant([0], DType.INT32).tile(length), 0, index)
+        return index.clamp(0, length - 1).cast(DType.INT32) + zero
+    return take(constant(np.arange(length), DType.INT32), 0, index)
 
 
 def wrap_negative(index: Value, length: int) -> Value:
-    """An index with the length added where it is negative. One out of range stays so."""
-    if index.array is None and call().bounds[index.node][0] >= 0:
-        return index
-    if index.array is not None or length <= _MAX_TABLE:
+    """An index with the length added where it is negative.
+
+    One that is out of range keeps its value, so that the error shows the number that was given.
+    """
+    if index.array is not None:
         return checked_index(index, length, wrap=True)
-    return index + (index < 0).cast(index.dtype) * length
+    if call().bounds[index.node][0] >= 0:
+        return index
+    return index + ((index < 0) & (index >= -length)).cast(index.dtype) * length
 
 
 def require_few_pairs(pairs: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tosa_ref.errors import UnpredictableError
-from tosa_ref.interpreter.kernels.checks import require_range
+from tosa_ref.interpreter.kernels.checks import extremes
 from tosa_ref.ir.dtypes import Array, Shape
 from tosa_ref.ir.operators import Op
 
@@ -26,13 +26,19 @@ def _box(start: Shape, size: Shape) -> tuple[slice, ...]:
     return tuple([slice(first, first + count) for first, count in zip(start, size)])
 
 
+def _require_within(indices: Array, size: int) -> None:
+    for index in extremes(indices) if indices.size else ():
+        if not 0 <= index < size:
+            raise UnpredictableError(f"the index {index} is outside an axis of size {size}")
+
+
 def gather(values: Array, indices: Array) -> Any:
-    require_range(indices, 0, values.shape[1] - 1, "the index")
+    _require_within(indices, values.shape[1])
     return values[np.arange(len(values))[:, None], indices]
 
 
 def scatter(values: Array, indices: Array, updates: Array) -> Array:
-    require_range(indices, 0, values.shape[1] - 1, "the index")
+    _require_within(indices, values.shape[1])
     ascending = np.sort(indices, axis=1)
     if (repeated := ascending[:, 1:][ascending[:, 1:] == ascending[:, :-1]]).size:
         raise UnpredictableError(f"the index {repeated[0]} is written twice")

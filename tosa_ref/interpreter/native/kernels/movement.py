@@ -137,8 +137,8 @@ def _pad(schedule: Schedule, node: Node, x: View, padding: Shape, pad_const: flo
 
 def _checked_index(tile: Tile, index: Value, length: Value) -> Value:
     index = index.to(np.int64)
-    message = "the index {} is outside the range 0 to {}"
-    tile.require((index >= 0) & (index < length), message, index, length - 1)
+    message = "the index {} is outside an axis of size {}"
+    tile.require((index >= 0) & (index < length), message, index, length)
     return index
 
 
