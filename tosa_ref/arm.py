@@ -35,7 +35,7 @@ def _run_tool(tool: str, *arguments: str, folder: str, timeout: float) -> None:
         cwd=folder,
         env={"PATH": "", "OMP_NUM_THREADS": "1"},
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         errors="replace",
         timeout=timeout,
     )

@@ -14,6 +14,8 @@ Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Ar
 
 # A smaller file is read into memory, so that it may be overwritten while its model is in use.
 _MIN_MAPPED_BYTES = 8 << 20
+# Windows lets nobody replace or delete a file while it is mapped.
+_MAPS_FILES = os.name != "nt"
 # Patterns for the first bytes of files that are often mistaken for TOSA.
 _OTHER_FORMATS = {
     rb"....ET\d\d": "an ExecuTorch program (.pte)",
@@ -45,7 +47,7 @@ def _read_or_map(path: str | os.PathLike[str]) -> bytes | mmap.mmap:
     try:
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
-            if stat.S_ISREG(status.st_mode) and status.st_size >= _MIN_MAPPED_BYTES:
+            if _MAPS_FILES and stat.S_ISREG(status.st_mode) and status.st_size >= _MIN_MAPPED_BYTES:
                 return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             return file.read()
     except OSError as error:

@@ -2,9 +2,10 @@
 
 import errno
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+
+from tosakit.runtime.staging import staging_folder
 
 
 def write_whole(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -13,7 +14,7 @@ def write_whole(folder: Path, files: Mapping[str, bytes]) -> None:
         if (folder / name).is_dir():
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(folder / name))
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".deploying-") as staging:
+    with staging_folder(folder, ".deploying-") as staging:
         for name, data in files.items():
             Path(staging, name).write_bytes(data)
         for name in files:

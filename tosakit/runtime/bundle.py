@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tosa_ref import TargetError
+from tosakit.runtime.staging import staging_folder
 
 FORMAT, VERSION = "tosakit-program", 2
 # The second version only adds variants, so a program without them is saved in the first.
@@ -95,7 +95,7 @@ def write(bundle: Bundle, folder: Path) -> None:
     spares = {name: _spare(folder, name, entry) for name, entry in earlier.items()}
     added = [name for name in contents if not (folder / name).exists()]
 
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
+    with staging_folder(folder, ".saving-") as staging:
         for name, data in contents.items():
             with open(Path(staging, name), "wb") as file:
                 file.write(data)
