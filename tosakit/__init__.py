@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tosakit.runtime.registration import define_operator_with_torch
+
 if TYPE_CHECKING:
     from lowering import RuleSet, Unsupported, Value, lowers
     from quantizer import CalibrationError, Precision
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from tosakit.runtime.fallbacks import Fallback
     from tosakit.runtime.ports import Port
     from tosakit.runtime.program import Program, load
+
+define_operator_with_torch()
 
 # Imported on first use, so that inspecting a file waits for no torch, and loading for no compiler.
 _HOMES = {

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tosa_ref.errors import TosaError, UnpredictableError
+from tosa_ref.forking import delays_forks
 from tosa_ref.interpreter import cost
 from tosa_ref.interpreter.binding import bind
 from tosa_ref.interpreter.kernels import Kernel
@@ -73,6 +74,7 @@ def _default_threads() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+@delays_forks
 def evaluate(node: Node, *arrays: Array) -> Array:
     """The value of one node, given those of its operands."""
     try:
@@ -126,6 +128,7 @@ class Executor:
             if variable.initial is not None:
                 self.variables[name] = np.array(variable.initial, variable.type.dtype.numpy)
 
+    @delays_forks
     def run(
         self, inputs: Sequence[Array], observe: Observer | None = None, clock: Clock | None = None
     ) -> list[Array]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -168,6 +168,10 @@ class Graph:
     output_names: tuple[str, ...] = ()
     effects: tuple[Node, ...] = ()
     unsigned: frozenset[str] = frozenset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickling and copying recurse into operands, except those that they have already met."""
+        return {"nodes": self.nodes, **{f.name: getattr(self, f.name) for f in fields(self)}}
 
     @cached_property
     def nodes(self) -> list[Node]:

@@ -96,6 +96,11 @@ def _in_batches_of(signature: Signature, call: tuple[Any, Any]) -> list[tuple[An
             cut = {id(t) for t, spec in zip(tensors, specs) if t.shape != spec.shape}
             pieces = [
                 pytree.tree_map(lambda v, rows=rows: v[rows] if id(v) in cut else v, call)
-                for rows in (torch.arange(at, at + want) % have for at in range(0, have, want))
+                for rows in (_rows(at, want, have) for at in range(0, have, want))
             ]
     return pieces
+
+
+def _rows(first: int, count: int, batch_size: int) -> torch.Tensor:
+    """Positions that go round a batch. On the CPU, they can index a tensor on any device."""
+    return torch.arange(first, first + count, device="cpu") % batch_size

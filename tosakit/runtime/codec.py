@@ -176,7 +176,7 @@ class Decoder:
     def _tensor(self, dtype: Any, shape: list[int], strides: list[int], offset: int) -> Any:
         dtype = self.value(dtype)
         data = self._data[offset : offset + math.prod(shape) * dtype.itemsize]
-        flat = torch.empty(len(data), dtype=torch.uint8)
+        flat = torch.empty(len(data), dtype=torch.uint8, device="cpu")
         flat.numpy().data[:] = data
         return flat.view(dtype).as_strided(shape, strides)
 
@@ -242,3 +242,20 @@ def _operator(name: str) -> Any:
             "if it is a custom operator, import the module that defines it before loading"
         )
     return found
+
+
+class PicklingEncoder(Encoder):
+    """Leaves tensors, and whatever JSON cannot hold, as they are, for `pickle` to deal with."""
+
+    def value(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            with suppress(StorageError):
+                return super().value(value)
+        return {"object": value}
+
+
+class UnpicklingDecoder(Decoder):
+    def value(self, stored: Any, nodes: Sequence[fx.Node] = ()) -> Any:
+        if isinstance(stored, dict) and "object" in stored:
+            return stored["object"]
+        return super().value(stored, nodes)

@@ -1,11 +1,13 @@
 """Everything that a program is made of, apart from its current state."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import fx
 
 from lowering.frontend.signature import Signature
 from tosakit.backends import Build, Target
+from tosakit.runtime.codec import PicklingEncoder, UnpicklingDecoder
 from tosakit.runtime.delegate import Delegate
 from tosakit.runtime.fallbacks import Fallback
 
@@ -24,6 +26,14 @@ class Contents:
     """The same model at other shapes, by name. All have the same state, and no variants."""
     classes: dict[str, str] = field(default_factory=dict)
     """The name of each module's class, by the module's path."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A `GraphModule` is unpickled by tracing it again, which makes random values constants."""
+        return vars(self) | {"module": PicklingEncoder().graph(self.module)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        module = UnpicklingDecoder(b"", state["delegates"]).graph(state["module"])
+        vars(self).update(state, module=module)
 
     def inputs_read(self, index: int) -> list[str]:
         """The names of a delegate's inputs, less any that the device's compiler dropped."""

@@ -13,8 +13,10 @@ from torch import fx
 from torch.utils.weak import WeakTensorKeyDictionary
 
 import tosa_ref
+from tosa_ref.forking import delays_forks
 from tosa_ref.wire.source import Source
 from tosakit.runtime.ports import Port
+from tosakit.runtime.registration import define_operator
 
 _KINDS = ("inputs", "outputs", "variables")
 # A model may be as large as it is in PyTorch. Loop counters are proven exact for this many rounds.
@@ -74,7 +76,9 @@ _models = WeakTensorKeyDictionary()
 _variables_lock = threading.Lock()
 
 
-def _run(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+@delays_forks
+def run(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The operator itself."""
     if (model := _models.get(tosa)) is None:
         model = _models[tosa] = _load(tosa.numpy())
     delegate = ports_of(ports)
@@ -90,14 +94,13 @@ def _run(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[t
         ]
 
 
-def _trace(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+def trace(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The operator as `torch.export` traces it: only the shapes and types of its results."""
     results = (*ports_of(ports).outputs, *ports_of(ports).variables)
     return [tosa.new_empty(port.host_shape, dtype=port.host_dtype) for port in results]
 
 
-torch.library.define("tosakit::delegate", "(Tensor tosa, str ports, Tensor[] operands) -> Tensor[]")
-torch.library.impl("tosakit::delegate", "cpu", _run)
-torch.library.register_fake("tosakit::delegate", _trace)
+define_operator()
 call_delegate = torch.ops.tosakit.delegate.default
 
 

@@ -1,19 +1,21 @@
 """Runs a program beside its float model, and compares what they give."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
 import torch
+from torch import nn
 from torch.export import ExportedProgram
 
 from lowering.frontend.held_tensors import held_tensors_as_buffers
 from lowering.frontend.signature import Signature, TensorSpec
 from lowering.frontend.torch_private import pytree
 from tosakit.runtime.accuracy import Accuracy
+from tosakit.runtime.borrowing import borrowed, devices_of
 from tosakit.runtime.calls import arguments_of, dispatched_calls, with_progress
 from tosakit.runtime.comparison import Comparison
 from tosakit.runtime.contents import Contents
@@ -21,30 +23,36 @@ from tosakit.runtime.ports import Port
 
 Runner: TypeAlias = Callable[[list[torch.Tensor]], Sequence[Any]]
 """Takes the tensors of a call. Gives the outputs, and then the inputs that the call wrote."""
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
 
 def evaluate(
-    program: Contents, model: torch.nn.Module | ExportedProgram, batches: Iterable[Any]
+    program: Contents, model: nn.Module | ExportedProgram, batches: Iterable[Any]
 ) -> Accuracy:
     """The program's accuracy on the user's data. Both start from the program's first state."""
     module = model.module() if isinstance(model, ExportedProgram) else model
-    if not isinstance(module, torch.nn.Module):
+    if not isinstance(module, nn.Module):
         raise TypeError(f"expected an nn.Module or an ExportedProgram, got {type(model).__name__}")
     shapes = [program, *program.variants.values()]
-    signatures = [_float_signature(shape, module) for shape in shapes]
+    signatures = [_model_signature(shape, module) for shape in shapes]
+    frame_signatures = [_model_signature(shape, module, frames=True) for shape in shapes]
     state = list(program.signature.state.values())
     judges = [
-        _Judge(shape, partial(_run_module, module, signature), state)
+        _Judge(shape, partial(_run_module, module, devices_of(module), signature), state)
         for shape, signature in zip(shapes, signatures)
     ]
-    with held_tensors_as_buffers(module), _in_first_state(module, program.signature):
+    with borrowed(module), held_tensors_as_buffers(module):
+        _give_first_state(module, program.signature)
+        if _was_compiled_in_another_mode(program, module):
+            for layer in module.modules():
+                layer.training = False
         for number, batch in enumerate(with_progress(batches, "Evaluating")):
             try:
-                calls = dispatched_calls(signatures, batch)
+                calls = _calls(signatures, frame_signatures, batch)
             except ValueError as error:
                 raise ValueError(f"batch {number} {error}") from None
             for index, tensors in calls:
-                judges[index].add(tensors)
+                judges[index].add([tensor.cpu() for tensor in tensors])
     accuracies = [judge.comparison.accuracy() for judge in judges]
     if not (count := sum(accuracy.calls for accuracy in accuracies)):
         raise ValueError("the data to evaluate on is empty, or was already read")
@@ -57,12 +65,28 @@ def evaluate(
     return Accuracy(tuple(outputs), count)
 
 
+def _calls(
+    signatures: list[Signature], frame_signatures: list[Signature], batch: Any
+) -> list[tuple[int, list[torch.Tensor]]]:
+    with suppress(ValueError):
+        return dispatched_calls(signatures, batch)
+    return dispatched_calls(frame_signatures, batch)
+
+
 def _run_module(
-    module: torch.nn.Module, signature: Signature, tensors: list[torch.Tensor]
+    module: nn.Module,
+    devices: set[torch.device],
+    signature: Signature,
+    tensors: list[torch.Tensor],
 ) -> list[Any]:
+    """Runs the model where it is. One that is spread over devices has to move its own inputs."""
+    if len(devices) == 1:
+        (device,) = devices
+        tensors = [tensor.to(device) for tensor in tensors]
     args, kwargs = arguments_of(signature, tensors)
     outputs = pytree.tree_leaves(module(*args, **kwargs))
-    return [*outputs, *(tensors[index] for index in signature.written_inputs)]
+    results = [*outputs, *(tensors[index] for index in signature.written_inputs)]
+    return [result.cpu() if torch.is_tensor(result) else result for result in results]
 
 
 def compare(program: Contents, run_model: Runner, calls: Iterable[list[torch.Tensor]]) -> Accuracy:
@@ -89,7 +113,7 @@ class _Judge:
             expected = self._run_model([tensor.clone() for tensor in tensors])
         inputs = list(tensors)
         for index, spec in enumerate(self._specs):
-            if spec.name in self._input_ports:
+            if spec.name in self._input_ports and inputs[index].is_floating_point():
                 inputs[index] = _quantized(self._input_ports[spec.name], inputs[index])
         actual = list(self._run_program(inputs))
         for index, port in self._output_ports.items():
@@ -127,13 +151,9 @@ def _output_names(signature: Signature) -> list[str]:
 
 
 def _integer_inputs(program: Contents) -> dict[str, Port]:
-    """The ports whose integers the caller gives, under `integer_io`."""
+    """The ports whose integers the caller gives: those of `integer_io`, and int8 frames."""
     ports = (port for delegate in program.delegates for port in delegate.inputs)
-    return {
-        port.name: port
-        for port in ports
-        if port.scale is not None and not port.host_dtype.to_real().is_floating_point
-    }
+    return {port.name: port for port in ports if port.scale is not None and not port.is_quantized}
 
 
 def _output_ports(program: Contents) -> dict[int, Port]:
@@ -153,9 +173,17 @@ def _quantized(port: Port, tensor: torch.Tensor) -> torch.Tensor:
     return port.to_tensor(replace(port, host_dtype=tensor.dtype).to_array(tensor))
 
 
-def _float_signature(program: Contents, model: torch.nn.Module) -> Signature:
-    """The model's own signature, which has floats where `integer_io` gave the program integers."""
-    names = _integer_inputs(program)
+def _model_signature(program: Contents, model: nn.Module, frames: bool = False) -> Signature:
+    """The model's own signature, which has floats where `integer_io` gave the program integers.
+
+    An int8 port with a scale of 1 and no zero point may instead be the model's own int8 input.
+    Only the data can tell, and `frames` says so.
+    """
+    names = {
+        name
+        for name, port in _integer_inputs(program).items()
+        if not frames or (port.dtype.name, port.scale, port.zero_point) != ("int8", 1, 0)
+    }
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
     inputs = tuple(
         replace(spec, dtype=dtype) if isinstance(spec, TensorSpec) and spec.name in names else spec
@@ -164,26 +192,21 @@ def _float_signature(program: Contents, model: torch.nn.Module) -> Signature:
     return replace(program.signature, inputs=inputs)
 
 
-@contextmanager
-def _in_first_state(model: torch.nn.Module, signature: Signature) -> Iterator[None]:
-    """Lend the model the program's first state, and then give it its own back.
+def _was_compiled_in_another_mode(program: Contents, model: nn.Module) -> bool:
+    """Whether the model is training, with statistics or dropout of which the program has none."""
+    training = [layer for layer in model.modules() if layer.training]
+    if any(getattr(layer, "track_running_stats", False) for layer in training):
+        return not any(name.endswith("running_mean") for name in program.signature.state)
+    tags = {tag for node in program.module.graph.nodes for tag in getattr(node.target, "tags", ())}
+    drops = any(isinstance(layer, _DROPOUTS) and layer.p for layer in training)
+    return drops and torch.Tag.nondeterministic_seeded not in tags
 
-    The values are written in place, since a cache may hold the same tensors under other names.
-    """
-    saved = []
+
+def _give_first_state(model: nn.Module, signature: Signature) -> None:
+    """The values are written in place, since a cache may hold the same tensors by other names."""
     for name, first in signature.state.items():
-        path, _, attribute = name.rpartition(".")
         try:
-            owner = operator.attrgetter(path)(model) if path else model
-            tensor = getattr(owner, attribute)
+            tensor = operator.attrgetter(name)(model)
         except AttributeError:
             raise ValueError(f"the program has the state {name!r}, which the model lacks") from None
-        saved.append((owner, attribute, tensor, tensor.detach().clone(), first))
-    try:
-        for _, _, tensor, _, first in saved:
-            tensor.detach().copy_(first)
-        yield
-    finally:
-        for owner, attribute, tensor, own, _ in saved:
-            tensor.detach().copy_(own)
-            setattr(owner, attribute, tensor)
+        tensor.data.copy_(first)

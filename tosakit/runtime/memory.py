@@ -24,11 +24,31 @@ def require_separate_writes(
     tensors = [*inputs, *state.values()]
     for written in signature.written_inputs:
         for other, tensor in enumerate(tensors):
-            if other != written and share_memory(tensors[written], tensor):
+            if other != written and _overlap(tensors[written], tensor):
                 raise ValueError(
                     f"the model writes {names[written]}, which shares memory with {names[other]}: "
                     "it was compiled for separate tensors, so pass a clone of one"
                 )
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """As `share_memory`, on any device."""
+    if a.is_cpu or a.device != b.device:
+        return share_memory(a, b)
+    if a is b:
+        return True
+    try:
+        if not _storage(a) or _storage(a) != _storage(b):
+            return False
+    except RuntimeError:  # A device that only records operations has no memory to show.
+        return False
+    # The same views of memory on the CPU overlap in the same way. Nothing ever touches it.
+    memory = torch.UntypedStorage(a.untyped_storage().nbytes(), device="cpu")
+    views = (
+        x.new_empty(0, device="cpu").set_(memory, x.storage_offset(), x.shape, x.stride())
+        for x in (a, b)
+    )
+    return share_memory(*views)
 
 
 def with_own_memory(results: Iterable[Any], others: Iterable[torch.Tensor]) -> list[Any]:

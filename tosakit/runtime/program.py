@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from lowering.frontend.exporting import export
 from lowering.frontend.signature import matching
 from tosa_ref import Array
+from tosa_ref.forking import delays_forks
 from tosa_ref.ir.operators import BOOKKEEPING
 from tosakit.deploy import c, pte, tflite, vgf
 from tosakit.inspection import report
@@ -42,7 +43,6 @@ class Program:
         """`variants` are programs that were already made for `contents.variants`."""
         self.contents, self._measurable = contents, measurable
         self.target, self.signature = contents.target, contents.signature
-        self.module = contents.module
         self.delegates, self.fallbacks = contents.delegates, contents.fallbacks
         self.npu: list[Any] = contents.builds
         """For a device with a compiler of its own, what that made of each delegate."""
@@ -50,9 +50,6 @@ class Program:
         """How close a quantized program is to its float model, on calibration data."""
         self.errors: ErrorReport | None = None
         """The error report, once it has been asked for."""
-        attributes = (node.target for node in self.module.graph.find_nodes(op="get_attr"))
-        constants = (operator.attrgetter(name)(self.module) for name in attributes)
-        self._constants = [value for value in constants if isinstance(value, torch.Tensor)]
         self.variants = {
             name: variants.get(name) or Program(variant)
             for name, variant in contents.variants.items()
@@ -61,6 +58,16 @@ class Program:
         self._state = State(self.signature.state, integer_ports(contents))
         for variant in self.variants.values():
             variant._state = self._state
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy derives these from its own host graph."""
+        derived = ("_constants", "_running_module")
+        return {name: value for name, value in vars(self).items() if name not in derived}
+
+    @property
+    def module(self) -> fx.GraphModule:
+        """The flat host graph, with a call for each delegate."""
+        return self.contents.module
 
     @property
     def state(self) -> dict[str, torch.Tensor]:
@@ -86,6 +93,7 @@ class Program:
         name, inputs = matching(self.signature, signatures, args, kwargs)
         return (self if name is None else self.variants[name]), inputs
 
+    @delays_forks
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         program, inputs = self._dispatch(args, kwargs)
         with torch.no_grad():
@@ -95,28 +103,40 @@ class Program:
     def _running_module(self) -> fx.GraphModule:
         return with_integer_state(self.contents, self._state.ports)
 
-    def _run(self, inputs: list[torch.Tensor]) -> Any:
-        signature = self.signature
+    @cached_property
+    def _constants(self) -> list[torch.Tensor]:
+        attributes = (node.target for node in self.module.graph.find_nodes(op="get_attr"))
+        constants = (operator.attrgetter(name)(self.module) for name in attributes)
+        return [value for value in constants if isinstance(value, torch.Tensor)]
+
+    def _run(self, given: list[torch.Tensor]) -> Any:
+        """It runs on the CPU. The outputs go to the device of the first input that is elsewhere."""
+        signature, count = self.signature, self.signature.out_spec.num_leaves
+        elsewhere = [tensor.device for tensor in given if not tensor.is_cpu]
+        inputs = [tensor.cpu() for tensor in given] if elsewhere else given
         with self._state.lock():
             state = self._state.operands()
-            require_separate_writes(signature, inputs, state)
+            require_separate_writes(signature, given, state)
             # forward() is called directly, since a GraphModule prints a traceback when it fails.
             results = self._running_module.forward(*inputs, *state.values())
             results = with_own_memory(results, [*inputs, *state.values(), *self._constants])
-            count = signature.out_spec.num_leaves
+            outputs = results[:count]
+            if elsewhere:
+                outputs = [y.to(elsewhere[0]) if torch.is_tensor(y) else y for y in outputs]
             for index, value in zip(signature.written_inputs, results[count + len(state) :]):
-                inputs[index].copy_(value)
+                given[index].copy_(value)
             # The state changes last, so that a call that fails leaves it as it was.
             self._state.update(results[count : count + len(state)])
-        return signature.out_spec.unflatten(results[:count])
+        return signature.out_spec.unflatten(outputs)
 
+    @delays_forks
     @torch.no_grad()
     def delegate_inputs(self, *args: Any, **kwargs: Any) -> list[dict[str, Array]]:
         """The arrays that each TOSA file gets in a call, to feed another runtime. State is kept."""
         program, inputs = self._dispatch(args, kwargs)
         module = program._running_module
         interpreter = fx.Interpreter(module, garbage_collect_values=False)
-        interpreter.run(*inputs, *self._state.operands().values())
+        interpreter.run(*(tensor.cpu() for tensor in inputs), *self._state.operands().values())
         return [
             {
                 port.name: port.to_array(interpreter.env[operand]).copy()
@@ -128,7 +148,7 @@ class Program:
     def evaluate(
         self, model: torch.nn.Module | ExportedProgram, batches: Iterable[Any]
     ) -> Accuracy:
-        """As `accuracy`, on other data. Neither the program's state nor the model's changes."""
+        """As `accuracy`, on other data. It changes neither the program nor the model."""
         return evaluation.evaluate(self.contents, model, batches)
 
     def error_report(self) -> ErrorReport:
@@ -141,7 +161,8 @@ class Program:
 
     def export(self) -> ExportedProgram:
         """The flat host graph, with the files inside, for `torch.export.save`."""
-        inputs = [torch.zeros(spec.shape, dtype=spec.dtype) for spec in self.signature.tensors]
+        specs = self.signature.tensors
+        inputs = [torch.zeros(spec.shape, dtype=spec.dtype, device="cpu") for spec in specs]
         return export(self.module, (*inputs, *self.signature.state.values()))
 
     def save(self, folder: str | os.PathLike[str]) -> None:

@@ -3,10 +3,12 @@
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
+from tosa_ref.forking import delays_forks
 from tosakit.runtime.ports import Port
 
 # The locks are kept outside the states, so that a program can still be copied.
@@ -23,10 +25,17 @@ class State:
         self._first, self.ports = first, ports
         self.assign(first)
 
+    @delays_forks
+    def __getstate__(self) -> dict[str, Any]:
+        """The buffers as they are between two calls."""
+        with self.lock():
+            return dict(vars(self))
+
     def lock(self) -> AbstractContextManager[object]:
         """Calls that carry state take turns. Others may run side by side."""
         return _locks.setdefault(self, threading.RLock()) if self._first else nullcontext()
 
+    @delays_forks
     def assign(
         self, values: Mapping[str, torch.Tensor], integers: Mapping[str, torch.Tensor] = {}
     ) -> None:
@@ -37,6 +46,7 @@ class State:
             self._shown: dict[str, torch.Tensor] | None = shown
 
     @property
+    @delays_forks
     def values(self) -> dict[str, torch.Tensor]:
         """The buffers in the model's types. Changes to them count, until the next call."""
         with self.lock():
@@ -72,7 +82,7 @@ class State:
         return self.ports[name].for_integers().to_tensor(self.ports[name].to_array(shown))
 
     def checked(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """The state in the graph's order, provided that it has the right names and types."""
+        """The state on the CPU and in the graph's order, if its names and types are right."""
         first = self._first
         if state.keys() != first.keys():
             raise ValueError(f"the state must have the names {list(first)}, but has {list(state)}")
@@ -85,4 +95,4 @@ class State:
                     f"state {name!r} must be {wanted.dtype}{list(wanted.shape)}, "
                     f"but is {given.dtype}{list(given.shape)}"
                 )
-        return {name: state[name].detach() for name in first}
+        return {name: state[name].detach().cpu() for name in first}

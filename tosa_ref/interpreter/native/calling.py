@@ -5,7 +5,6 @@ arguments. A kernel is compiled once for each combination of its arguments' type
 Sizes and values are not part of that, so all graphs share a small set of compiled kernels.
 """
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -31,10 +30,6 @@ MESSAGES: list[str] = [""]
 _compiled: dict[object, int] = {}
 _serial_numbers = count()
 _lock = threading.Lock()
-if os.name == "posix":
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
 
 @dataclass

@@ -7,14 +7,13 @@ are done. So no thread waits for another that has not yet started.
 import ctypes
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from tosa_ref.interpreter.kernels.checks import NodeError
-from tosa_ref.interpreter.native import calling
+from tosa_ref.interpreter.native import calling, workers
 from tosa_ref.interpreter.native.calling import WORD, Tile
 from tosa_ref.interpreter.native.language import Pointer, Value, Variable, minimum
 from tosa_ref.interpreter.native.schedule import CACHE_LINE, Schedule, StageWords, lay_out
@@ -89,12 +88,6 @@ def _runner() -> Any:
     return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)(calling.compiled(_run_tiles))
 
 
-@cache
-def _workers(process: int) -> ThreadPoolExecutor:
-    """A forked process has none of its parent's threads, so it gets a pool of its own."""
-    return ThreadPoolExecutor(os.cpu_count(), "tosa_ref")
-
-
 class Routine:
     """A schedule that is ready to run. Runs share nothing but constants, so they may overlap."""
 
@@ -127,12 +120,13 @@ class Routine:
             shared = ctypes.addressof(counters)
             return _runner()(0, ctypes.addressof(frame), *self._arguments, shared), frame
 
-        helpers = [_workers(os.getpid()).submit(work, thread) for thread in range(1, threads)]
+        helpers = [workers.Job(partial(work, thread)) for thread in range(1, threads)]
+        if helpers:
+            workers.offer(helpers)
         status, frame = work(0)
-        for helper in helpers:
-            if not helper.cancel() and status:
-                helper.result()
         if status and helpers:
+            for helper in helpers:
+                helper.withdraw()
             # Which check fails first depends on the threads' timing, and the message should not.
             self.run(tensors)
         elif status:
