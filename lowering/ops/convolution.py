@@ -9,11 +9,11 @@ from lowering.build import own_scales, quantized_const
 from lowering.frontend.torch_operators import aten
 from lowering.ops.linear import computable
 from lowering.registry import Unsupported, lowers
-from lowering.value import Value, concat, operator, zeros
+from lowering.value import Value, concat, corrected, operator, zeros
 from tosa_ref.ir.operators import Op
 
-# Groups are merged up to this many input channels. Hardware multiplies about as many at once, so
-# the zeros between the blocks cost less than separate convolutions would.
+# In integers, groups are merged up to this many input channels. Hardware multiplies about as many
+# at once, so the zeros between the blocks cost less than separate convolutions would.
 _MERGED_CHANNELS = 32
 
 
@@ -74,9 +74,21 @@ def _channels_last(
     if groups == channels > 1 and x.rank == 4:
         weight = weight.permute(1, 2, 0, 3).reshape(*weight.shape[1:3], channels, outputs)
         return operator(Op.DEPTHWISE_CONV2D, x, weight, bias, **attrs)
-    if groups > 1 and weight.array is not None:
-        weight, groups = _with_fewer_groups(weight, groups)
-    width, outputs = channels // groups, weight.shape[0] // groups
+    separate = _by_group(x, weight, bias, groups, attrs)
+    if groups == 1 or weight.array is None:
+        return separate
+    merged, fewer = _with_fewer_groups(weight, groups)
+    if fewer == groups:
+        return separate
+    # In floats, the zeros between the blocks would turn another group's infinity or NaN into NaN.
+    return corrected(separate, _by_group(x, merged, bias, fewer, attrs))
+
+
+def _by_group(
+    x: Value, weight: Value, bias: Value, groups: int, attrs: dict[str, list[int]]
+) -> Value:
+    """One convolution for each group."""
+    width, outputs = x.shape[-1] // groups, weight.shape[0] // groups
     parts = [
         operator(
             Op.CONV2D if x.rank == 4 else Op.CONV3D,

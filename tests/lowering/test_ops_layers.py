@@ -184,10 +184,22 @@ def test_attention_in_a_decomposed_program():
 @pytest.mark.parametrize(
     ("channels", "groups", "convolutions"), [(128, 32, 4), (12, 3, 1), (64, 2, 2)]
 )
-def test_narrow_groups_share_a_convolution(channels, groups, convolutions):
+def test_narrow_groups_share_an_integer_convolution(channels, groups, convolutions):
     layer, x = nn.Conv2d(channels, 2 * channels, 3, groups=groups), randn(1, channels, 5, 5)
-    assert counts(check_float(layer, x))["CONV2D"] == convolutions
-    check_integer(layer, x, decibels=30)
+    check_float(layer, x)
+    assert counts(check_integer(layer, x, decibels=30))["CONV2D"] == convolutions
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize(
+    ("kind", "groups", "space"),
+    [(nn.Conv1d, 2, 1), (nn.Conv2d, 4, 2), (nn.Conv3d, 8, 3), (nn.ConvTranspose2d, 4, 2)],
+)
+def test_nan_and_infinity_stay_in_their_group(kind, groups, space, value):
+    layer, x = kind(8, 8, 3, groups=groups), randn(1, 8, *[5] * space)
+    program = check_float(layer, x)
+    x.view(8, -1)[0, 12 % 5**space] = value
+    torch.testing.assert_close(program(x), layer(x), equal_nan=True)
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
