@@ -39,6 +39,8 @@ class Call:
     """The positions of the results that the model reads. The others may be returned as None."""
     bounds: "Bounds"
     """The range of each node, whatever the inputs hold."""
+    arguments: tuple[Any, ...] = ()
+    """The positional arguments, before `promote` converts them to their common type."""
 
 
 LOWERINGS: dict[Any, Lowering] = {}

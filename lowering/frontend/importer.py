@@ -6,7 +6,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -167,6 +167,7 @@ class Importer:
 
     def _apply(self, lowering: registry.Lowering, call: Call, args: Any, kwargs: Any) -> Any:
         args, kwargs = fx.node.map_aggregate((args, kwargs), self.value)
+        call = replace(call, arguments=args)
         if lowering.promote:
             torch_type = _common_type(call.node)
             if torch_type in NARROW_INTEGERS:

@@ -18,6 +18,17 @@ def _widened_for(x: Operand, factor: Operand) -> Operand:
     return x if _SMALLEST_FP16_FACTOR <= abs(factor) < _LARGEST_FP16_FACTOR else x.wide()
 
 
+def unrounded(b: Operand) -> Operand:
+    """The second operand of a product or quotient, as PyTorch reads it.
+
+    A tensor of one element is read in fp32, even where the result is a narrower float.
+    """
+    if not isinstance(b, Value) or b.size > 1 or b.dtype not in (DType.FP16, DType.BF16):
+        return b
+    given: Value = call().arguments[1]
+    return b if given.dtype is b.dtype else given.cast(DType.FP32)
+
+
 @lowers(aten.add.Tensor, aten.add.Scalar, prims.add, promote=True)
 def add(a: Value, b: Operand, alpha: float = 1) -> Value:
     if call().dtype is DType.BOOL:
@@ -38,6 +49,8 @@ def rsub(a: Value, b: Operand, alpha: float = 1) -> Value:
 @lowers(aten.mul.Tensor, aten.mul.Scalar, prims.mul, promote=True)
 def mul(a: Operand, b: Operand) -> Value:
     op = Op.LOGICAL_AND if call().dtype is DType.BOOL else Op.MUL
+    if (factor := unrounded(b)) is not b:
+        return elementwise(op, a.wide() if isinstance(a, Value) else a, factor)
     return elementwise(op, _widened_for(a, b), _widened_for(b, a))
 
 

@@ -98,6 +98,35 @@ def test_a_python_number_is_rounded_to_a_narrow_float_where_pytorch_rounds_it(dt
     check_quotients(steps, tensor([0.1, 0.3, 0.5, 0.9, 1, 3, 30, 999], dtype=dtype), rtol=0)
 
 
+def divisions(a, b):
+    return (
+        a // b,
+        a.div(b, rounding_mode="floor"),
+        a.div(b, rounding_mode="trunc"),
+        a % b,
+        a.fmod(b),
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("number", [0.0137, -70000.0, 2049])
+def test_a_narrow_float_and_a_tensor_without_axes(dtype, number):
+    def both_orders(x, given):
+        return [(*divisions(x, s), *divisions(s, x), x * s, s * x) for s in (given, held)]
+
+    held = tensor(number)
+    check_quotients(both_orders, (randn(512) * randn(512).mul(3).exp()).to(dtype), held, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_narrow_floats_are_divided_in_pytorchs_steps(dtype):
+    def by_many_and_by_one(a, b):
+        return divisions(a, b), divisions(a, b[0]), divisions(a, b[0].expand_as(a)), 30 // b
+
+    check_quotients(by_many_and_by_one, (randn(4096) * 99).to(dtype), randn(4096).to(dtype), rtol=0)
+    check_quotients(torch.floor_divide, A.to(dtype), B.to(dtype), rtol=0)
+
+
 def test_a_loop_that_never_runs_gives_values_outside_the_range_of_its_body():
     def power_after_loop(x, exponent):
         (y,) = torch.while_loop(lambda y: y.sum() > 100, lambda y: (y.clamp(1, 40),), (x,))
