@@ -1,10 +1,17 @@
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+SCRIPTS := Scripts
+else
 PYTHON ?= python3
-BIN := .venv/bin
-VELA_4 := .venv-vela4/bin/vela
+SCRIPTS := bin
+endif
+BIN := .venv/$(SCRIPTS)
+VELA_4 := .venv-vela4/$(SCRIPTS)/vela
 VULKAN := .venv-vulkan
-export PATH := $(CURDIR)/$(BIN):$(PATH)
+export PATH := $(CURDIR)/$(BIN)$(if $(findstring ;,$(PATH)),;,:)$(PATH)
 
-.PHONY: demo examples test test-system lint conformance npu-conformance opinfo fuzz npu-fuzz bench package-check
+.PHONY: demo examples test test-system lint conformance npu-conformance opinfo fuzz npu-fuzz bench \
+	install-check python-version
 
 demo: .venv/.runtime
 	$(BIN)/tosakit demo
@@ -40,16 +47,18 @@ fuzz: .venv/.dev
 
 # PEER=1 measures ExecuTorch too. SPEED=1 measures only how fast programs run.
 bench: .venv/.bench $(if $(PEER),.venv-executorch/.ready)
-	$(BIN)/python -m benchmarks.run $(if $(PEER),--peer .venv-executorch/bin/python) \
+	$(BIN)/python -m benchmarks.run $(if $(PEER),--peer .venv-executorch/$(SCRIPTS)/python) \
 		$(if $(SPEED),--speed) $(MODELS)
 
-# Installs the last commit as a user would, and runs it outside the checkout.
-package-check: .venv/.runtime
-	folder=$$(mktemp -d) && \
-	$(BIN)/pip install -q --no-deps --target "$$folder/site" "git+file://$(CURDIR)" && \
-	cd "$$folder" && PYTHONPATH=site site/bin/tosakit demo --html report.html && rm -r "$$folder"
+install-check: python-version
+	PYTHON="$(PYTHON)" .ci/install-check
 
-.venv/.runtime: pyproject.toml
+python-version:
+	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit( \
+		'tosakit needs Python 3.11 or later, but $(PYTHON) is %d.%d. ' % sys.version_info[:2] \
+		+ 'Name a newer one, as in: make $(MAKECMDGOALS) PYTHON=python3.12')"
+
+.venv/.runtime: pyproject.toml | python-version
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0 -e .
 	touch $@
@@ -80,11 +89,11 @@ npu-fuzz: .venv/.dev
 # The last Vela that reads TOSA 0.80 cannot share a venv with the current one.
 $(VELA_4):
 	$(PYTHON) -m venv .venv-vela4
-	.venv-vela4/bin/pip install -q ethos-u-vela==4.1.0
+	.venv-vela4/$(SCRIPTS)/pip install -q ethos-u-vela==4.1.0
 
 .venv-executorch/.ready:
 	$(PYTHON) -m venv .venv-executorch
-	.venv-executorch/bin/pip install -q torch==2.13.0 "executorch[ethos-u]==1.5.1" \
+	.venv-executorch/$(SCRIPTS)/pip install -q torch==2.13.0 "executorch[ethos-u]==1.5.1" \
 		transformers scikit-image scikit-learn
-	.venv-executorch/bin/pip install -q --no-deps timm
+	.venv-executorch/$(SCRIPTS)/pip install -q --no-deps timm
 	touch $@
