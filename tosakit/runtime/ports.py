@@ -111,7 +111,9 @@ class Port:
             array *= np.float32(self.scale)
         if self.host_dtype.is_complex:
             return torch.complex(*from_numpy(array).float().unbind(-1)).contiguous()
-        tensor = from_numpy(array).to(self.host_dtype)
+        tensor = from_numpy(array)
+        if tensor.dtype != self.host_dtype:
+            tensor = tensor.to(self.host_dtype)
         return (tensor.permute(0, 3, 1, 2) if self.nhwc else tensor).contiguous()
 
     def to_json(self) -> dict[str, Any]:

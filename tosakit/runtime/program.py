@@ -96,7 +96,7 @@ class Program:
     @delays_forks
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         program, inputs = self._dispatch(args, kwargs)
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):  # This is quicker to enter than no_grad().
             return program._run(inputs)
 
     @cached_property
