@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 import tosa_ref
 import tosakit
-from tests.support import INT, U55, module_of, sqnr
+from tests.support import INT, U55, module_of, on_pinned_torch, sqnr
 from tests.tosakit.samples import FIXTURES, Accumulator, convnet, file_of, ramp
 from tosa_ref import DType, Graph, make, placeholder
 from tosakit.cli import app
@@ -434,6 +434,7 @@ def test_ops_are_tried_again_only_when_something_changed(cli, monkeypatch):
     assert len(tries) == 4
 
 
+@on_pinned_torch
 def test_the_operator_page_is_current(cli):
     page = Path(__file__).parents[2] / "docs" / "operators.md"
     stale = "run: tosakit ops --markdown > docs/operators.md"
