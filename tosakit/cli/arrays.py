@@ -38,6 +38,9 @@ def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> list[dict[str
             arrays = _load(file)
             if name and len(arrays) != 1:
                 raise ValueError(f"{argument!r} names one input, but has {len(arrays)} arrays")
+            if all(wanted in arrays for wanted in names) and not name:
+                # A file that names every input may hold more, such as labels.
+                arrays = {wanted: arrays[wanted] for wanted in names} or arrays
             for key, array in arrays.items():
                 # The name of an only array, for an only input, does not matter.
                 owner = name or (names[0] if len(arrays) == len(names) == 1 else key)
