@@ -12,7 +12,13 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from lowering.frontend.dynamic import at_shapes_of, is_dynamic, user_inputs
+from lowering.frontend.dynamic import (
+    at_shapes_of,
+    blank_example,
+    is_dynamic,
+    is_on_another_device,
+    user_inputs,
+)
 from lowering.frontend.functionalize import functional, without_pytree_warnings
 from lowering.frontend.observers import with_frozen_observers
 from lowering.frontend.signature import Signature, TensorSpec
@@ -67,6 +73,8 @@ def capture(
     _require_distinct_inputs(program)
     if is_dynamic(program):
         program = at_shapes_of(program, args, kwargs or {})
+    elif is_on_another_device(program):
+        program = at_shapes_of(program, *blank_example(program))
     with without_pytree_warnings():
         program = with_frozen_observers(program)
     program, renames = functional(program)
@@ -139,7 +147,11 @@ def capture(
         out_spec = pytree.tree_structure(tuple(range(len(outputs))))
     in_spec = program.call_spec.in_spec
     signature = Signature(in_spec, out_spec, tuple(inputs), state, tuple(written_inputs))
-    examples = None if args is None else [*signature.flatten(args, kwargs or {}), *state.values()]
+    examples = None
+    if args is not None:
+        tensors = signature.flatten(args, kwargs or {})
+        if not any(tensor.is_meta for tensor in tensors):
+            examples = [*(tensor.cpu() for tensor in tensors), *state.values()]
     buffers = {slot.target: new[node] for node, slot in slots if slot.target in stored}
     return Captured(graph, attributes, signature, examples, buffers)
 

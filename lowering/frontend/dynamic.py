@@ -1,5 +1,6 @@
-"""Fixes the dynamic dimensions of an exported program, since TOSA's shapes are static."""
+"""Exports a program again, if it has dynamic dimensions or is not on the CPU."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,11 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from lowering.frontend.devices import CPU, is_elsewhere
 from lowering.frontend.exporting import export
 from lowering.frontend.functionalize import without_pytree_warnings
 from lowering.frontend.signature import in_exported_order
-from lowering.frontend.slots import input_slots
+from lowering.frontend.slots import input_slots, stored_values
 from lowering.frontend.torch_private import pytree
 
 
@@ -34,16 +36,48 @@ def _is_symbolic(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and not size.node.expr.is_number
 
 
+def is_on_another_device(program: ExportedProgram) -> bool:
+    values = (node.meta.get("val") for node in program.graph.nodes)
+    return any(is_elsewhere(value) for value in (*values, *stored_values(program).values()))
+
+
+def _name_only_the_cpu(module: fx.GraphModule) -> None:
+    for name, child in list(module.named_children()):
+        if isinstance(child, fx.GraphModule):  # A branch or a loop's body, which the program owns.
+            setattr(module, name, child := fx.GraphModule(child, copy.deepcopy(child.graph)))
+            _name_only_the_cpu(child)
+    for node in module.graph.nodes:
+        node.args, node.kwargs = fx.node.map_aggregate(
+            (node.args, node.kwargs), lambda value: CPU if is_elsewhere(value) else value
+        )
+        if node.target is torch.ops.aten.view.default:
+            # The CPU's operators may give other strides, which allow no view.
+            node.target = torch.ops.aten.reshape.default
+    module.recompile()
+
+
+def blank_example(program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A call of a static program, with tensors that have no values."""
+    traced = (node.meta.get("val") for node in user_inputs(program))
+    args, kwargs = program.call_spec.in_spec.unflatten(
+        torch.empty(v.shape, dtype=v.dtype, device="meta") if isinstance(v, torch.Tensor) else v
+        for v in traced
+    )
+    return args, kwargs
+
+
 def at_shapes_of(
     program: ExportedProgram, args: Sequence[Any] | None, kwargs: Mapping[str, Any]
 ) -> ExportedProgram:
-    """A static program for an example, which must meet the constraints of the export."""
+    """A static program on the CPU for an example, which must meet the constraints of the export."""
     if args is None:
         raise ValueError("the program has dynamic dimensions, and no example that could fix them")
     kwargs = in_exported_order(program.call_spec.in_spec, kwargs)
     _require_fit(program, pytree.tree_leaves((tuple(args), kwargs)))
     with without_pytree_warnings():
         module = program.module()
+        if is_on_another_device(program):
+            _name_only_the_cpu(module)
     try:
         return export(module, args, kwargs)
     except AssertionError as error:

@@ -9,7 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from lowering.frontend.aliases import is_idle_dropout, storage_of, with_explicit_aliases
-from lowering.frontend.exporting import TRACING
+from lowering.frontend.locks import one_trace
 from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import (
     HigherOrderOperator,
@@ -40,7 +40,7 @@ def without_pytree_warnings() -> warnings.catch_warnings:
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:
     """The program without in-place operators, by PyTorch's own slower, general method."""
-    with TRACING, without_pytree_warnings():
+    with one_trace(), without_pytree_warnings():
         program = with_explicit_aliases(program, _written(program.graph))
         result: ExportedProgram = program.run_decompositions({})
     return result

@@ -13,9 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-# How many objects and containers deep to look. transformers' encoder-decoder cache needs four.
-_MAX_DEPTH = 6
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+from lowering.frontend.attributes import MAX_DEPTH, MODULE_INTERNALS
 
 
 class _Reference(NamedTuple):
@@ -48,8 +46,8 @@ def held_tensors_as_buffers(model: nn.Module) -> Iterator[None]:
 
     with ExitStack() as undo:
         for module in (m for m in model.modules() if not isinstance(m, fx.GraphModule)):
-            for name in sorted(vars(module).keys() - _MODULE_INTERNALS):
-                for reference in _references(vars(module)[name], name, seen, _MAX_DEPTH):
+            for name in sorted(vars(module).keys() - MODULE_INTERNALS):
+                for reference in _references(vars(module)[name], name, seen, MAX_DEPTH):
                     references.append(reference)
                     if id(reference.tensor) not in homes:
                         buffer = re.sub(r"\W", "_", reference.path)

@@ -18,6 +18,7 @@ from lowering.bounds import Bounds
 from lowering.build import bloats
 from lowering.complex_value import Complex
 from lowering.frontend.decompose import TensorSlot, decomposed
+from lowering.frontend.locks import one_trace
 from lowering.frontend.tensors import (
     NARROW_INTEGERS,
     constant_value,
@@ -198,7 +199,9 @@ class Importer:
             TensorSlot(tuple(v.shape), v.dtype) if isinstance(v, torch.Tensor) else v
             for v in leaves
         ]
-        return self.inline(decomposed(node.target, slots, spec), tensors)
+        with one_trace():
+            module = decomposed(node.target, slots, spec)
+        return self.inline(module, tensors)
 
     def _checked(self, result: Any, expected: Any) -> Any:
         """The result in PyTorch's type, provided that it has PyTorch's shape."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from lowering.frontend.capture import Captured
+from lowering.frontend.devices import data_on_cpu
 from quantizer import CalibrationError
 from tosakit.compiling.derived_calls import can_derive, derived_calls
 from tosakit.compiling.kept_calls import KeptCalls
@@ -40,7 +41,7 @@ def run_batches(shapes: Sequence[Shape], data: Iterable[Any]) -> list[KeptCalls]
     state, previous = list(signatures[0].state.values()), None
     for number, batch in enumerate(with_progress(data, "Calibrating")):
         try:
-            calls = dispatched_calls(signatures, batch)
+            calls = dispatched_calls(signatures, data_on_cpu(batch))
         except ValueError as error:
             raise CalibrationError(f"calibration batch {number} {error}") from None
         try:

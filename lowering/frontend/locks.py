@@ -1,0 +1,45 @@
+"""Keeps threads and forks apart from PyTorch's tracing, which patches what all threads share."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class _Turns:
+    """A reentrant lock that a forked child finds free, since its holder does not exist there."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def free_in_child(self) -> None:
+        if self._lock.acquire(blocking=False):  # It is free, or this very thread holds it.
+            self._lock.release()
+        else:
+            self._lock = threading.RLock()
+
+
+TRACING = _Turns()
+"""Held by a thread that traces, or that runs passes which may."""
+
+# A child could not undo the patches, so a fork waits for one trace to end. It must not wait for
+# TRACING, whose holder may need a lock that the forking thread has already taken.
+_patched = threading.RLock()
+if os.name == "posix":
+    os.register_at_fork(
+        before=_patched.acquire, after_in_parent=_patched.release, after_in_child=_patched.release
+    )
+    os.register_at_fork(after_in_child=TRACING.free_in_child)
+
+
+@contextmanager
+def one_trace() -> Iterator[None]:
+    """Surrounds each call into PyTorch's tracers."""
+    with TRACING, _patched:
+        yield
