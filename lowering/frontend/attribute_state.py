@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from lowering.frontend import attributes
-from lowering.frontend.attributes import Path, comparable, spelled
+from lowering.frontend.attributes import SYMBOLIC_NUMBER, Path, attribute_of, comparable, spelled
 from lowering.frontend.replay import Call, Replay, memory_of
 from lowering.frontend.slots import input_slots
 from lowering.frontend.torch_private import OpOverload, mutates, pytree, schema_of
@@ -28,8 +28,8 @@ _MAX_NAMES = 8
 
 
 @contextmanager
-def noting_assignments(model: nn.Module, changed: set[Path]) -> Iterator[None]:
-    """Adds to `changed` each leaf that a traced call replaces, adds or removes."""
+def noting_assignments(model: nn.Module, changed: dict[Path, Any]) -> Iterator[None]:
+    """Adds to `changed` each leaf that a traced call replaces, adds or removes, with its value."""
     # Each leaf is kept alive, so that no other object takes its identity.
     before: dict[Path, tuple[Any, Any]] = {}
 
@@ -43,7 +43,9 @@ def noting_assignments(model: nn.Module, changed: set[Path]) -> Iterator[None]:
     def finish(*_: Any) -> None:
         after = attributes.leaves(model)
         kept = {p for p in before.keys() & after.keys() if before[p][1] == comparable(after[p])}
-        changed.update(p for p in {*before, *after} - kept if _RECURRENT_CACHES.isdisjoint(p))
+        for path in {*before, *after} - kept:
+            if _RECURRENT_CACHES.isdisjoint(path):
+                changed[path] = after.get(path)
 
     with register_module_buffer_registration_hook(lambda *_: None) as handle:
         hooks: Any = handle.hooks_dict_ref()
@@ -89,12 +91,13 @@ def _base(node: fx.Node) -> fx.Node:
     return node
 
 
-def state_among(model: nn.Module, calls: Sequence[Call], assigned: set[Path]) -> list[Path]:
+def state_among(model: nn.Module, calls: Sequence[Call], assigned: dict[Path, Any]) -> list[Path]:
     """The tensors to trace as state, given what the calls assign. Raises if that is not enough."""
     buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    measured = {attribute_of(p) for p, v in assigned.items() if isinstance(v, SYMBOLIC_NUMBER)}
     with attributes.restoring(model), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         try:
-            replay = Replay(model, calls)
+            replay = Replay(model, calls, measured)
         except Exception as error:
             raise ValueError(
                 f"the model assigns to {_listed(assigned)}, and whether that is state cannot be "
@@ -119,7 +122,7 @@ def state_among(model: nn.Module, calls: Sequence[Call], assigned: set[Path]) ->
     )
 
 
-def _replaced_tensors(replay: Replay, assigned: set[Path]) -> list[Path]:
+def _replaced_tensors(replay: Replay, assigned: Collection[Path]) -> list[Path]:
     """The tensors that are replaced by one of the same kind, and whose old value may be used."""
     tensors = {path: leaf for path, leaf in replay.first.items() if type(leaf) is torch.Tensor}
     # If one tensor fills several places, an assignment may have put it where it already was.

@@ -19,6 +19,8 @@ Path: TypeAlias = tuple[Any, ...]
 MAX_DEPTH = 6
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
+SYMBOLIC_NUMBER = torch.SymInt | torch.SymFloat | torch.SymBool
+"""While tracing, a number that was read from a tensor, as by `item()`."""
 
 
 class Attribute(str):
@@ -141,7 +143,7 @@ def _holders(value: Any) -> list[Any]:
         return [*(each for each in registries if isinstance(each, dict)), vars(value)]
     # Python's own objects, such as loggers and queues, are shared with the rest of the process.
     is_foreign = str(type(value).__module__).partition(".")[0] in sys.stdlib_module_names
-    if isinstance(value, torch.Tensor | fx.Graph) or (
+    if isinstance(value, torch.Tensor | fx.Graph | SYMBOLIC_NUMBER) or (
         is_foreign and not isinstance(value, SimpleNamespace)
     ):
         return []

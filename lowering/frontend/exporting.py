@@ -42,14 +42,14 @@ def export_each(
     naming: Callable[[int], AbstractContextManager[None]] = lambda _: nullcontext(),
 ) -> list[ExportedProgram]:
     """A program for each call, all with the same state. `naming` surrounds each one's export."""
-    assigned: set[Path] = set()
+    assigned: dict[Path, Any] = {}
 
     def programs(state: Sequence[Path]) -> list[ExportedProgram]:
         exported = []
         for index, call in enumerate(calls):
             with naming(index):
                 exported.append(_export(model, call, state, assigned))
-            assigned.update(written_constants(model, exported[-1]))
+            assigned.update(dict.fromkeys(written_constants(model, exported[-1])))
         return exported
 
     with one_trace(), on_cpu(model), frozen_fake_quantizers(model):
@@ -62,7 +62,7 @@ def export_each(
 
 
 def _export(
-    model: torch.nn.Module, call: Call, state: Sequence[Path], assigned: set[Path]
+    model: torch.nn.Module, call: Call, state: Sequence[Path], assigned: dict[Path, Any]
 ) -> ExportedProgram:
     # Export takes a tensor that is passed twice for one input, so each gets a copy.
     args, kwargs = example_on_cpu((tuple(call[0]), dict(call[1])))

@@ -122,7 +122,9 @@ class _WriteOnly:
 class Replay:
     """The model is given copies of its tensors, so use this inside `attributes.restoring`."""
 
-    def __init__(self, model: nn.Module, calls: Sequence[Call]) -> None:
+    def __init__(self, model: nn.Module, calls: Sequence[Call], measured: set[Path]) -> None:
+        """`measured` attributes hold numbers that would differ for other inputs."""
+        self._measured = measured
         self._model, self._calls, self._expressions = model, calls, _Expressions()
         self._originals = attributes.leaves(model)
         attributes.replace_leaves(model, CpuCopies())
@@ -193,14 +195,16 @@ class Replay:
                 return set(map(attribute_of, changed - unread or changed or self.changed()))
             following = outlines[next(i for i, c in enumerate(self._calls) if c is earlier)]
             if not (unsettled := set(map(attribute_of, _differing(before, following)))):
-                return set()
+                break
+        if not (unsettled := unsettled | self._measured):
+            return set()
         # A counter or a list may take effect only much later, so no call may look at it.
         attributes.replace_attributes(self._model, dict.fromkeys(unsettled, _WriteOnly()))
         before, outlines = outline(), []
         if not repeats():
             return unsettled
         following = outlines[next(i for i, c in enumerate(self._calls) if c is earlier)]
-        return set(map(attribute_of, _differing(before, following)))
+        return set(map(attribute_of, _differing(before, following))) - unsettled
 
     def _is_unread(self, leaf: Any) -> bool:
         return torch.is_tensor(leaf) and memory_of(leaf) not in self._expressions.read

@@ -95,6 +95,12 @@ def first_input(m, x):
     return x - m.kept
 
 
+def first_level(m, x):
+    if m.kept is None:
+        m.kept = x.max().item()
+    return x - m.kept
+
+
 def count(m, x):
     m.kept += 1
     return x * float(m.kept)
@@ -129,7 +135,7 @@ def lazy_total(m, x):
 def log(m, x):
     m.last, m.calls = x.softmax(-1), m.calls + 1
     m.history.append(m.last)
-    m.total = m.total + x
+    m.total, m.peak = m.total + x, x.max().item()
     return m.last * 2
 
 
@@ -198,6 +204,7 @@ def test_state_of_the_model_itself_has_the_name_of_its_attribute(name):
     [
         (average, {"kept": None}),
         (first_input, {"kept": None}),
+        (first_level, {"kept": None}),
         (count, {"kept": 0}),
         (count, {"kept": np.zeros(())}),
         (warm_up, {"kept": 0}),

@@ -117,6 +117,15 @@ def test_devices_in_a_traced_graph_keep_nothing_on_the_host():
         torch.testing.assert_close(program(x), Normalize()(x))
 
 
+def test_code_that_names_a_gpu_compiles_without_one():
+    class OnGpu(nn.Module):
+        def forward(self, x):
+            return x.cuda() + torch.ones(4, device="cuda") + torch.arange(4).to("cuda:0")
+
+    x = torch.zeros(4)
+    assert tosakit.compile(OnGpu(), x, whole=True)(x).tolist() == [1, 2, 3, 4]
+
+
 def test_weights_and_data_without_values_are_refused():
     x = torch.randn(1, 8)
     with pytest.raises(ValueError, match="'weight' is on the meta device"):
