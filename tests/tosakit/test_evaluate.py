@@ -98,3 +98,50 @@ def test_nothing_in_the_model_changes(fails):
     torch.testing.assert_close(model.state_dict(), values, rtol=0, atol=0)
     torch.testing.assert_close([torch.get_rng_state(), model.generator.get_state()], random)
     pending.backward()
+
+
+def rebound(m, x):
+    old, m.kept = m.kept, x
+    return old + x
+
+
+def in_a_list(m, x):
+    m.kept[0] = m.kept[0] / 2 + x
+    return m.kept[0]
+
+
+def in_a_tuple(m, x):
+    m.kept = m.kept[1], m.kept[0] + x
+    return m.kept[0] + x
+
+
+def written_in_an_object(m, x):
+    m.kept.keys.add_(x)
+    return m.kept.same * 2
+
+
+@pytest.mark.parametrize(
+    ("step", "kept"),
+    [
+        (rebound, lambda ones: ones),
+        (in_a_list, lambda ones: [ones]),
+        (in_a_tuple, lambda ones: (ones, ones * 2)),
+        (written_in_an_object, lambda ones: SimpleNamespace(keys=ones, same=ones)),
+    ],
+)
+def test_state_in_attributes_starts_afresh_and_is_carried(step, kept):
+    model, data = nn.Sequential(Net(step)).eval(), batches()
+    model[0].kept = kept(torch.ones(4, 16))
+    program = tosakit.compile(model, data[0])
+    model(*data[1])
+    twin = copy.deepcopy(model)
+    assert program.evaluate(model, data).sqnr > 100
+    assert torch.equal(model(*data[0]), twin(*data[0]))
+
+
+def test_state_in_a_module_that_has_two_names():
+    block = Net(lambda m, x: m.total.add_(x) * 2, total=torch.zeros(4, 16))
+    model, data = Net(lambda m, x: m.b(m.a(x)), a=block, b=block), batches()
+    program = tosakit.compile(model, data[0])
+    model(*data[1])
+    assert program.evaluate(model, data).sqnr > 100

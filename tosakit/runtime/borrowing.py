@@ -1,20 +1,15 @@
 """Lets the user's model run, and then gives it back as it was."""
 
-import sys
-from collections import deque
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
-# How many objects and containers deep to look from a module, as in looking for its state.
-_MAX_DEPTH = 6
-# Objects of these packages, such as loggers, queues and optimizers, are not the model's own.
-_FOREIGN_PACKAGES = sys.stdlib_module_names | {"torch"}
+from lowering.frontend import attributes
 
 
 def devices_of(model: nn.Module) -> set[torch.device]:
@@ -28,16 +23,14 @@ def borrowed(model: nn.Module) -> Iterator[None]:
     A copy would not do: a pruned model cannot be copied, and a closure leads to the original.
     """
     with ExitStack() as undo:
-        for part in _parts(model):
-            if isinstance(part, torch.Tensor):
-                if part.layout is torch.strided and not part.is_meta:
-                    undo.callback(_restore_tensor, part, part.data, part.data.to("cpu", copy=True))
-            elif isinstance(part, torch.Generator):
-                undo.callback(part.set_state, part.get_state())
-            elif isinstance(part, dict):
-                undo.callback(_restore_dict, part, list(part.items()))
-            elif isinstance(part, list | deque | set):
-                undo.callback(_restore_collection, part, list(part))
+        undo.enter_context(attributes.restoring(model))
+        for layer in model.modules():
+            undo.callback(setattr, layer, "training", layer.training)
+        for leaf in {id(leaf): leaf for leaf in attributes.leaves(model).values()}.values():
+            if isinstance(leaf, torch.Generator):
+                undo.callback(leaf.set_state, leaf.get_state())
+            elif _has_plain_values(leaf):
+                undo.callback(_restore_tensor, leaf, leaf.data, leaf.data.to("cpu", copy=True))
         undo.callback(torch.set_rng_state, torch.get_rng_state())
         for device in devices_of(model):
             backend: Any = getattr(torch, device.type, None)
@@ -46,34 +39,41 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _parts(model: nn.Module) -> list[Any]:
-    """The model's tensors and containers, with each object's attributes as a dict."""
-    pending: list[tuple[Any, int]] = [(vars(module), 0) for module in model.modules()]
-    found = {}
-    for value, depth in pending:
-        if id(value) not in found:
-            found[id(value)] = value
-            if depth <= _MAX_DEPTH:
-                pending += [(inner, depth + 1) for inner in _inside(value)]
-    # Subclasses of Tensor include those that have no values, such as a traced graph's.
-    return [
-        part
-        for part in found.values()
-        if not isinstance(part, torch.Tensor) or type(part) in (torch.Tensor, nn.Parameter)
-    ]
+def give_state(model: nn.Module, state: Mapping[str, torch.Tensor]) -> None:
+    """Put a program's state where the model keeps it. Use it on a borrowed model."""
+    tensors = {
+        path: leaf for path, leaf in attributes.leaves(model).items() if torch.is_tensor(leaf)
+    }
+    # State in a container is named after its path, as `cache[0]` becomes "cache_0".
+    paths = {_as_words(".".join(map(str, path))): path for path in tensors}
+    paths |= {attributes.spelled(path): path for path in tensors}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    by_path, by_identity = {}, {}
+    for name, value in state.items():
+        # A module that has two names has only one path, and the state may go by the other.
+        owner, _, attribute = name.rpartition(".")
+        path = paths.get(name) or paths.get(_as_words(name))
+        old = tensors[path] if path else getattr(modules.get(owner), attribute, None)
+        if not isinstance(old, torch.Tensor):
+            raise ValueError(f"the program has the state {name!r}, which the model lacks")
+        if isinstance(old, nn.Parameter):
+            old.data.copy_(value)
+        else:
+            by_path[path] = by_identity[id(old)] = value.to(old.device, old.dtype, copy=True)
+    # A cache may hold the same tensors under other names.
+    attributes.replace_leaves(
+        model, lambda path, leaf: by_path.get(path, by_identity.get(id(leaf), leaf))
+    )
 
 
-def _inside(value: Any) -> list[Any]:
-    if isinstance(value, dict):
-        return list(value.values())
-    if isinstance(value, list | tuple | deque):
-        return list(value)
-    is_foreign = type(value).__module__.partition(".")[0] in _FOREIGN_PACKAGES
-    if isinstance(value, type) or (
-        is_foreign and not isinstance(value, SimpleNamespace | nn.Module)
-    ):
-        return []
-    return [vars(value)] if hasattr(value, "__dict__") else []
+def _as_words(name: str) -> str:
+    return re.sub(r"\W", "_", name).rstrip("_")
+
+
+def _has_plain_values(leaf: Any) -> bool:
+    """Subclasses of Tensor include those that have no values, such as a traced graph's."""
+    is_plain = type(leaf) in (torch.Tensor, nn.Parameter)
+    return is_plain and leaf.layout is torch.strided and not leaf.is_meta
 
 
 def _restore_tensor(tensor: torch.Tensor, memory: torch.Tensor, values: torch.Tensor) -> None:
@@ -84,16 +84,3 @@ def _restore_tensor(tensor: torch.Tensor, memory: torch.Tensor, values: torch.Te
             # Autograd does not see a write through `data`, so a pending backward pass still works.
             memory.copy_(values)
     tensor.data = memory
-
-
-def _restore_dict(holder: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
-    if list(map(id, chain(*holder.items()))) != list(map(id, chain(*items))):
-        holder.clear()
-        for key, value in items:
-            holder[key] = value
-
-
-def _restore_collection(holder: list[Any] | deque[Any] | set[Any], items: list[Any]) -> None:
-    if list(map(id, holder)) != list(map(id, items)):
-        holder.clear()
-        (holder.update if isinstance(holder, set) else holder.extend)(items)

@@ -11,11 +11,10 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from lowering.frontend.held_tensors import held_tensors_as_buffers
 from lowering.frontend.signature import Signature, TensorSpec
 from lowering.frontend.torch_private import pytree
 from tosakit.runtime.accuracy import Accuracy
-from tosakit.runtime.borrowing import borrowed, devices_of
+from tosakit.runtime.borrowing import borrowed, devices_of, give_state
 from tosakit.runtime.calls import arguments_of, dispatched_calls, with_progress
 from tosakit.runtime.comparison import Comparison
 from tosakit.runtime.contents import Contents
@@ -41,8 +40,8 @@ def evaluate(
         _Judge(shape, partial(_run_module, module, devices_of(module), signature), state)
         for shape, signature in zip(shapes, signatures)
     ]
-    with borrowed(module), held_tensors_as_buffers(module):
-        _give_first_state(module, program.signature)
+    with borrowed(module):
+        give_state(module, program.signature.state)
         if _was_compiled_in_another_mode(program, module):
             for layer in module.modules():
                 layer.training = False
@@ -200,13 +199,3 @@ def _was_compiled_in_another_mode(program: Contents, model: nn.Module) -> bool:
     tags = {tag for node in program.module.graph.nodes for tag in getattr(node.target, "tags", ())}
     drops = any(isinstance(layer, _DROPOUTS) and layer.p for layer in training)
     return drops and torch.Tag.nondeterministic_seeded not in tags
-
-
-def _give_first_state(model: nn.Module, signature: Signature) -> None:
-    """The values are written in place, since a cache may hold the same tensors by other names."""
-    for name, first in signature.state.items():
-        try:
-            tensor = operator.attrgetter(name)(model)
-        except AttributeError:
-            raise ValueError(f"the program has the state {name!r}, which the model lacks") from None
-        tensor.data.copy_(first)
