@@ -9,8 +9,8 @@ from tosakit.backends.ethos_u.forms import convolution_substitute
 
 # Interpolating takes several passes over the data, so an int8 table has to be poor to need it.
 _LEAST_TABLE_SQNR_DB = 22.0
-# A U55 takes 2,000 cycles to load a 16-bit table, so on a small tensor it saves little or nothing.
-_LEAST_WIDE_TABLE_SIZE = 512
+# A U55 takes 2,000 cycles to load a 16-bit table, which a softmax regains only from this size up.
+_LEAST_WIDE_TABLE_SIZE = 256
 # Only with these shifts does a U55 rescale a sum's operands and add them in one pass.
 _ADDER_SHIFTS = AdderShifts(unlike_8_bit_scales=19, otherwise=14)
 # The NPU sums only along the last axis, but it pools quickly.
