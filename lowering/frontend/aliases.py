@@ -54,6 +54,9 @@ def with_explicit_aliases(
         return program
 
     module = copy.deepcopy(program.graph_module)
+    # Copying renames an argument called `input`, which the program's signature still names.
+    for node, original in zip(module.graph.nodes, program.graph.nodes):
+        node.name = original.name
     nodes = {node.name: node for node in module.graph.nodes}
     # The first node in each storage, since `as_strided` cannot be written through another view.
     bases = {storage_of(node): node.name for node in reversed(program.graph.nodes)}

@@ -161,3 +161,18 @@ def test_the_command_line_compiles_a_dynamic_export(dynamic, cli, tmp_path):
 )
 def test_the_command_line_names_a_bad_variant(dynamic, cli, tmp_path, variant, message):
     assert message in cli("compile", dynamic[1], "-o", tmp_path, "--variant", variant, status=1).err
+
+
+def test_a_stateful_module_may_be_used_twice_in_a_sequential():
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(4))
+
+        def forward(self, x):
+            return self.total.add_(x) * 2
+
+    model, x = nn.Sequential(*[Total()] * 2), torch.randn(4)
+    program = tosakit.compile(model, (x,))
+    for _ in range(2):
+        torch.testing.assert_close(program(x), model(x))

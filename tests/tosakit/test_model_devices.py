@@ -15,6 +15,7 @@ import tosa_ref
 import tosakit
 from lowering.frontend.attributes import leaves
 from lowering.frontend.devices import CpuCopies
+from tosakit.testing import ArmTester
 
 INT = "TOSA-1.0+INT"
 
@@ -139,3 +140,10 @@ def test_copies_of_views_share_memory_with_each_other_only():
     whole_copy, column_copy = copies((), whole), copies((), whole[:, 1])
     column_copy.fill_(1)
     assert whole_copy.tolist() == [[0, 1, 0]] * 2 and not whole.any()
+
+
+def test_the_tester_takes_a_model_on_any_device(device):
+    model, x = nn.Linear(8, 4).to(device), torch.randn(1, 8).to(device)
+    tester = ArmTester(model, (x,), INT).quantize().export().to_edge_transform_and_lower()
+    tester.to_executorch().run_method_and_compare_outputs(inputs=(x,), qtol=1)
+    assert model.weight.device.type == device

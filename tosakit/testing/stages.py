@@ -15,8 +15,8 @@ from torch import fx
 from torch.export import ExportedProgram
 
 import tosakit
-from lowering.frontend.exporting import TRACING
 from lowering.frontend.functionalize import functionalized, without_pytree_warnings
+from lowering.frontend.locks import one_trace
 from tosakit.runtime.program import Program
 from tosakit.testing.executorch_forms import as_executorch_has_them
 from tosakit.testing.quantized_graph import fingerprint
@@ -201,7 +201,7 @@ def _core_table() -> dict[Any, Any]:
 
 
 def to_core_aten(exported: ExportedProgram) -> ExportedProgram:
-    with TRACING, without_pytree_warnings():
+    with one_trace(), without_pytree_warnings():
         core: ExportedProgram = exported.run_decompositions(dict(_core_table()))
     return core
 

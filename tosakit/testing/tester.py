@@ -13,6 +13,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 import tosa_ref
+from lowering.frontend.devices import data_on_cpu, move_to_cpu
 from lowering.frontend.exporting import export
 from lowering.frontend.functionalize import functional
 from lowering.frontend.torch_private import pytree
@@ -81,9 +82,8 @@ class ArmTester:
         """The compilation that the stages take further, once one of them has begun it."""
         self._fingerprint: list[Any] = []
         """That of the quantized graph, before the user could edit it."""
-        self.stages: dict[str, Stage] = {
-            "initial_model": stages.ModuleStage(stages.copied(model).train(training))
-        }
+        move_to_cpu(model := stages.copied(model))
+        self.stages: dict[str, Stage] = {"initial_model": stages.ModuleStage(model.train(training))}
 
     @property
     def cur(self) -> StageType:
@@ -440,7 +440,7 @@ class ArmTester:
 
 
 def _as_tuple(inputs: Any) -> tuple[Any, ...]:
-    return (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs)
+    return tuple(data_on_cpu((inputs,) if isinstance(inputs, torch.Tensor) else inputs))
 
 
 def _require_scales_above(smallest: float, job: Compilation) -> None:

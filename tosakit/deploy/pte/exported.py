@@ -15,6 +15,7 @@ from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPas
 from executorch.runtime import Runtime
 from torch import fx
 
+from lowering.frontend.locks import one_trace
 from tosakit.deploy import DeployError
 from tosakit.deploy.methods import running_forms
 from tosakit.deploy.pte.blobs import Blob
@@ -35,7 +36,7 @@ def serialize(methods: Mapping[str, Contents], blobs: Mapping[str, Sequence[Blob
     )
     try:
         # ExecuTorch warns of mutable buffers, and of its own use of deprecated names.
-        with warnings.catch_warnings(action="ignore"):
+        with one_trace(), warnings.catch_warnings(action="ignore"):
             exported = {}
             for name, method in methods.items():
                 module = _Method(method, modules[name], blobs[name], state)
