@@ -1,6 +1,7 @@
 """Building nodes, with constants folded on the way."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,9 @@ def bloats(result_size: int, operand_size: int) -> bool:
 def quantized_const(values: Array, dtype: DType, scales: Array | None) -> Node:
     """A float constant that the model had quantized: each element is a multiple of its scale."""
     node = const(values, dtype)
-    if scales is not None:
-        node.attrs = {**node.attrs, "scales": np.broadcast_to(scales, node.shape)}
-    return node
+    if scales is None:
+        return node
+    return replace(node, attrs={**node.attrs, "scales": np.broadcast_to(scales, node.shape)})
 
 
 def own_scales(constant: Node) -> Array | None:

@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -26,12 +27,13 @@ from quantizer.pins import pin_behind
 from tosa_ref import Graph, Node, Target, TosaError, make, objection, ordered, originating
 from tosa_ref.ir.operators import Op
 
+SomeTarget = TypeVar("SomeTarget", bound=Target)
 _SMALL_CONSTANT = 64  # The values of a larger float constant do not decide what a target takes.
 STRIDE_READERS = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 
 
 class Claims:
-    """Lowers every node that the target can take.
+    """Lowers each node for the first of the targets that can take it.
 
     `rehearse` takes float IR through the later passes, and raises if one of them refuses it. It is
     tried on each node's own IR, with the node's `precision` and its operands' pinned scales, so a
@@ -42,18 +44,22 @@ class Claims:
     def __init__(
         self,
         captured: Captured,
-        target: Target,
-        rehearse: Callable[[Graph, Precision | None], object],
+        targets: Sequence[SomeTarget],
+        rehearse: Callable[[SomeTarget, Graph, Precision | None], object],
         precision: Mapping[fx.Node, Precision] | None = None,
         vetoes: Mapping[fx.Node, str] = {},
     ) -> None:
-        self.captured, self.target = captured, target
+        self.captured = captured
         self.values: dict[fx.Node, Any] = {}
         self.constants: dict[fx.Node, Any] = {}
         self.refusals: dict[fx.Node, str] = {}
-        self._rehearse, self._precision = rehearse, precision
+        self.places: dict[fx.Node, int] = {}
+        """For each claimed operator, the index of its target."""
+        self._rehearsals = [partial(rehearse, target) for target in targets]
+        self._precision = precision
         self._pins: dict[Node, Node] = {}
-        self._importer = Importer(target)
+        self._importer = Importer(targets[0])
+        self._importers = [self._importer.for_target(target) for target in targets]
         self._narrowing = Narrowing(captured, quantizes=precision is not None)
         self._accepted: set[Node] = set()
         self._verdicts: dict[Hashable, str | None] = {}
@@ -62,27 +68,33 @@ class Claims:
             if node.op == "get_attr":
                 self.constants[node] = captured.attributes[node.target]
             elif node.op == "call_function":
-                try:
-                    self._lower(node, vetoes.get(node) or strided.get(node))
-                except Unsupported as refusal:
-                    self.refusals[node] = str(refusal)
+                self._claim(node, vetoes.get(node) or strided.get(node))
 
-    def _lower(self, node: fx.Node, veto: str | None) -> None:
+    def _claim(self, node: fx.Node, veto: str | None) -> None:
+        places: Sequence[int] = range(len(self._importers))
         if node.target is operator.getitem:
-            veto = self.refusals.get(node.all_input_nodes[0])
-        if veto:
-            raise Unsupported(veto)
+            source = node.all_input_nodes[0]
+            veto, places = self.refusals.get(source), [self.places.get(source, 0)]
+        reasons = [veto] if veto else []
+        for place in () if veto else places:
+            try:
+                return self._lower(node, place)
+            except Unsupported as refusal:
+                reasons.append(str(refusal))
+        self.refusals[node] = "; ".join(dict.fromkeys(reasons))
+
+    def _lower(self, node: fx.Node, place: int) -> None:
         with originating((origin(node),)):
-            result = self._importer.convert(node, self.operand)
+            result = self._importers[place].convert(node, self.operand)
             values = [leaf.node for leaf in pytree.tree_leaves(result) if isinstance(leaf, Value)]
             if not values:
                 self.constants[node] = result
                 return
             if node.target is not operator.getitem:
-                self._require(values, node)
+                self._require(values, node, place)
         if reason := self._narrowing.objection(node):
             raise Unsupported(reason)
-        self.values[node] = result
+        self.values[node], self.places[node] = result, place
 
     def operand(self, node: fx.Node) -> Any:
         """A node's constant or value. What the host computes enters as an input."""
@@ -104,32 +116,32 @@ class Claims:
             self.values[node] = Value(value)
         return self.values[node]
 
-    def is_port(self, node: fx.Node) -> bool:
+    def is_port(self, node: fx.Node, place: int) -> bool:
         """Whether a node's result can enter or leave a delegate."""
         try:
             value = self._importer.value(self.operand(node))
             if not isinstance(value, Value) or value.size == 0:
                 return False
-            self._require([value.node], node)
+            self._require([value.node], node, place)
         except Unsupported:
             return False
         return True
 
-    def _require(self, roots: list[Node], source: fx.Node) -> None:
+    def _require(self, roots: list[Node], source: fx.Node, place: int) -> None:
         """Raise `Unsupported` unless the target can take the new IR behind these nodes."""
         new = [node for node in ordered(roots, self._accepted) if node.op != Op.INPUT]
         inside = set(new)
         edge = [v for node in new for v in node.inputs if v not in inside]
         edge = list(dict.fromkeys([*edge, *(root for root in roots if root not in inside)]))
-        if reason := excess([*edge, *new], self._importer.bounds, self.target):
+        if reason := excess([*edge, *new], self._importer.bounds, self._importers[place].target):
             raise Unsupported(reason)
         piece = self._cut({node: f"input{i}" for i, node in enumerate(edge)}, roots, ())
         precision = None if self._precision is None else self._precision.get(source, Precision())
         if precision and self._pins:
             piece = _with_pinned_inputs(piece, [self._pins.get(node) for node in edge])
-        key = _structure(piece), precision
+        key = _structure(piece), precision, place
         if key not in self._verdicts:
-            self._verdicts[key] = self._verdict(piece, precision)
+            self._verdicts[key] = self._verdict(piece, precision, place)
         if reason := self._verdicts[key]:
             raise Unsupported(reason)
         for node in new:
@@ -138,14 +150,16 @@ class Claims:
             if pin := pin_behind(node, self._pins):
                 self._pins[node] = pin
 
-    def _verdict(self, piece: Graph, precision: Precision | None) -> str | None:
-        piece = narrowed(piece)
+    def _verdict(self, piece: Graph, precision: Precision | None, place: int) -> str | None:
+        piece, target = narrowed(piece), self._importers[place].target
+        if precision and precision.bits == "float" and not target.has_float:
+            return f"float was asked for, and {target} has none"
         for port in (*piece.inputs, *piece.outputs):
             gets_quantized = precision is not None and port.dtype.is_float
-            if not gets_quantized and (reason := objection(make(Op.IDENTITY, port), self.target)):
+            if not gets_quantized and (reason := objection(make(Op.IDENTITY, port), target)):
                 return reason.replace(Op.IDENTITY, "a port")
         try:
-            self._rehearse(piece, precision)
+            self._rehearsals[place](piece, precision)
         except (Unsupported, TosaError) as refusal:
             return str(refusal)
         return None

@@ -1,35 +1,33 @@
 """Groups claimed nodes into the fewest delegates that make no cycle."""
 
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 
 from torch import fx
 
-
-@dataclass
-class Stage:
-    """Host nodes, and then the claimed nodes that can run once they have."""
-
-    host: list[fx.Node] = field(default_factory=list)
-    claimed: list[fx.Node] = field(default_factory=list)
+HOST = -1
 
 
-def stages(graph: fx.Graph, claimed: Collection[fx.Node], host: Collection[fx.Node]) -> list[Stage]:
-    """Each node runs as early as it can, which takes one delegate for each time that the worst
-    path leaves a delegate for the host. No grouping can take fewer."""
-    ready: dict[fx.Node, int] = {}
-    found: dict[int, Stage] = defaultdict(Stage)
+def groups(graph: fx.Graph, places: Mapping[fx.Node, int]) -> list[tuple[int, list[fx.Node]]]:
+    """The nodes that run together, with their place, in the order in which they run.
+
+    A place is HOST or the index of a target. The places take turns in rounds, the host first and
+    the first target last, and each node runs in the earliest round that it can. With one target,
+    that takes a delegate for each time that the worst path leaves for the host. None takes
+    fewer.
+    """
+
+    def turn(node: fx.Node) -> tuple[bool, int]:
+        return places[node] != HOST, -places[node]
+
+    rounds: dict[fx.Node, int] = {}
+    found: dict[tuple[int, tuple[bool, int]], list[fx.Node]] = defaultdict(list)
     last_effect = 0
-    for node in graph.nodes:
-        operands = [operand for operand in node.all_input_nodes if operand in ready]
-        if node in claimed:
-            ready[node] = max((ready[operand] for operand in operands), default=0)
-            found[ready[node]].claimed.append(node)
-        elif node in host:
-            ready[node] = max((ready[v] + (v in claimed) for v in operands), default=0)
-            if node.is_impure():
-                # Random numbers must be drawn in the model's order.
-                ready[node] = last_effect = max(ready[node], last_effect)
-            found[ready[node]].host.append(node)
-    return [found[index] for index in sorted(found)]
+    for node in (node for node in graph.nodes if node in places):
+        operands = (operand for operand in node.all_input_nodes if operand in rounds)
+        rounds[node] = max((rounds[v] + (turn(v) > turn(node)) for v in operands), default=0)
+        if places[node] == HOST and node.is_impure():
+            # Random numbers must be drawn in the model's order.
+            rounds[node] = last_effect = max(rounds[node], last_effect)
+        found[rounds[node], turn(node)].append(node)
+    return [(places[nodes[0]], nodes) for _, nodes in sorted(found.items())]

@@ -11,7 +11,7 @@ from torch import fx
 
 from lowering.frontend.capture import Captured
 from partitioner.claiming import Claims
-from partitioner.grouping import stages
+from partitioner.grouping import HOST, groups
 from tosa_ref import Graph, Op
 
 aten = torch.ops.aten
@@ -26,6 +26,8 @@ class Region:
     graph: Graph
     state: dict[int, int]
     """The output that updates each input which is a buffer read nowhere else, by position."""
+    place: int
+    """The index of the target that runs it."""
 
 
 def step_counters(captured: Captured) -> list[fx.Node]:
@@ -41,10 +43,10 @@ def step_counters(captured: Captured) -> list[fx.Node]:
 class Partition:
     """The regions, and the nodes on the host between them, in the order in which they run.
 
-    `fits` tells whether one delegate can hold a region's IR.
+    For each target, `fits` tells whether one delegate can hold a region's IR.
     """
 
-    def __init__(self, claims: Claims, fits: Callable[[Graph], bool]) -> None:
+    def __init__(self, claims: Claims, fits: Sequence[Callable[[Graph], bool]]) -> None:
         self.claims, self._fits = claims, fits
         self._captured = captured = claims.captured
         counters = step_counters(captured)
@@ -54,37 +56,40 @@ class Partition:
             if node not in counters and _is_operator(node)
         }
         """The operators on the host that a user would count, with the reasons."""
-        claimed = {n for n in claims.values if n.op == "call_function"} - set(claims.refusals)
         self._position = {node: index for index, node in enumerate(captured.graph.nodes)}
         self.steps: list[fx.Node | Region] = []
-        if not self.fallbacks:
-            whole = self._whole(claimed)
-            if all(fits(region.graph) for region in whole):
+        first_place, *other_places = set(claims.places.values()) or {0}
+        if not self.fallbacks and not other_places:
+            whole = self._whole(claims.places, first_place)
+            if all(fits[first_place](region.graph) for region in whole):
                 self.steps += [*whole, *claims.refusals]
                 return
-        for stage in stages(captured.graph, claimed, claims.refusals):
-            self.steps += stage.host
-            self._add(stage.claimed)
+        places = claims.places | dict.fromkeys(claims.refusals, HOST)
+        for place, nodes in groups(captured.graph, places):
+            if place == HOST:
+                self.steps += nodes
+            else:
+                self._add(nodes, place)
 
     @cached_property
     def regions(self) -> list[Region]:
         return [step for step in self.steps if isinstance(step, Region)]
 
-    def _add(self, nodes: list[fx.Node]) -> None:
+    def _add(self, nodes: list[fx.Node], place: int) -> None:
         """One delegate for these nodes, or as many halves as it takes for each to fit."""
-        region = self._region(nodes)
+        region = self._region(nodes, place)
         # An operator stays with the nodes that pick its results.
         cuts = [at for at, node in enumerate(nodes) if at and node.target is not operator.getitem]
         if all(node.op == Op.INPUT for node in region.graph.nodes):
             self.steps += nodes  # There is nothing to compute.
-        elif not cuts or self._fits(region.graph):
+        elif not cuts or self._fits[place](region.graph):
             self.steps.append(region)
         else:
             middle = cuts[len(cuts) // 2]
-            self._add(nodes[:middle])
-            self._add(nodes[middle:])
+            self._add(nodes[:middle], place)
+            self._add(nodes[middle:], place)
 
-    def _whole(self, claimed: Collection[fx.Node]) -> list[Region]:
+    def _whole(self, claimed: Collection[fx.Node], place: int) -> list[Region]:
         """One delegate with all the model's inputs and outputs, even idle or repeated ones."""
         captured, claims = self._captured, self.claims
 
@@ -92,18 +97,21 @@ class Partition:
             if not isinstance(node, fx.Node) or node in claims.refusals:
                 return False
             passed_on = node.op == "placeholder" and node.meta["val"].dtype is torch.int64
-            return node in claimed or (not passed_on and claims.is_port(node))
+            return node in claimed or (not passed_on and claims.is_port(node, place))
 
         inputs = [
             node
             for node in captured.placeholders
             if (node in claims.values and any(user in claimed for user in node.users))
-            or (claims.is_port(node) and not any(user in claims.refusals for user in node.users))
+            or (
+                claims.is_port(node, place)
+                and not any(user in claims.refusals for user in node.users)
+            )
         ]
         outputs = [node for node in captured.results if is_port(node)]
-        return [self._cut(inputs, outputs, claimed)] if outputs else []
+        return [self._cut(inputs, outputs, claimed, place)] if outputs else []
 
-    def _region(self, nodes: Sequence[fx.Node]) -> Region:
+    def _region(self, nodes: Sequence[fx.Node], place: int) -> Region:
         inside = set(nodes)
         needed = {v for node in nodes for v in node.all_input_nodes} - inside
         inputs = [v for v in needed if v in self.claims.values]
@@ -111,10 +119,10 @@ class Partition:
         picks = {user for node in nodes for user in node.users if user.target is operator.getitem}
         served = inside | (picks & self.claims.constants.keys())
         outputs = [node for node in nodes if not served.issuperset(node.users)]
-        return self._cut(sorted(inputs, key=self._position.__getitem__), outputs, inside)
+        return self._cut(sorted(inputs, key=self._position.__getitem__), outputs, inside, place)
 
     def _cut(
-        self, inputs: list[fx.Node], outputs: list[fx.Node], inside: Collection[fx.Node]
+        self, inputs: list[fx.Node], outputs: list[fx.Node], inside: Collection[fx.Node], place: int
     ) -> Region:
         captured = self._captured
         state = {
@@ -128,7 +136,7 @@ class Partition:
         taken = {node.name for node in inputs}
         names = [f"output_{index}" for index in range(len(outputs))]
         names = [name if name not in taken else f"result_{name}" for name in names]
-        return Region(inputs, outputs, self.claims.graph(inputs, outputs, names), state)
+        return Region(inputs, outputs, self.claims.graph(inputs, outputs, names), state, place)
 
 
 def _is_operator(node: fx.Node) -> bool:

@@ -2,14 +2,15 @@
 
 from quantizer.calibration.statistics import Statistics
 from quantizer.forms import control  # noqa: F401  (registers its forms)
-from quantizer.forms.builder import RoundedWeights
 from quantizer.grids import Grid
 from quantizer.planning.plan import Plan
 from quantizer.planning.widening import Widen, Widened
 from quantizer.policy import AdderShifts, Costs, Policy
 from quantizer.precision import CalibrationError, Precision, precision_of
 from quantizer.quantizer import Quantized, Quantizer, build
+from quantizer.recipe import Recipe
 from quantizer.simplifying import simplify_for_integers
+from quantizer.weights.reuse import RoundedWeights
 
 __all__ = [
     "AdderShifts",
@@ -21,6 +22,7 @@ __all__ = [
     "Precision",
     "Quantized",
     "Quantizer",
+    "Recipe",
     "RoundedWeights",
     "Statistics",
     "Widen",

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lowering.build import unbroadcast
-from tosa_ref import Array, DType, Node
+from tosa_ref import Array, DType, Node, Target
 
 Scale: TypeAlias = Any
 """A float, or an array with one for each channel of the last axis."""
@@ -91,9 +91,14 @@ class Grid:
         return np.asarray((levels.astype(np.float64) - self.zero_point) * self.scale)
 
 
-@dataclass
+def state_bits(target: Target) -> int:
+    """Errors in state add up over calls, so it has 16 bits unless it must be a variable."""
+    return 8 if "variable" in target.extensions else 16
+
+
+@dataclass(frozen=True)
 class SharedGrids:
-    """The grids that a graph must have in common with the same model at other shapes."""
+    """The grids that a recipe fixes, for the nodes of one graph."""
 
     state: dict[Node, Grid] = field(default_factory=dict)
     """For the inputs and outputs that hold state."""

@@ -4,16 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from lowering.composites import Composite
+from quantizer.tuning import TUNING
 from tosa_ref import DType, Node, Op, Target, make, objection, placeholder
 
-# An int8 table that measures below this SQNR, in decibels, interpolates from a 16-bit input.
-# The bar is higher where a 16-bit TABLE does that in one operator than where it takes a dozen.
-_TABLE_SQNR_WITH_WIDE_TABLE, _TABLE_SQNR_WITHOUT = 42.0, 32.0
 # Elementwise operators wait for memory, so each element costs as much as several multiplications.
 _MULTIPLICATIONS_PER_ELEMENT = 4
 _GATE_PASSES = 3
@@ -61,8 +59,18 @@ class Policy:
     """Whether activations have 16 bits by default, if the target has `+int16`."""
     only_8_bits: frozenset[str] = frozenset()
     """The operators whose operands must have 8 bits."""
-    narrow_between_operators: bool = False
-    """Whether each result is rescaled to 8 or 16 bits at once, since int32 is slow to move."""
+    result_bits: Literal[16, 32] = 32
+    """The widest result that is cheap to pass from one operator to the next."""
+    cheap_32_bit_sums: bool = True
+    """Whether a layer can afford to be a sum of parts, such as a product for each byte."""
+    gates_in_16_bits: bool = False
+    """Whether x times its gate is cheaper from int16 factors than from int32 ones."""
+    rescales_once: bool = False
+    """Whether a second grid for a tensor costs a pass, as only one RESCALE joins its producer."""
+    cheap_wide_outputs: bool = True
+    """Whether an output of any size can have 16 bits as a precaution."""
+    leaves_room_for_features: bool = True
+    """Whether a deep network's last 8-bit features give up a bit, to hold a confident sample."""
     channel_scales_anywhere: bool = True
     """Whether any RESCALE may have a multiplier for each channel, or only a convolution's."""
     chains_operators: bool = False
@@ -113,5 +121,9 @@ class Policy:
 
     @property
     def table_sqnr_bar(self) -> float:
-        usual = _TABLE_SQNR_WITH_WIDE_TABLE if self.has_wide_table else _TABLE_SQNR_WITHOUT
+        usual = (
+            TUNING.table_db_with_wide_table
+            if self.has_wide_table
+            else TUNING.table_db_without_wide_table
+        )
         return usual if self.least_table_sqnr is None else self.least_table_sqnr

@@ -1,6 +1,6 @@
 """From float IR to integer IR, in three steps: calibrate once, then plan and build at will."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,14 +10,15 @@ from quantizer.calibration.ranges import Ranges
 from quantizer.calibration.statistics import Calibrator, Statistics
 from quantizer.calibration.subgraphs import NestedCalibrator
 from quantizer.forms import arithmetic, movement, normalization, ordering, products  # noqa: F401
-from quantizer.forms.builder import FORMS, Builder, RoundedWeights, touches_float
+from quantizer.forms.builder import FORMS, Builder, touches_float
 from quantizer.forms.fixed_point import Fixed
 from quantizer.grids import Grid, Scale, SharedGrids
 from quantizer.planning.plan import Plan
-from quantizer.planning.widening import Widened
 from quantizer.policy import Policy
 from quantizer.precision import Precision, precision_of
+from quantizer.recipe import Recipe
 from quantizer.rewrites import quantizable
+from quantizer.weights.reuse import RoundedWeights
 from quantizer.weights.rounding import IntegerWeights
 from tosa_ref import Graph, Node, Op, originating
 
@@ -25,15 +26,14 @@ from tosa_ref import Graph, Node, Op, originating
 _REHEARSAL_RANGE = (-1.0, 1.0)
 
 
-# It is compared by identity, so that it can be the key of the file that was written from it.
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Quantized:
     """An integer graph, the grid of each port that was float, and how it stands for `source`."""
 
     graph: Graph
     inputs: tuple[Grid | None, ...]
     outputs: tuple[Grid | None, ...]
-    source: Graph
+    plan: Plan
     tensors: dict[Node, Fixed]
     """The integer form of each float tensor of `source`."""
     layers: dict[Node, Fixed]
@@ -45,12 +45,17 @@ class Quantized:
     limits: tuple[Interval | None, ...]
     """For each integer input that floats are made from, the values for which they are right."""
 
+    @property
+    def source(self) -> Graph:
+        return self.plan.graph
+
 
 class Quantizer:
     """Quantizes one float graph.
 
     `precision` is the user's choice, by the name of the PyTorch node. `state` pairs an input with
-    the output that is its next value, by position, so that the two share a grid.
+    the output that is its next value, by position, so that the two share a grid. `buffers` has
+    an entry for each input and then each output: the name of the buffer that it holds, if any.
     """
 
     def __init__(
@@ -59,14 +64,16 @@ class Quantizer:
         policy: Policy,
         precision: Mapping[str, Precision] = {},
         state: Mapping[int, int] = {},
+        buffers: Sequence[str | None] = (),
     ) -> None:
         self.policy, self._precision = policy, precision
         self._inner: dict[Graph, Quantizer] = {}
         graph = quantizable(graph, policy, lambda node: precision_of(node, precision))
         self.graph = in_subgraphs(graph, partial(self._adopt, _loop_bodies(graph)))
         """The float graph whose nodes the statistics and plans speak of."""
-        self.shared = SharedGrids()
-        """What every plan must keep to, if the model has other shapes."""
+        ports = zip((*self.graph.inputs, *self.graph.outputs), buffers)
+        self.buffers = {node: name for node, name in ports if name}
+        """The inputs and outputs that hold the model's state, with the names of their buffers."""
         self._state = {
             self.graph.inputs[source]: self.graph.outputs[update]
             for source, update in state.items()
@@ -84,32 +91,17 @@ class Quantizer:
     def calibrator(self) -> Calibrator:
         return (NestedCalibrator if self._inner else Calibrator)(self.graph)
 
-    def plan(
-        self,
-        statistics: Statistics,
-        choices: Mapping[Node, Precision] = {},
-        widened: Widened = frozenset(),
-    ) -> Plan:
-        """Choose every grid.
-
-        `choices` sets the precision of some nodes, in place of the user's. `widened` gives more
-        bits to layers whose precision nobody chose.
-        """
-        return self._plan(statistics, choices, widened, rehearsal=False)
+    def plan(self, statistics: Statistics, recipe: Recipe) -> Plan:
+        """Choose every grid that the recipe leaves open."""
+        return self._plan(recipe.statistics_for(self.graph, statistics), recipe, rehearsal=False)
 
     def rehearse(self) -> Graph:
         """An integer graph with made-up scales and weights, to learn whether a target takes it."""
-        return build(self._plan(Statistics(), {}, frozenset(), rehearsal=True), True).graph
+        return build(self._plan(Statistics(), Recipe(self._precision), rehearsal=True), True).graph
 
-    def _plan(
-        self,
-        statistics: Statistics,
-        choices: Mapping[Node, Precision],
-        widened: Widened,
-        rehearsal: bool,
-    ) -> Plan:
-        graph = self.graph
-        precision = {n: choices.get(n) or precision_of(n, self._precision) for n in graph.nodes}
+    def _plan(self, statistics: Statistics, recipe: Recipe, rehearsal: bool) -> Plan:
+        graph, widened = self.graph, recipe.widened
+        precision = {node: precision_of(node, recipe.widths) for node in graph.nodes}
         floats = {
             node
             for node in (graph.nodes if self.policy.target.has_float else ())
@@ -119,11 +111,12 @@ class Quantizer:
             or (node.op == Op.CAST and node.dtype.is_int)
         }
         ranges = Ranges(graph, statistics, _REHEARSAL_RANGE if rehearsal else None)
-        state, shared = self._state, self.shared
-        plan = Plan(graph, self.policy, ranges, precision, floats, state, shared, widened)
+        state = {n: recipe.state[name] for n, name in self.buffers.items() if name in recipe.state}
+        shared = SharedGrids(state, recipe.layer_inputs_in(graph))
+        plan = Plan(graph, self.policy, ranges, precision, floats, self._state, shared, widened)
         for subgraph, inner in self._inner.items():
             own = statistics.subgraphs.get(subgraph, Statistics())
-            plan.subgraphs[subgraph] = inner._plan(own, {}, widened, rehearsal)
+            plan.subgraphs[subgraph] = inner._plan(own, Recipe(recipe.widths, widened), rehearsal)
         return plan
 
 
@@ -134,7 +127,7 @@ def _loop_bodies(graph: Graph) -> set[Graph]:
 def build(plan: Plan, rehearsal: bool = False, rounded: RoundedWeights | None = None) -> Quantized:
     """The integer graph of a plan. The plan and its statistics are left as they were.
 
-    Builds from the same statistics may share `rounded`, so that they round fewer weights again.
+    Builds from the same calibration may share `rounded`, so that they round fewer weights again.
     """
     builder, source = Builder(plan, rehearsal, rounded), plan.graph
     inputs = [builder.values[node] for node in source.inputs]
@@ -147,7 +140,7 @@ def build(plan: Plan, rehearsal: bool = False, rounded: RoundedWeights | None = 
         graph,
         _grids(inputs),
         _grids(outputs),
-        source,
+        plan,
         tensors,
         layers,
         builder.weights,

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +13,9 @@ from torch.utils import _pytree as pytree
 import tosa_ref
 import tosakit
 from tosa_ref.arm import check_profile, run_reference_model
+from tosakit.compiling.claiming import capture
+from tosakit.compiling.options import Options
+from tosakit.compiling.stages import Export, Source
 
 FP, INT, INT16 = "TOSA-1.0+FP", "TOSA-1.0+INT", "TOSA-1.0+INT+int16"
 MI, BI = "TOSA-0.80+MI", "TOSA-0.80+BI"
@@ -37,6 +41,17 @@ class Net(torch.nn.Module):
 
     def forward(self, *args):
         return self.function(self, *args)
+
+
+def source_of(model, example, target, calibration=None, **options):
+    """What the pipeline's steps take, for a test that runs them one by one."""
+    traces = capture([Export(torch.export.export(model, tuple(example)))])
+    return Source(traces, tosakit.Target.parse(target), Options(**options), calibration, model)
+
+
+def retune(monkeypatch, module, **constants):
+    """Give one module of the quantizer other empirical constants."""
+    monkeypatch.setattr(module, "TUNING", replace(module.TUNING, **constants))
 
 
 def module_of(function):

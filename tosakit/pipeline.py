@@ -1,102 +1,159 @@
-"""The passes, in order. Every way of compiling runs these, or the first few of them."""
+"""Prepare, search, finish and build. Every way of compiling takes these steps, or the first few."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 from torch.export import ExportedProgram
 
 import tosa_ref
 from lowering import Unsupported
-from lowering.frontend.exporting import TRACING
-from tosakit.backends import Refusal, Target
+from lowering.frontend.locks import TRACING
+from quantizer import Recipe, RoundedWeights
+from quantizer.search import rounds
+from quantizer.search.choosing import Candidates
+from tosakit.backends import Target
 from tosakit.compiling import (
+    calibrating,
+    checks,
     claiming,
-    debugging,
     emitting,
     linking,
     measuring,
     optimizing,
     quantizing,
-    widening,
+    scoring,
 )
-from tosakit.compiling.compilation import Compilation, Options
+from tosakit.compiling.debugging import for_each_shape, naming_failures, run_pass
 from tosakit.compiling.kept_calls import kept_batches
+from tosakit.compiling.options import Options
+from tosakit.compiling.stages import Export, Finished, Prepared, Shape, Source
 from tosakit.runtime.program import Program
 
-PASSES: dict[str, Callable[[Compilation], None]] = {
-    "capture": claiming.capture,  # One flat, functional PyTorch graph.
-    "claim": claiming.claim,  # Each node has float IR, or a reason to stay on the host.
-    "group": claiming.group,  # The claimed nodes form regions, one for each delegate.
-    "simplify": optimizing.simplify_for_quantizing,
-    "optimize": optimizing.optimize,  # Layouts are chosen, and no int64 is left.
-    "calibrate": quantizing.calibrate,  # Each float tensor has statistics.
-    "plan": quantizing.plan,  # Each has a width, a scale and a zero point.
-    "quantize": quantizing.quantize,  # The IR is in integers.
-    "widen": lambda job: widening.widen(job, PASSES),  # It is accurate, if it can be.
-    "legalize": emitting.legalize,  # The target takes every node.
-    "tune": emitting.tune,  # The back end has applied its own rules.
-    "variables": emitting.declare_variables,
-    "write": emitting.write,  # Each region has its TOSA file.
-    "build": emitting.build,  # The device's own compiler has taken each file.
-    "link": linking.link,  # There is a program.
-    "measure": measuring.measure,  # It knows how close it is to the float model.
-}
-# These passes see to a model's variants themselves. The others are run again for each variant.
-_JOINT_PASSES = ("capture", "calibrate", "plan", "quantize", "widen", "link")
 
-
-def run(job: Compilation, through: str = "measure") -> Compilation:
-    """Run the passes that have not yet run, up to and including the named one."""
-    names = list(PASSES)
+def draft(source: Source) -> Finished:
+    """The TOSA files, by the source's own recipe or else by the best that the search finds."""
     # Passes trace too, to functionalize and decompose, so other threads wait their turn.
     with TRACING:
-        while job.passes_run <= names.index(through):
+        prepared = prepare(source)
+        checks.check_calibration(prepared)
+        is_open = source.recipe is None and source.options.min_sqnr is not None
+        if is_open and prepared.shapes[0].kept_calls:
+            return search(prepared)
+        return finish(prepared, prepared.recipe)
+
+
+def complete(finished: Finished) -> Program:
+    """The program of a draft, built for its device, measured, and held to its accuracy."""
+    with TRACING:
+        while True:
             try:
-                _run_pass(job, names[job.passes_run])
-            except Refusal:
-                # The build has vetoed an operator, so what runs where is decided again.
-                job.passes_run = names.index("claim")
-                _recall_calibration(job)
-    return job
+                finished = build(finished)
+                break
+            except emitting.Veto as veto:
+                finished = draft(_without_vetoed_node(finished, veto))
+        finished = measure(finished)
+        program = program_of(finished)
+    checks.check_accuracy(finished, program)
+    return program
 
 
-def _run_pass(job: Compilation, name: str) -> None:
-    with debugging.naming_failures(name):
-        PASSES[name](job)
-        for variant_name, variant in () if name in _JOINT_PASSES else job.variants.items():
-            with debugging.naming_variant(variant_name):
-                PASSES[name](variant)
-        job.passes_run += 1
-        debugging.dump_and_check(job, name, job.passes_run > list(PASSES).index("legalize"))
+def prepare(source: Source) -> Prepared:
+    """All that does not depend on the recipe: what runs where, float IR, and calibration."""
+    shapes = _optimized(source)
+    shapes = run_pass("calibrate", calibrating.calibrate, shapes, source.calibration)
+    graphs = [calibration.quantizer.graph for shape in shapes for calibration in shape.calibrations]
+    recipe = source.recipe or calibrating.first_recipe(shapes, source.target)
+    return Prepared(source, shapes, recipe, RoundedWeights(graphs))
 
 
-def _recall_calibration(job: Compilation) -> None:
-    """Data that is not a list or a tuple is read only once, so its kept calls stand in for it."""
-    kept = [member.kept_calls for member in job.family if member.kept_calls]
-    if kept and not isinstance(job.calibration, list | tuple):
-        job.calibration = kept_batches(kept)
+def search(prepared: Prepared) -> Finished:
+    """Finish the model by the recipe that scores best."""
+    # Only the latest is kept, since its files may be as large as the model.
+    finished = lru_cache(maxsize=1)(partial(finish, prepared))
+
+    def score(recipe: Recipe, least_calls: int) -> scoring.Accuracies:
+        measured = measure(finished(recipe), least_calls)
+        return scoring.Accuracies([shape.accuracy for shape in measured.shapes])
+
+    def estimate(recipe: Recipe, positions: Sequence[int], turn: int) -> Candidates:
+        trial = finished(recipe)
+        with naming_failures("search"):
+            return scoring.candidates_of(trial, positions, turn)
+
+    target, goal = prepared.source.target, scoring.goal_of(finished(prepared.recipe))
+    best = rounds.search(prepared.recipe, score, estimate, goal, target.backend.policy(target))
+    result = finished(best.recipe)
+    scored = zip(result.shapes, best.score.by_shape)
+    return replace(result, shapes=tuple(replace(shape, accuracy=a) for shape, a in scored))
 
 
-def unbuilt_program(job: Compilation) -> Program:
-    """The program as it stands before the device's own compiler runs."""
-    run(job, through="write")
-    with debugging.naming_failures("link"):
-        linking.link(job)
-    return job.program
+def finish(prepared: Prepared, recipe: Recipe) -> Finished:
+    """The TOSA files that a recipe gives. Neither argument changes."""
+    shapes = _tuned(run_pass("quantize", quantizing.quantize, prepared, recipe))
+    shapes = for_each_shape("variables", emitting.declare_variables, shapes)
+    return Finished(prepared, recipe, for_each_shape("write", emitting.write, shapes))
+
+
+def build(finished: Finished) -> Finished:
+    """Give each file to its device's own compiler, which may raise a `Veto`."""
+    return replace(finished, shapes=for_each_shape("build", emitting.build, finished.shapes))
+
+
+def measure(finished: Finished, least_calls: int = 0) -> Finished:
+    """Compare each shape that has no accuracy yet with the float model."""
+    measured = partial(measuring.measure, finished.source, least_calls=least_calls)
+    return replace(finished, shapes=for_each_shape("measure", measured, finished.shapes))
+
+
+def program_of(finished: Finished) -> Program:
+    with naming_failures("link"):
+        return linking.program_of(finished)
+
+
+def _optimized(source: Source) -> tuple[Shape, ...]:
+    shapes = for_each_shape("claim", partial(claiming.claim, source), source.traces)
+    shapes = for_each_shape("simplify", partial(optimizing.simplify, source), shapes)
+    return for_each_shape("optimize", partial(optimizing.optimize, source.options), shapes)
+
+
+def _tuned(shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+    shapes = for_each_shape("legalize", emitting.legalize, shapes)
+    return for_each_shape("tune", emitting.tune, shapes)
+
+
+def _without_vetoed_node(finished: Finished, veto: emitting.Veto) -> Source:
+    source = finished.source
+    traces = tuple(
+        replace(trace, vetoes={**trace.vetoes, veto.node: veto.reason})
+        if trace.variant == veto.variant
+        else trace
+        for trace in source.traces
+    )
+    # Data that is not a list or a tuple is read only once, so its kept calls stand in for it.
+    kept = [shape.kept_calls for shape in finished.shapes if shape.kept_calls]
+    if kept and not isinstance(source.calibration, list | tuple):
+        source = replace(source, calibration=kept_batches(kept))
+    return replace(source, traces=traces)
 
 
 def partition(
     program: ExportedProgram, target: str | tosa_ref.Target, calibration: Iterable[Any] | None
 ) -> Program:
-    return unbuilt_program(Compilation(program, Target.parse(target), calibration))
+    traces = claiming.capture([Export(program)])
+    source = Source(traces, Target.parse(target), calibration=calibration, only_warns=True)
+    return program_of(draft(source))
 
 
 def lower(program: ExportedProgram, target: str | tosa_ref.Target) -> tosa_ref.Graph:
-    job = Compilation(program, Target.parse(target), None, Options(whole=True), may_quantize=False)
+    traces = claiming.capture([Export(program)])
+    source = Source(traces, Target.parse(target), Options(whole=True), may_quantize=False)
     try:
-        parts = run(job, through="tune").parts
+        with TRACING:
+            (shape,) = _tuned(_optimized(source))
     except claiming.DelegationError as error:
         raise Unsupported(str(error)) from None
-    if len(parts) != 1:
-        raise Unsupported(f"the program makes {len(parts)} delegates, not one")
-    return parts[0].graph
+    if len(shape.parts) != 1:
+        raise Unsupported(f"the program makes {len(shape.parts)} delegates, not one")
+    return shape.parts[0].graph

@@ -17,11 +17,9 @@ from lowering.frontend.attribute_state import (
 from lowering.frontend.attributes import Path, restoring
 from lowering.frontend.devices import CpuOnly, example_on_cpu, on_cpu
 from lowering.frontend.held_tensors import held_tensors_as_buffers
-from lowering.frontend.locks import TRACING, one_trace
+from lowering.frontend.locks import one_trace
 from lowering.frontend.observers import frozen_fake_quantizers
 from lowering.frontend.replay import Call
-
-__all__ = ["TRACING", "export", "export_each"]
 
 _GROWING_CACHE_ADVICE = (
     "the model returns a cache that grows with each call, and TOSA shapes are fixed. To compile it "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import math
 import operator
@@ -71,6 +72,12 @@ class Importer:
         self.bounds = Bounds()
         self._proven_bounds = Bounds(trust_inputs=False)
         self._depth = 0
+
+    def for_target(self, target: Target) -> Importer:
+        """An importer that shares all that this one knows of the graph."""
+        other = copy.copy(self)
+        other.target = target
+        return other
 
     def value(self, operand: Any) -> Any:
         """An operand as lowerings take it: a tensor is a `Value`, and a graph a `Subgraph`."""

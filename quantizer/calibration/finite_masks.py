@@ -12,18 +12,15 @@ import numpy as np
 from lowering.bounds import Interval, magnitude
 from lowering.build import scalar_value, unbroadcast
 from lowering.composites import Composite
+from lowering.masks import FINITE_MASK_THRESHOLD, MASK_GAP, MASK_THRESHOLD
 from tosa_ref import Graph, Node
 from tosa_ref.ir.operators import MOVEMENT, Op
 
-MASK_THRESHOLD = 1e30
-"""From this magnitude up, a value is a mask wherever it is."""
 MASK_MARGIN = 32
 """What stands for a mask is at least this far out, where a probability rounds to zero."""
 _LEAST_MASK = 2 * MASK_MARGIN
 # What the model is given, or gives, can be a mask only from here down.
-_PORT_MASK = -1e4
-# A mask is at least this many times as large as any value that it is used with.
-_GAP = 8
+_PORT_MASK = -2 * FINITE_MASK_THRESHOLD
 _CARRY = MOVEMENT | {Op.CONCAT, Op.PAD, Op.SELECT, Op.ADD, Op.SUB}
 _PICK_GREATEST = (Op.REDUCE_MAX, Op.MAX_POOL2D, Op.MAXIMUM)
 _PICK_LEAST = (Op.REDUCE_MIN, Op.MINIMUM)
@@ -49,7 +46,7 @@ class FiniteMask:
         if self.source.op == Op.CONST and any(products):
             return False
         return any(sizes.values()) and all(
-            size * _GAP <= abs(self.values[node]) for node, size in sizes.items()
+            size * MASK_GAP <= abs(self.values[node]) for node, size in sizes.items()
         )
 
 
@@ -82,7 +79,7 @@ def _candidates(node: Node, graph: Graph) -> Iterator[float]:
         if all(user.op in _CARRY or user.op == Op.MUL for user in graph.users[node]):
             values = unbroadcast(node.array)
             for end in set(constants_in_result(node)):
-                if np.all((values == end) | (np.abs(values) <= abs(end) / _GAP)):
+                if np.all((values == end) | (np.abs(values) <= abs(end) / MASK_GAP)):
                     yield end
     elif node.op in (Op.PAD, Composite.FUNCTION):
         yield from set(constants_in_result(node))

@@ -16,6 +16,7 @@ from lowering.bounds import Bounds, Interval, hull, magnitude
 from lowering.build import behind
 from lowering.composites import Composite
 from quantizer.calibration.statistics import Summary
+from quantizer.tuning import TUNING
 from tosa_ref import Array, DType, Graph, Node, ordered
 from tosa_ref.ir.operators import MOVEMENT, Op
 
@@ -24,10 +25,6 @@ _KEEP_INTEGERS = MOVEMENT | {
     *(Op.CONCAT, Op.REDUCE_SUM, Op.REDUCE_MAX, Op.REDUCE_MIN),
 }
 _FOLLOWED = _KEEP_INTEGERS | {Composite.FUNCTION, Composite.MEAN, Op.SELECT, Op.PAD, Op.MATMUL}
-# A port's limits let a tensor grow to this many times what the calibrated integers can make it.
-_GROWTH = 1.25
-# Intervals can be far too wide. One is believed up to this many times the calibrated range.
-_MAX_STRETCH = 4
 # Up to this angle, in radians, PyTorch's own float32 is right to a hundredth.
 _MAX_ANGLE = 2.0**17
 # A lookup has at most this many entries, and this many for all the elements of its tensor.
@@ -86,7 +83,7 @@ class IntegerRanges:
             is_exact = node in self.lookups or node in self._periodic
             is_count = node in self._whole and size <= _MAX_ENTRIES
             if math.isfinite(size) and (
-                is_exact or is_count or not seen or size <= _MAX_STRETCH * seen
+                is_exact or is_count or not seen or size <= TUNING.max_interval_stretch * seen
             ):
                 covering[node] = summary.covering(interval, all_integers=node in self._whole)
         return covering
@@ -148,7 +145,7 @@ class IntegerRanges:
                     return False
             elif not self._only_looked_up(node, outcome):
                 least, greatest = hull(calibrated.intervals[node], (0, 0))
-                if low < least * _GROWTH or high > greatest * _GROWTH:
+                if low < least * TUNING.integer_growth or high > greatest * TUNING.integer_growth:
                     return False
         return True
 

@@ -6,17 +6,15 @@ from collections.abc import Callable, Iterable
 from lowering.bounds import Interval, magnitude
 from lowering.build import behind, scalar_value, split_constant
 from lowering.composites import Composite
+from lowering.masks import FINITE_MASK_THRESHOLD, MASK_THRESHOLD
 from quantizer.calibration.finite_masks import (
     MASK_MARGIN,
-    MASK_THRESHOLD,
     FiniteMask,
     constants_in_result,
 )
 from tosa_ref import Graph, Node
 from tosa_ref.ir.operators import MOVEMENT, Op
 
-# On the way into a softmax, a value counts as a mask from this magnitude up.
-_SOFTMAX_MASK_THRESHOLD = 5e3
 # The operators that can pass a mask from an operand to their result.
 _MASK_CARRIERS = MOVEMENT | {
     Op.ADD,
@@ -42,7 +40,7 @@ def unmasked_intervals(graph: Graph, finite: Iterable[FiniteMask] = ()) -> dict[
     unmasked: dict[Node, Interval] = defaultdict(lambda: DEFAULT_INTERVAL)
     for node in reversed(graph.nodes):
         low, high = (
-            (-_SOFTMAX_MASK_THRESHOLD, MASK_THRESHOLD)
+            (-FINITE_MASK_THRESHOLD, MASK_THRESHOLD)
             if node.op == Composite.SOFTMAX
             else unmasked[node]
         )

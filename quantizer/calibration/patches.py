@@ -6,14 +6,9 @@ from collections.abc import Hashable
 import numpy as np
 import torch
 
+from quantizer.tuning import TUNING
 from tosa_ref import Array, Graph, Node
 from tosa_ref.ir.operators import Op
-
-# Covariance is kept for blocks of about this many elements: 16 channels of a 3x3 kernel.
-_BLOCK_SIZE = 144
-_WINDOWS_PER_BATCH = 128
-# The first few batches each hold out one window in 32, if they have enough, to test rounding on.
-_HELD_OUT_BATCHES, _HOLD_OUT_ONE_IN, _MIN_WINDOWS_TO_HOLD_OUT = 12, 32, 16
 
 
 def window_key(conv: Node, graph: Graph) -> Hashable | None:
@@ -44,7 +39,11 @@ class PatchStatistics:
     def __init__(self, conv: Node) -> None:
         kernel, channels = _kernel(conv), conv.inputs[0].shape[-1]
         self.taps = math.prod(kernel)
-        max_width = 1 if conv.op == Op.DEPTHWISE_CONV2D else max(1, _BLOCK_SIZE // self.taps)
+        max_width = (
+            1
+            if conv.op == Op.DEPTHWISE_CONV2D
+            else max(1, TUNING.covariance_block_size // self.taps)
+        )
         self.width = max(n for n in range(1, max_width + 1) if channels % n == 0)
         """Channels in a block."""
         self.rows = 0
@@ -52,14 +51,16 @@ class PatchStatistics:
         # A depthwise layer has small blocks and many of them, so it samples fewer windows.
         reduction = 4 if conv.op == Op.DEPTHWISE_CONV2D else 1
         self._per_batch, self._held_out_batches = (
-            _WINDOWS_PER_BATCH // reduction,
-            _HELD_OUT_BATCHES // reduction,
+            TUNING.windows_per_batch // reduction,
+            TUNING.batches_with_test_windows // reduction,
         )
         self._offsets = np.indices(kernel).reshape(len(kernel), -1)
         blocks, size = channels // self.width, self.taps * self.width
         self._total = np.zeros((blocks, size))
         # A window too large for a block keeps its mean alone.
-        self._products = torch.zeros(blocks, size, size) if size <= 2 * _BLOCK_SIZE else None
+        self._products = (
+            torch.zeros(blocks, size, size) if size <= 2 * TUNING.covariance_block_size else None
+        )
         self._centre: Array | None = None
         self._held_out: list[Array] = []
 
@@ -70,9 +71,9 @@ class PatchStatistics:
             return
         if (
             len(self._held_out) < self._held_out_batches
-            and windows.shape[1] >= _MIN_WINDOWS_TO_HOLD_OUT
+            and windows.shape[1] >= TUNING.min_windows_to_hold_out
         ):
-            held_out = self._per_batch // _HOLD_OUT_ONE_IN
+            held_out = self._per_batch // TUNING.windows_per_test_window
             self._held_out.append(windows[:, :held_out].copy())
             windows = windows[:, held_out:]
         if self._centre is None:

@@ -16,15 +16,12 @@ from quantizer.calibration.masks import (
 )
 from quantizer.calibration.statistics import Statistics, Summary
 from quantizer.grids import TYPES, Grid
+from quantizer.tuning import TUNING
 from tosa_ref import Array, Graph, Node
 from tosa_ref.ir.operators import VIEWS, Op
 
 # The fractions of each end of a range that clipping tries.
 _CLIP_FRACTIONS = np.array([1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3], np.float32)
-# Clipping is riskier than the calibration data can show, so it must win clearly.
-_CLIPPING_WEIGHT = 4.0
-# With fewer values than this, calibration says too little about the tails.
-_MIN_VALUES_TO_CLIP = 1 << 14
 
 
 def headroom(count: int, bits: int) -> float:
@@ -141,7 +138,7 @@ def clipped(
     low, high = interval
     share = np.float32(1) if weights is None else (weights / weights.mean()).astype(np.float32)
     costs = np.zeros((2, len(_CLIP_FRACTIONS)))
-    if summary.count < _MIN_VALUES_TO_CLIP or not summary.may_clip:
+    if summary.count < TUNING.min_values_to_clip or not summary.may_clip:
         costs[:, 1:] = math.inf
     else:
         sample, (tails, tail_share) = summary.sample, summary.tails
@@ -154,7 +151,7 @@ def clipped(
                 costs[side] = np.maximum(costs[side], counted * share_per_value)
     # Rounding to a step adds a mean squared error of step**2 / 12.
     errors = np.square((high * _CLIP_FRACTIONS - low * _CLIP_FRACTIONS[:, None]) / 255) / 12
-    errors = errors + _CLIPPING_WEIGHT * (costs[0][:, None] + costs[1])
+    errors = errors + TUNING.clipping_weight * (costs[0][:, None] + costs[1])
     below, above = np.unravel_index(errors.argmin(), errors.shape)
     return (low * float(_CLIP_FRACTIONS[below]), high * float(_CLIP_FRACTIONS[above])), float(
         errors.min()

@@ -2,68 +2,22 @@
 
 import copy
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 
 from lowering.bounds import Interval, hull
 from lowering.composites import Composite
-from quantizer.angles import wrapped
 from quantizer.calibration.finite_masks import finite_masks
 from quantizer.calibration.masks import unmasked_intervals
 from quantizer.calibration.patches import PatchStatistics, window_key
+from quantizer.composites import KERNELS
 from quantizer.precision import CalibrationError
+from quantizer.tuning import TUNING
 from tosa_ref import Array, Executor, Graph, Node
 from tosa_ref.ir.operators import CONVOLUTIONS, VIEWS, Op
-
-# A summary keeps a sample of about this many elements from each of this many batches.
-_KEPT_BATCHES = 16
-_KEPT_ELEMENTS = 1024
-MAX_RANK_OF_SCORES = 3
-"""An output of a higher rank is a picture or a volume, rather than rows of scores."""
-# An output with rows up to this long is summarized by column, since its columns may be unlike.
-_MAX_OUTPUT_COLUMNS = 256
-
-
-def _tensor(x: Array) -> torch.Tensor:
-    return torch.from_numpy(x if x.flags.writeable and min(x.strides, default=0) >= 0 else x.copy())
-
-
-def _norm(x: Array, axes: tuple[int, ...], eps: float, center: bool) -> Array:
-    t = _tensor(x)
-    if center and axes == (x.ndim - 1,):
-        return torch.layer_norm(t, x.shape[-1:], eps=eps).numpy()
-    t = t - t.mean(axes, keepdim=True) if center else t
-    return (t * (t.square().mean(axes, keepdim=True) + eps).rsqrt()).numpy()
-
-
-def _pin(x: Array, scale: float, zero_point: int, low: int, high: int) -> Array:
-    return np.asarray(np.clip(np.rint(x / np.float32(scale)), low - zero_point, high - zero_point))
-
-
-# How the interpreter computes the composites, which are not TOSA operators.
-KERNELS: dict[str, Callable[..., Any]] = {
-    Composite.FUNCTION: lambda x, chain: chain(_tensor(x).numpy()),
-    Composite.ANGLE: lambda n, frequencies, offsets: wrapped(n * frequencies + offsets).astype(
-        np.float32
-    ),
-    Composite.MEAN: lambda x, axes: _tensor(x).mean(axes, keepdim=True).numpy(),
-    Composite.FMOD: np.fmod,
-    Composite.NORM: _norm,
-    Composite.ORDER: lambda x, count, descending: (
-        _tensor(x).argsort(stable=True, descending=descending)[:, :count].int().numpy()
-    ),
-    Composite.SOFTMAX: lambda x, axis, log: (torch.log_softmax if log else torch.softmax)(
-        _tensor(x), axis
-    ).numpy(),
-    Composite.PIN: lambda x, **grid: np.asarray(_pin(x, **grid) * np.float32(grid["scale"])),
-    Composite.QUANTIZE: lambda x, **grid: np.asarray(
-        _pin(x, **grid) + grid["zero_point"], np.int32
-    ),
-}
 
 
 class Summary:
@@ -110,7 +64,7 @@ class Summary:
             first = self.channel_low is None or self.channel_high is None
             self.channel_low = extremes[0] if first else np.minimum(self.channel_low, extremes[0])  # type: ignore[arg-type]
             self.channel_high = extremes[1] if first else np.maximum(self.channel_high, extremes[1])  # type: ignore[arg-type]
-        wanted = max(4, _KEPT_ELEMENTS // rows.shape[1])
+        wanted = max(4, TUNING.sampled_elements // rows.shape[1])
         sample = (
             rows.copy() if len(rows) <= wanted else rows[random.integers(len(rows), size=wanted)]
         )
@@ -120,10 +74,10 @@ class Summary:
         self.count += rows.size
         self.batches += 1
         # Reservoir sampling gives every batch the same chance of being kept.
-        if len(self._rows) < _KEPT_BATCHES:
+        if len(self._rows) < TUNING.sampled_batches:
             self._rows.append(sample)
             self._extremes.append(extremes)
-        elif (slot := int(random.integers(self.batches))) < _KEPT_BATCHES:
+        elif (slot := int(random.integers(self.batches))) < TUNING.sampled_batches:
             self._rows[slot], self._extremes[slot] = sample, extremes
 
     def records_like(self, other: "Summary") -> bool:
@@ -211,8 +165,8 @@ class Calibrator:
             )
             by_channel |= (
                 node in outputs
-                and 0 < node.rank <= MAX_RANK_OF_SCORES
-                and node.shape[-1] <= _MAX_OUTPUT_COLUMNS
+                and 0 < node.rank <= TUNING.max_rank_of_scores
+                and node.shape[-1] <= TUNING.max_output_columns
             )
             # A view has its source's range, and a convolution that only a clamp reads has the
             # clamp's, so neither needs a summary.

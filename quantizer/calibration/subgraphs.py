@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from quantizer.calibration.statistics import KERNELS, Calibrator
+from quantizer.calibration.statistics import Calibrator
+from quantizer.composites import KERNELS
 from quantizer.precision import CalibrationError
 from tosa_ref import Array, Executor, Graph, Node, Op, TosaError
 from tosa_ref.ir.operators import CONTROL_FLOW
@@ -27,7 +28,7 @@ class NestedCalibrator(Calibrator):
         self._kept: list[list[Array]] = []
         self._inner: dict[Graph, NestedCalibrator] = {}
         self._originals: dict[Node, Node] = {}
-        kernels = {**KERNELS, _WATCHED: self._run_control_flow}
+        kernels = KERNELS | {_WATCHED: self._run_control_flow}
         self._executor = Executor(graph.mapped(self._watched), kernels)
 
     def _watched(self, node: Node, inputs: tuple[Node, ...]) -> Node:

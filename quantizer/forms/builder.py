@@ -8,6 +8,7 @@ import numpy as np
 from lowering.bounds import magnitude
 from lowering.build import rebuilt
 from lowering.composites import Composite
+from lowering.masks import MASK_THRESHOLD
 from lowering.registry import Unsupported
 from quantizer.forms.fixed_point import (
     RESCALE_LIMIT,
@@ -21,14 +22,13 @@ from quantizer.forms.fixed_point import (
 )
 from quantizer.grids import Grid, Scale
 from quantizer.planning.plan import Plan
+from quantizer.weights.reuse import RoundedWeights
 from quantizer.weights.rounding import IntegerWeights
 from tosa_ref import DType, Graph, Node, const, make, objection, originating
 from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT, Op
 
 Form: TypeAlias = Callable[["Builder", Node], "Fixed | Node"]
 SomeForm = TypeVar("SomeForm", bound=Form)
-RoundedWeights: TypeAlias = dict[Node, tuple[Hashable, IntegerWeights]]
-"""Each convolution's latest integer weights, after all else that they depend on."""
 FORMS: dict[str, Form] = {}
 # An int32 tensor is scaled for its worst case. Once that is this many times its calibrated range,
 # typical values have under 16 bits left, so it is requantized to the calibrated range.
@@ -63,7 +63,7 @@ class Builder:
     """
 
     def __init__(self, plan: Plan, rehearsal: bool, rounded: RoundedWeights | None = None) -> None:
-        self.rounded_weights = {} if rounded is None else rounded
+        self.rounded_weights = rounded or RoundedWeights()
         self.plan, self.target, self.ranges = plan, plan.target, plan.ranges
         self.policy, self.rehearsal = plan.policy, rehearsal
         self.float_nodes = set(plan.float_nodes)
@@ -98,11 +98,7 @@ class Builder:
         if value.node.inputs and node.op != Composite.PIN:
             # A clamp or a constant factor may fold into an earlier operator, which then names it.
             value.node.origins = tuple(dict.fromkeys((*value.node.origins, *node.origins)))
-        if (
-            grid is None
-            and self.policy.narrow_between_operators
-            and not self.plan.has_wide_sum(node)
-        ):
+        if grid is None and self.policy.result_bits < 32 and not self.plan.has_wide_sum(node):
             grid = Grid.spanning(-value.max_real, value.max_real, 16)
         return self._no_wider_than(value, grid) if grid else value
 
@@ -121,7 +117,7 @@ class Builder:
 
     def constant_values(self, node: Node) -> Any:
         """A constant's real values, with finite numbers in place of its masks."""
-        return self.ranges.values(node, self.ranges.mask_magnitudes.get(node, 1e30))
+        return self.ranges.values(node, self.ranges.mask_magnitudes.get(node, MASK_THRESHOLD))
 
     def no_wider_than(self, node: Node, grid: Grid) -> Fixed:
         """A float tensor on the given grid, unless it already has as few bits and one scale."""

@@ -30,7 +30,7 @@ _INT8_IN_INT16 = 128
 
 def gated(builder: Builder, node: Node) -> Fixed:
     gate, bits = builder.plan.gates[node], builder.plan.gate_bits(node)
-    if builder.policy.narrow_between_operators:
+    if builder.policy.gates_in_16_bits:
         return _in_16_bits(builder, node, gate, bits)
     x = as_int32(builder.full_precision(node.inputs[0]))
     if gate.ramp_end:

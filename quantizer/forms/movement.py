@@ -7,12 +7,10 @@ from lowering.composites import Composite
 from quantizer.forms.builder import Builder, form
 from quantizer.forms.fixed_point import Fixed, as_int32, clamped, int32_scalar, requantized
 from quantizer.grids import Grid
+from quantizer.tuning import TUNING
 from tosa_ref import DType, Node, const, make, supports
 from tosa_ref.ir.operators import JOINING, MOVEMENT, Op
 
-# An embedding is stored as int8 if it has this many elements, in rows this long. A smaller one
-# costs little as int16.
-_MIN_INT8_EMBEDDING_SIZE, _MIN_INT8_EMBEDDING_ROW = 1 << 16, 16
 # Rows are quantized this many at a time, to keep the float copies small.
 _ROWS_PER_CHUNK = 1024
 
@@ -64,8 +62,8 @@ def gather(builder: Builder, node: Node) -> Fixed:
         return x.with_node(make(Op.GATHER, x.node, indices))
     if (
         builder.plan.bits(node) == 16
-        or table.size < _MIN_INT8_EMBEDDING_SIZE
-        or table.shape[2] < _MIN_INT8_EMBEDDING_ROW
+        or table.size < TUNING.min_int8_embedding_size
+        or table.shape[2] < TUNING.min_int8_embedding_row
     ):
         x = builder.on_own_grid(table, 16)
         return x.with_node(make(Op.GATHER, x.node, indices))

@@ -107,8 +107,7 @@ def _with_constant_weights(builder: Builder, node: Node, x: Fixed, constant_bias
 def _four_bit_groups(builder: Builder, node: Node) -> list[range]:
     """The input channels of each group, if the model's weights are to keep their groups."""
     weight, scales = node.inputs[1], own_scales(node.inputs[1])
-    # The groups' results are summed in 32 bits, which would be slow on an NPU.
-    can_keep = "int4" in builder.target.extensions and not builder.policy.narrow_between_operators
+    can_keep = "int4" in builder.target.extensions and builder.policy.cheap_32_bit_sums
     if scales is None or builder.rehearsal or not can_keep:
         return []
     size = four_bit_group_size(by_output(node, weight.array), by_output(node, scales))
@@ -195,11 +194,8 @@ def _weights(
         return [in_ir_order(first), quantized(rest)]
     if len(builder.plan.graph.users[weight]) == 1 or np.ndim(x.scale):
         # Later plans mostly give a layer the same input grid, and so the same weights.
-        rounded = builder.rounded_weights
-        inputs = scale.tobytes(), x.max_integer, limit, layer.precision
-        if node not in rounded or rounded[node][0] != inputs:
-            rounded[node] = inputs, quantized(layer)
-        return [rounded[node][1]]
+        conditions = scale.tobytes(), x.max_integer, limit, layer.precision, patches is None
+        return [builder.rounded_weights.get(node, conditions, partial(quantized, layer))]
     # A tied weight is quantized once, and only its bias follows each input's scale.
     key = weight, x.dtype, layer.precision
     if key not in builder.cache:

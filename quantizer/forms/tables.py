@@ -15,6 +15,7 @@ from quantizer.forms.fixed_point import (
 )
 from quantizer.grids import Grid
 from quantizer.policy import Policy
+from quantizer.tuning import TUNING
 from tosa_ref import Array, DType, Node, make, objection
 from tosa_ref.ir.operators import Op
 
@@ -27,10 +28,6 @@ _MIN_MANTISSA = 0.24
 _MANTISSA_GRID = Grid(DType.INT16, 1 / 32000)
 # The largest magnitudes of 1 / sqrt(m), 1 / m and log(m) on a mantissa, rounded up.
 _MAX_INVERSE_ROOT, _MAX_RECIPROCAL, _MAX_LOGARITHM = 2.05, 4.2, 1.5
-# A function counts as nearly ReLU if it differs from it over no more than 1/3 of its input's range.
-_MIN_RANGE_PER_CORRECTION = 3
-# When a table's SQNR is measured, values above this quantile count as no larger than it.
-_SIGNAL_QUANTILE = 0.95
 
 
 def _sampled(function: Function, points: Array) -> Array:
@@ -68,7 +65,7 @@ def relu_correction_grids(
     result = Grid.spanning(values.min() * 1.1, values.max() * 1.1, 16)
     coarse = Grid(DType.INT16, result.scale * 64)
     low, high = without_flat_ends(minus_relu(function), span, coarse)
-    if max(-low, high, result.span[1]) > max(-span[0], span[1]) / _MIN_RANGE_PER_CORRECTION:
+    if max(-low, high, result.span[1]) > max(-span[0], span[1]) / TUNING.min_range_per_correction:
         return None
     return Grid.spanning(low, high, 16), result
 
@@ -81,7 +78,7 @@ def table_sqnr(function: Function, sample: Array, source: Grid, result: Grid) ->
     # A few outliers must not hide what the table does to all the rest.
     magnitudes = np.abs(exact)
     signal = np.square(
-        np.minimum(magnitudes, np.quantile(magnitudes, _SIGNAL_QUANTILE) or np.inf)
+        np.minimum(magnitudes, np.quantile(magnitudes, TUNING.table_signal_quantile) or np.inf)
     ).sum()
     return float(10 * np.log10((signal + 1e-30) / (noise + 1e-35)))
 

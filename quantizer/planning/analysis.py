@@ -16,11 +16,10 @@ from quantizer.planning.gates import Gate, gate_of
 from quantizer.planning.widening import Widen, Widened, name_of
 from quantizer.policy import Policy
 from quantizer.precision import CalibrationError, Precision
+from quantizer.tuning import TUNING
 from tosa_ref import DType, Graph, Node, supports
 from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, Op
 
-# Joined tensors whose ranges differ by more than this factor would share an 8-bit grid badly.
-_MAX_RANGE_RATIO = 8
 # These have integer forms for 16-bit operands on every target.
 _ALWAYS_TAKE_16_BITS = (Composite.FUNCTION, Composite.SOFTMAX, Op.MUL, Op.ARGMAX, Composite.ORDER)
 
@@ -63,8 +62,8 @@ class ForwardAnalysis:
 
     def _choose_wide_form(self, node: Node) -> None:
         """Find a form that is cheaper or more accurate than interpolating the function itself."""
-        narrow, chain = self.policy.narrow_between_operators, node.attrs["chain"]
-        span = None if narrow else self.ranges.expected_range(node.inputs[0], 16)
+        chain, can_add_relu = node.attrs["chain"], self.policy.cheap_32_bit_sums
+        span = self.ranges.expected_range(node.inputs[0], 16) if can_add_relu else None
         wants_gate = not self.policy.has_wide_table or Widen("gate", name_of(node)) in self.widened
         if wants_gate and (gate := self.gate_for(node)):
             self.gates[node] = gate
@@ -146,8 +145,8 @@ class ForwardAnalysis:
     def can_widen(self, node: Node) -> bool:
         """Whether an operator's activations may get 16 bits without the user asking for it."""
         choice = self.precision[node]
-        # Beside 4-bit weights, 16 bits are two bytes that are summed in 32, which NPUs do slowly.
-        is_slow = choice.weight_bits == 4 and self.policy.narrow_between_operators
+        # Beside 4-bit weights, 16 bits are two bytes whose products are summed in 32.
+        is_slow = choice.weight_bits == 4 and not self.policy.cheap_32_bit_sums
         if choice.bits or is_slow or node.op in self.policy.only_8_bits:
             return False
         if node.op in CONVOLUTIONS and node.inputs[1].op == Op.CONST:
@@ -163,7 +162,7 @@ class ForwardAnalysis:
 
     def can_widen_sum(self, node: Node) -> bool:
         """Whether a sum that would be narrowed may keep 32 bits, as all its readers take them."""
-        is_narrowed = node.op in (Op.ADD, Op.SUB) and self.policy.narrow_between_operators
+        is_narrowed = node.op in (Op.ADD, Op.SUB) and self.policy.result_bits < 32
         if not is_narrowed or self.pins or self.precision[node].bits or node in self.graph.outputs:
             return False
         return all(user.op in (Op.ADD, Op.SUB, Composite.NORM) for user in self.graph.users[node])
@@ -202,7 +201,9 @@ class ForwardAnalysis:
         magnitudes = [
             magnitude(self.ranges.observed(v) or (0, 0)) for v in node.inputs if v.dtype.is_float
         ]
-        return max(magnitudes) > _MAX_RANGE_RATIO * min(filter(None, magnitudes), default=math.inf)
+        return max(magnitudes) > TUNING.max_joined_range_ratio * min(
+            filter(None, magnitudes), default=math.inf
+        )
 
     def _takes_channel_scales(self, node: Node) -> bool:
         if keeps_grid(node):

@@ -12,35 +12,14 @@ import numpy as np
 from quantizer.calibration.ranges import clipped, headroom
 from quantizer.calibration.statistics import Summary
 from quantizer.grids import Grid
+from quantizer.tuning import TUNING
 from tosa_ref import Array, Node
 from tosa_ref.ir.operators import Op
 
 # Noise is estimated from about this many of a convolution's output channels.
 _SAMPLED_OUTPUTS = 48
-# With fewer values than this for each channel, its range is too uncertain for a scale of its own.
-_MIN_ROWS = 64
-# No channel counts as smaller than this share of the largest.
-_LEAST_SHARE = 1 / 256
 # The candidates for a channel's scale are range**a / gain**b, with these exponents.
 _POWERS = (0.0, 0.25, 0.5, 0.75, 1.0)
-# Beside 4-bit weights and 16-bit inputs, only these are used. The noise model knows nothing of
-# the weights' clipping, and chose worse ones for a language model.
-_POWERS_FOR_4_BITS = (0.25, 0.5)
-_TYPICAL_SHARE = 0.95
-# Input noise is negligible below this share of the weights' noise, or of the signal (60 dB).
-_NEGLIGIBLE_BESIDE_WEIGHTS, _NEGLIGIBLE_BESIDE_SIGNAL = 0.05, 1e-6
-# A channel may reach this many standard deviations past this quantile of all channels' maxima.
-_MARGIN_DEVIATIONS, _CHANNEL_QUANTILE = 3, 0.9
-# A channel bursts if its maximum is this many times its maximum in a typical batch. If this share
-# of a tensor's channels burst in calibration, any of its channels may burst on other data.
-_BURST_RATIO, _LEAST_BURSTING_SHARE = 3, 0.1
-# No other channel is expected to repeat a burst of more than this many times the usual maximum.
-# The huge values of a language model's first token, for example, stay in a few channels.
-_GREATEST_BURST = 16
-# Before a depthwise layer, a channel needs no more than this many times its own likely maximum.
-_OWN_MARGIN = 1.5
-# With 16 bits, that range is made this many times wider, since the steps are still fine enough.
-_OWN_MARGIN_IN_16_BITS = 4
 
 
 @dataclass(frozen=True)
@@ -66,13 +45,13 @@ class _Sensitivity:
 def _likely_maxima(greatest: Array, by_batch: Array) -> Array:
     """Each channel's likely maximum on other data. An outlier in one channel may come in any."""
     greatest, by_batch = np.maximum(greatest, 0), np.maximum(by_batch, 0)
-    deviation = np.quantile(by_batch.std(0), _CHANNEL_QUANTILE)
-    usual = np.quantile(greatest, _CHANNEL_QUANTILE)
-    likely = np.maximum(greatest, usual) + _MARGIN_DEVIATIONS * deviation
+    deviation = np.quantile(by_batch.std(0), TUNING.channel_quantile)
+    usual = np.quantile(greatest, TUNING.channel_quantile)
+    likely = np.maximum(greatest, usual) + TUNING.channel_margin_deviations * deviation
     # Channels that detect rare features fire in bursts, and new data makes other ones fire.
-    bursts = greatest[greatest > _BURST_RATIO * np.median(by_batch, 0)]
-    if len(bursts) >= _LEAST_BURSTING_SHARE * len(greatest):
-        likely = np.maximum(likely, min(bursts.max(), _GREATEST_BURST * usual))
+    bursts = greatest[greatest > TUNING.burst_ratio * np.median(by_batch, 0)]
+    if len(bursts) >= TUNING.least_bursting_share * len(greatest):
+        likely = np.maximum(likely, min(bursts.max(), TUNING.greatest_burst * usual))
     return np.asarray(np.minimum(likely, greatest.max()))
 
 
@@ -84,13 +63,13 @@ def _own_margins(summary: Summary) -> Array:
     with np.errstate(all="ignore"):
         spread = np.where(typical > 0, greatest / typical, np.inf)
     spread = np.maximum(spread, np.quantile(spread, 0.75, method="higher"))
-    return np.asarray(np.maximum(greatest, 1e-30) * (_OWN_MARGIN * spread - 1))
+    return np.asarray(np.maximum(greatest, 1e-30) * (TUNING.depthwise_margin * spread - 1))
 
 
 def _typical_rows(sample: Array) -> Array:
     """The sample without its largest rows. A language model's first token dwarfs all the others."""
     energies = np.square(sample).sum(1)
-    return np.asarray(sample[energies <= np.quantile(energies, _TYPICAL_SHARE)])
+    return np.asarray(sample[energies <= np.quantile(energies, TUNING.typical_row_share)])
 
 
 class Balance:
@@ -146,8 +125,8 @@ class Balance:
         uniform = np.ones(len(self._gain))
         signal = float((self._gain * self._variance).sum())
         return self._input_noise(uniform, 8) > max(
-            _NEGLIGIBLE_BESIDE_WEIGHTS * self._weight_noise(uniform),
-            _NEGLIGIBLE_BESIDE_SIGNAL * signal,
+            TUNING.negligible_beside_weights * self._weight_noise(uniform),
+            TUNING.negligible_beside_signal * signal,
         )
 
     def grid(self, bits: int, by_channel: bool, clamp_ceiling: float, least_top: float) -> Grid:
@@ -158,19 +137,19 @@ class Balance:
         """
         channel_scales = np.ones(len(self._gain))
         rows = self._summary.count // len(channel_scales)
-        if by_channel and rows >= _MIN_ROWS:
+        if by_channel and rows >= TUNING.min_rows_for_channel_scales:
             # With 8 bits, each channel's range matters. With 16, the weights' error matters more,
             # and that grows with a channel's standard deviation. A depthwise layer's weights have
             # the same error whatever the scales, so there the range always decides.
             by_range = bits == 8 or self._is_depthwise
             sizes = np.maximum(-self._low, self._high) if by_range else np.sqrt(self._variance)
             sizes, gains = (
-                np.maximum(v, v.max() * _LEAST_SHARE + 1e-30, dtype=np.float64)
+                np.maximum(v, v.max() * TUNING.least_channel_share + 1e-30, dtype=np.float64)
                 for v in (sizes, np.sqrt(self._gain))
             )
             powers = list(product(_POWERS, _POWERS[:-1]))
             if (self._weight_bits, bits) == (4, 16):
-                powers = [_POWERS_FOR_4_BITS]
+                powers = [TUNING.powers_for_4_bits]
             candidates = [sizes**a / gains**b for a, b in powers]
             channel_scales = min(
                 candidates, key=lambda s: self._input_noise(s, bits) + self._weight_noise(s)
@@ -190,7 +169,7 @@ class Balance:
             return grid
         least_share = min(least_top / max(-grid.span[0], grid.span[1]), 1)
         if bits == 16 and self._is_depthwise:
-            channel_scales = np.minimum(channel_scales * _OWN_MARGIN_IN_16_BITS, 1)
+            channel_scales = np.minimum(channel_scales * TUNING.depthwise_margin_in_16_bits, 1)
         channel_scales = np.maximum(channel_scales, least_share)
         # A channel that would reach past a clamp stops there, so that saturation does the clamping.
         max_scale = clamp_ceiling / grid.span[1] if grid.span[1] else 1

@@ -10,26 +10,14 @@ from lowering.bounds import magnitude
 from lowering.build import behind, split_constant
 from lowering.composites import Composite
 from quantizer.calibration.ranges import Ranges
-from quantizer.calibration.statistics import MAX_RANK_OF_SCORES
 from quantizer.grids import Grid
 from quantizer.policy import Policy
+from quantizer.tuning import TUNING
 from tosa_ref import DType, Graph, Node
 from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT, Op
 
-# Scores may be this many times as large as any in calibration. That leaves them 13 of 16 bits.
-_SCORE_HEADROOM = 8
-# The features that a deep network makes its scores from may be this many times as large.
-_FEATURE_HEADROOM, _LAYERS_OF_A_DEEP_NETWORK = 2, 12
-# Parts whose magnitudes differ by more than these factors need 16 bits, and then 32.
-_RATIO_FOR_16_BITS, _RATIO_FOR_32_BITS = 8, 64
 # A 32-bit port has this many steps over its calibrated range, so float32 still holds each exactly.
 _STEPS_OF_32_BITS = 2**23
-# Columns form a small part only if they are this share of all, and each was seen this many times.
-_MIN_PART_SHARE, _MIN_ROWS = 0.1, 16
-# Probabilities get 16 bits if rounding them to 8 would leave less than this SQNR, in decibels.
-_LEAST_PORT_SQNR = 30
-# Where wide tensors are slow to move, only an output up to this size is widened as a precaution.
-_MAX_SIZE_WIDENED_FREELY = 4096
 
 
 def wide_output_grid(node: Node, graph: Graph, ranges: Ranges, policy: Policy) -> Grid | None:
@@ -38,24 +26,26 @@ def wide_output_grid(node: Node, graph: Graph, ranges: Ranges, policy: Policy) -
     if summary is None or seen is None or not magnitude(seen):
         return None
     ratio = _ratio_of_parts(node, ranges)
-    if ratio > _RATIO_FOR_32_BITS:
+    if ratio > TUNING.part_ratio_for_32_bits:
         return Grid(DType.INT32, magnitude(ranges.with_masks(node, seen)) / _STEPS_OF_32_BITS)
-    if ratio > _RATIO_FOR_16_BITS or node in ranges.mask_magnitudes:
+    if ratio > TUNING.part_ratio_for_16_bits or node in ranges.mask_magnitudes:
         return ranges.grid(node, 16)
     source = behind(node, MOVEMENT)
     is_softmax = source.op == Composite.SOFTMAX and not source.attrs["log"]
     if not (is_softmax or _holds_scores(node)):
         return None
-    is_free = not policy.narrow_between_operators or (
-        node.size <= _MAX_SIZE_WIDENED_FREELY and not any(map(_slides, graph.nodes))
+    is_free = policy.cheap_wide_outputs or (
+        node.size <= TUNING.max_size_widened_freely and not any(map(_slides, graph.nodes))
     )
-    if not (is_free and node.rank <= MAX_RANK_OF_SCORES):
+    if not (is_free and node.rank <= TUNING.max_rank_of_scores):
         narrow = Grid.spanning(*seen, 8)
         noise = np.square(narrow.dequantize(narrow.quantize(summary.sample)) - summary.sample).sum()
         signal = max(np.square(summary.sample).mean(), seen[1] ** 2 / summary.count)
-        if not is_softmax or signal * summary.sample.size >= noise * 10 ** (_LEAST_PORT_SQNR / 10):
+        if not is_softmax or signal * summary.sample.size >= noise * 10 ** (
+            TUNING.probability_port_db / 10
+        ):
             return None
-    top = _SCORE_HEADROOM * magnitude(seen)
+    top = TUNING.score_headroom * magnitude(seen)
     return Grid.spanning(0, min(top, 1) if is_softmax else top, 16)
 
 
@@ -68,10 +58,12 @@ def with_room_for_features(grid: Grid, layer: Node, graph: Graph, policy: Policy
     """
     is_head = not _slides(layer) and any(behind(v, MOVEMENT) is layer for v in graph.outputs)
     reads_mean = behind(layer.inputs[0], MOVEMENT).op == Composite.MEAN
-    if grid.bits > 8 or policy.narrow_between_operators or not (is_head or reads_mean):
+    if grid.bits > 8 or not policy.leaves_room_for_features or not (is_head or reads_mean):
         return grid
-    is_deep = sum(node.op in CONVOLUTIONS for node in graph.nodes) >= _LAYERS_OF_A_DEEP_NETWORK
-    return replace(grid, scale=grid.scale * _FEATURE_HEADROOM) if is_deep else grid
+    is_deep = (
+        sum(node.op in CONVOLUTIONS for node in graph.nodes) >= TUNING.layers_of_a_deep_network
+    )
+    return replace(grid, scale=grid.scale * TUNING.feature_headroom) if is_deep else grid
 
 
 def _slides(node: Node) -> bool:
@@ -103,9 +95,9 @@ def _ratio_of_parts(node: Node, ranges: Ranges) -> float:
     if summary and summary.channel_low is not None and summary.channel_high is not None:
         # One layer may give boxes in some columns and scores in others.
         columns = np.sort(np.maximum(-summary.channel_low, summary.channel_high))
-        fewest, columns = _MIN_PART_SHARE * len(columns), columns[columns > 0]
-        counts = np.flatnonzero(columns[1:] > _RATIO_FOR_16_BITS * columns[:-1]) + 1
-        if summary.count >= _MIN_ROWS * node.shape[-1]:
+        fewest, columns = TUNING.min_part_share * len(columns), columns[columns > 0]
+        counts = np.flatnonzero(columns[1:] > TUNING.part_ratio_for_16_bits * columns[:-1]) + 1
+        if summary.count >= TUNING.min_rows_for_parts * node.shape[-1]:
             sizes += [columns[count - 1] for count in counts if count >= fewest]
     return max(sizes) / min(filter(None, sizes), default=math.inf)
 

@@ -17,7 +17,7 @@ from lowering.composites import Composite
 from lowering.passes.views import behind_views
 from quantizer.calibration.ranges import Ranges
 from quantizer.forms.tables import without_flat_ends
-from quantizer.grids import Grid, SharedGrids
+from quantizer.grids import Grid, SharedGrids, state_bits
 from quantizer.pins import keeps_grid
 from quantizer.planning.analysis import ForwardAnalysis, clamp_ceiling
 from quantizer.planning.balancing import Balance
@@ -25,17 +25,12 @@ from quantizer.planning.outputs import wide_output_grid, with_room_for_features
 from quantizer.planning.widening import Widen, Widened, name_of
 from quantizer.policy import Policy
 from quantizer.precision import Precision
-from tosa_ref import DType, Graph, Node, Target, supports
+from tosa_ref import DType, Graph, Node, supports
 from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, MOVEMENT, VIEWS, Op
 
 _ARITHMETIC = (Op.ADD, Op.SUB, Op.MUL, Composite.NORM, Composite.MEAN, Op.REDUCE_SUM, Op.SELECT)
 # A gated function's int16 input may span this many times its result's range, by the result's bits.
 _GATE_INPUT_STRETCH = {8: 32, 16: 2}
-
-
-def state_bits(target: Target) -> int:
-    """Errors in state add up over calls, so it has 16 bits unless it must be a variable."""
-    return 8 if "variable" in target.extensions else 16
 
 
 class Plan(ForwardAnalysis):
@@ -196,7 +191,7 @@ class Plan(ForwardAnalysis):
         ):
             return common
         lacks_int32_form = node.op in (Op.MAX_POOL2D, Op.RESIZE) or node.attrs.get("pad_const")
-        if not lacks_int32_form and not self.policy.narrow_between_operators:
+        if not lacks_int32_form and self.policy.result_bits == 32:
             return None
         if lacks_int32_form and not has_int16:
             return self.required_grid(node, 8)
@@ -234,7 +229,7 @@ class Plan(ForwardAnalysis):
         factor = max(scalar_value(v) or 0 for v in node.inputs) if node.op == Op.MUL else 0
         if result_grid and 0 < factor < math.inf and x not in self.ranges.mask_magnitudes:
             return Grid(result_grid.dtype, result_grid.scale / factor, result_grid.zero_point)
-        if not self.policy.narrow_between_operators or x.op == Op.CONST or self.has_wide_sum(x):
+        if self.policy.result_bits == 32 or x.op == Op.CONST or self.has_wide_sum(x):
             return None
         if node.op in (Op.MAXIMUM, Op.MINIMUM) and result_grid and not self.pins:
             # Saturating the operands to the result's range changes nothing. A narrower range of
@@ -255,8 +250,8 @@ class Plan(ForwardAnalysis):
         return self.own_grid(x, 8 if suits_8_bits and not needs_16_bits else 16)
 
     def _gated_input_grid(self, node: Node) -> Grid | None:
-        """It reaches down to where the gate is shut, in every channel."""
-        if not self.policy.narrow_between_operators:
+        """In each channel, the range starts at the input below which the activation is zero."""
+        if not self.policy.gates_in_16_bits:
             return None
         result, gate = self.grids[node], self.gates[node]
         if result and result.per_channel:
@@ -296,7 +291,7 @@ class Plan(ForwardAnalysis):
         # Other readers share these 8 bits unless they have requested more.
         others = [self.operand_grids.get((user, x)) for user in users[x] if user not in convs]
         if (
-            self.policy.narrow_between_operators
+            self.policy.rescales_once
             and others
             and all(grid is None or grid.bits == 8 for grid in others)
         ):
@@ -312,7 +307,7 @@ class Plan(ForwardAnalysis):
         )
         by_channel = x in self.by_channel and choice.per_channel and can_absorb_scales
         least_top = 0.0
-        if x in self.gates and self.policy.narrow_between_operators:
+        if x in self.gates and self.policy.gates_in_16_bits:
             least_top = self.gates[x].reach * self.gates[x].top / _GATE_INPUT_STRETCH[bits]
         grid = balance.grid(bits, by_channel, clamp_ceiling(x), least_top)
         if len(users[x]) == 1 and math.isinf(clamp_ceiling(x)):

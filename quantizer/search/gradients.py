@@ -1,22 +1,16 @@
 """Runs float IR in PyTorch, to learn how an error in any operand moves the outputs."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lowering.composites import Composite
-from quantizer.calibration.statistics import KERNELS
+from quantizer.composites import IN_PYTORCH, KERNELS, as_tensor, with_gradient_of
 from tosa_ref import Array, Executor, Graph, Node, Op, evaluate, placeholder
 from tosa_ref.ir.nodes import results
-
-# A function's slope is taken over this share of its input, and over more than that near zero.
-_SLOPE_STEP, _NEAR_ZERO = 2.0**-9, 2.0**-4
 
 
 class Trace:
@@ -40,6 +34,8 @@ class Trace:
         if node.op == Op.RESULT:
             return as_tensor(self.values[node.inputs[0]][node.attrs["index"]])
         operands = [self._operand(node, x) for x in node.inputs]
+        if node.op in IN_PYTORCH:
+            return IN_PYTORCH[node.op](*operands, **node.attrs)
         if node.results is None and node.dtype.is_float and node.op in _OPERATORS:
             return _OPERATORS[node.op](node, *operands)
         return _without_gradient(node, *operands)
@@ -51,33 +47,13 @@ class Trace:
         return self.operands.setdefault((reader, x), value.view_as(value))
 
 
-def as_tensor(array: Array) -> Tensor:
-    """A view if there can be one. Nothing here writes to it, so it may be read-only."""
-    array = np.asarray(array)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return torch.from_numpy(array if min(array.strides, default=0) >= 0 else array.copy())
-
-
 def _without_gradient(node: Node, *operands: Tensor) -> Any:
     arrays = [operand.detach().numpy() for operand in operands]
-    if node.op in KERNELS:
-        return as_tensor(KERNELS[node.op](*arrays, **node.attrs))
     if node.results is None:
         return as_tensor(evaluate(node, *arrays))
     # Only an executor can run control flow.
     inputs = tuple(placeholder(f"x{i}", *x.type) for i, x in enumerate(node.inputs))
     return Executor(Graph(inputs, results(replace(node, inputs=inputs))), KERNELS).run(arrays)
-
-
-def _with_gradient_of(stand_in: Tensor, value: Tensor) -> Tensor:
-    return value + (stand_in - stand_in.detach()).nan_to_num()
-
-
-def _function(node: Node, x: Tensor) -> Tensor:
-    value = _without_gradient(node, x)
-    step = (x.detach().abs() + _NEAR_ZERO) * _SLOPE_STEP
-    slope = (_without_gradient(node, x.detach() + step) - value) / step
-    return _with_gradient_of(x * slope.nan_to_num_(0, 0, 0), value)
 
 
 def _padded(x: Tensor, pad: Sequence[int], fill: float = 0) -> Tensor:
@@ -113,13 +89,7 @@ def _resize(node: Node, x: Tensor) -> Tensor:
     """PyTorch may sample at slightly other places, which changes little in a gradient's size."""
     mode = node.attrs["mode"].lower()
     stand_in = functional.interpolate(x.movedim(-1, 1), node.shape[1:3], mode=mode).movedim(1, -1)
-    return _with_gradient_of(stand_in, _without_gradient(node, x))
-
-
-def _norm(node: Node, x: Tensor) -> Tensor:
-    axes = node.attrs["axes"]
-    x = x - x.mean(axes, keepdim=True) if node.attrs["center"] else x
-    return x * torch.rsqrt(x.square().mean(axes, keepdim=True) + node.attrs["eps"])
+    return with_gradient_of(stand_in, _without_gradient(node, x))
 
 
 def _slice(node: Node, x: Tensor) -> Tensor:
@@ -161,12 +131,5 @@ _OPERATORS: dict[str, Any] = {
     Op.GATHER: lambda node, table, indices: table.gather(1, _rows(indices, node.shape[2])),
     Op.SCATTER: lambda node, table, at, rows: table.scatter(1, _rows(at, node.shape[2]), rows),
     Op.RESIZE: _resize,
-    Composite.FUNCTION: _function,
-    Composite.MEAN: lambda node, x: x.mean(node.attrs["axes"], keepdim=True),
-    Composite.NORM: _norm,
-    Composite.PIN: lambda node, x: _with_gradient_of(x, _without_gradient(node, x)),
-    Composite.SOFTMAX: lambda node, x: (x.log_softmax if node.attrs["log"] else x.softmax)(
-        node.attrs["axis"]
-    ),
 }
 """The float operators that pass a gradient on. Any other counts as a new source of values."""

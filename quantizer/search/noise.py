@@ -16,26 +16,17 @@ import torch
 from torch import Tensor
 
 from lowering.composites import Composite
-from quantizer.calibration.finite_masks import MASK_THRESHOLD
+from lowering.masks import MASK_THRESHOLD
+from quantizer.composites import as_tensor
 from quantizer.grids import Grid
 from quantizer.pins import keeps_grid
 from quantizer.planning.gates import Gate
 from quantizer.planning.plan import Plan
 from quantizer.quantizer import Quantized
-from quantizer.search.gradients import Trace, as_tensor, convolved
+from quantizer.search.gradients import Trace, convolved
+from quantizer.tuning import TUNING
 from tosa_ref import Array, Node, Op
 from tosa_ref.ir.operators import JOINING
-
-_PROJECTIONS = 2
-# A tensor with n values in each channel is feared to grow by n ** -0.2: a pooled vector to twice
-# its size, and a large image, whose extremes calibration knows well, by a seventh.
-_DRIFT_DECAY = 0.2
-# One channel's range is this many times less certain than the whole tensor's.
-_CHANNEL_DRIFT = 6
-# The estimate of saturation assumes that every value grows at once, so it is too high. On new
-# photos, pretrained networks suffer about the first share of it if a tensor has one scale, and the
-# second if it has a scale for each channel.
-_SHARE_LOST, _SHARE_LOST_BY_CHANNEL = 0.2, 0.02
 
 
 class Rounding(NamedTuple):
@@ -50,43 +41,44 @@ class Rounding(NamedTuple):
 class Noise:
     """Error energy in the outputs, as a share of their own energy."""
 
-    seen: float = 0
+    observed: float = 0
     """What a rounding causes on the samples."""
-    feared: float = 0
+    saturation: float = 0
     """What saturation would add on other data, whose values reach further."""
 
     def __add__(self, other: "Noise") -> "Noise":
-        return Noise(self.seen + other.seen, self.feared + other.feared)
+        return Noise(self.observed + other.observed, self.saturation + other.saturation)
 
 
 def estimate_noise(
-    plan: Plan, quantized: Quantized, samples: Sequence[Sequence[Array]]
+    quantized: Quantized, samples: Sequence[Sequence[Array]]
 ) -> dict[Rounding, Noise]:
     random = torch.Generator().manual_seed(0)
     noise: dict[Rounding, Noise] = defaultdict(Noise)
     for sample in samples:
-        for place, (seen, feared) in _energies(plan, quantized, sample, random):
-            noise[place] += Noise(seen / len(samples), feared / len(samples))
+        for place, (observed, saturation) in _energies(quantized, sample, random):
+            noise[place] += Noise(observed / len(samples), saturation / len(samples))
     return dict(noise)
 
 
 def _energies(
-    plan: Plan, quantized: Quantized, sample: Sequence[Array], random: torch.Generator
+    quantized: Quantized, sample: Sequence[Array], random: torch.Generator
 ) -> Iterator[tuple[Rounding, tuple[float, float]]]:
     """What each place adds to one sample's error. Its run is freed before the next one starts."""
     with torch.inference_mode(False), torch.enable_grad():
-        trace = Trace(plan.graph, sample)
-        gradients = _gradients(plan, quantized, trace, random)
+        trace = Trace(quantized.source, sample)
+        gradients = _gradients(quantized, trace, random)
     for place, by_projection in gradients.items():
-        error, saturation = _errors(plan, quantized, trace, place)
-        feared = 0 if saturation is None else _energy(by_projection, saturation)
-        yield place, (_energy(by_projection, error), feared)
+        error, clipping = _errors(quantized, trace, place)
+        saturation = 0 if clipping is None else _energy(by_projection, clipping)
+        yield place, (_energy(by_projection, error), saturation)
 
 
 def _gradients(
-    plan: Plan, quantized: Quantized, trace: Trace, random: torch.Generator
+    quantized: Quantized, trace: Trace, random: torch.Generator
 ) -> dict[Rounding, list[Tensor]]:
     """For each place, the gradients of a few random projections of the outputs."""
+    plan = quantized.plan
     floats = [node for node in plan.graph.outputs if node.dtype.is_float and node.op != Op.CONST]
     outputs = [node for node in floats if node not in plan.state.values()] or floats
     results = [trace.values[node].view(node.shape) for node in outputs]
@@ -96,13 +88,13 @@ def _gradients(
         for (reader, x), operand in trace.operands.items()
         if not keeps_grid(reader) and reader.op not in JOINING
     }
-    places = {place: x for place, x in places.items() if grid_at(plan, quantized, place)}
+    places = {place: x for place, x in places.items() if grid_at(quantized, place)}
     places |= {Rounding(conv, conv.inputs[1]): trace.values[conv] for conv in quantized.weights}
     places |= {
         Rounding(n, n): trace.values[n] for n in plan.graph.nodes if _has_coarse_table(plan, n)
     }
     found: dict[Rounding, list[Tensor]] = defaultdict(list)
-    for _ in range(_PROJECTIONS if places and results else 0):
+    for _ in range(TUNING.projections if places and results else 0):
         signs = [_projection(result, random) for result in results]
         gradients = torch.autograd.grad(
             results, list(places.values()), signs, retain_graph=True, allow_unused=True
@@ -114,11 +106,9 @@ def _gradients(
 
 
 @torch.no_grad()
-def _errors(
-    plan: Plan, quantized: Quantized, trace: Trace, place: Rounding
-) -> tuple[Tensor, Tensor | None]:
+def _errors(quantized: Quantized, trace: Trace, place: Rounding) -> tuple[Tensor, Tensor | None]:
     """The error at a place, and for an 8-bit tensor what it would lose if it were larger."""
-    reader, node = place
+    plan, (reader, node) = quantized.plan, place
     if reader and node.op == Op.CONST:
         return _weight_error(reader, trace, quantized), None
     if reader is node:
@@ -126,7 +116,7 @@ def _errors(
         if node in plan.gates:
             return _gate_error(x, plan.gates[node]), None
         return _interpolation_error(x, node, plan), None
-    x, grid = trace.values[node].detach(), grid_at(plan, quantized, place)
+    x, grid = trace.values[node].detach(), grid_at(quantized, place)
     assert grid is not None
     if grid.bits > 8 or (possible := plan.ranges.expected_range(node, 16)) is None:
         return _rounding_error(x, grid), None
@@ -135,10 +125,10 @@ def _errors(
         values = np.nan_to_num(node.attrs["chain"](np.linspace(least, greatest, 257)))
         possible = max(possible[0], float(values.min())), min(possible[1], float(values.max()))
     rows = node.size / (node.shape or (1,))[-1]
-    drift = 1 + (_CHANNEL_DRIFT if grid.per_channel else 1) * rows**-_DRIFT_DECAY
+    drift = 1 + (TUNING.channel_drift if grid.per_channel else 1) * rows**-TUNING.drift_decay
     larger = (x * drift).clamp_(*possible)
     low, high = (torch.tensor(end, dtype=torch.float32) for end in grid.span)
-    share = _SHARE_LOST_BY_CHANNEL if grid.per_channel else _SHARE_LOST
+    share = TUNING.saturation_share_by_channel if grid.per_channel else TUNING.saturation_share
     return _rounding_error(x, grid), (larger.clamp(low, high) - larger) * (share**0.5 / drift)
 
 
@@ -160,9 +150,9 @@ def _energy(gradients: list[Tensor], error: Tensor) -> float:
     return float(sum(energies)) / len(gradients)
 
 
-def grid_at(plan: Plan, quantized: Quantized, place: Rounding) -> Grid | None:
+def grid_at(quantized: Quantized, place: Rounding) -> Grid | None:
     """The coarsest grid that a tensor has been on when it is read, if that has 8 or 16 bits."""
-    reader, x = place
+    plan, (reader, x) = quantized.plan, place
     value = quantized.tensors.get(x)
     asked = plan.operand_grids.get((reader, x)) if reader else plan.output_grids.get(x)
     if x in plan.pins:

@@ -10,12 +10,9 @@ import numpy as np
 
 from lowering.build import own_scales, quantized_const, rebuilt
 from quantizer.precision import Precision
+from quantizer.tuning import TUNING
 from tosa_ref import Array, Graph, Node, Op
 
-# Clustered weights have at most this many values but zero, each used this often on average.
-_MAX_CLUSTERS, _MIN_USES = 64, 8
-# Outputs share a scale if none has its largest weight this many times below the largest of all.
-_MAX_RANGE_RATIO = 8
 # Other operators lower to products with constant matrices too, but those are not a model's weights.
 _LAYERS = ("conv", "linear", "mm", "matmul")
 
@@ -46,19 +43,22 @@ def _is_layer(node: Node) -> bool:
 def _cluster_tops(rows: Array) -> Array | None:
     """For each output, the magnitude that gets the largest integer. None if not clustered."""
     # The first few weights rule out nearly every layer.
-    start = rows.flat[: _MAX_CLUSTERS * _MIN_USES]
-    if np.unique(start).size > _MAX_CLUSTERS + 1 and not _has_few_values(rows[0]):
+    start = rows.flat[: TUNING.max_clusters * TUNING.min_uses_per_cluster]
+    if np.unique(start).size > TUNING.max_clusters + 1 and not _has_few_values(rows[0]):
         return None
     tops: Array = np.abs(rows).max(1)
     if not np.isfinite(tops).all() or not tops.any():
         return None
     tops[tops == 0] = tops.max()
     if _has_few_values(rows):
-        alike = tops.min() * _MAX_RANGE_RATIO >= tops.max()
+        alike = tops.min() * TUNING.max_cluster_range_ratio >= tops.max()
         return np.full_like(tops, tops.max()) if alike else tops
     return tops if all(map(_has_few_values, rows)) else None
 
 
 def _has_few_values(weights: Array) -> bool:
     values = weights[weights != 0]
-    return bool(np.unique(values).size <= min(_MAX_CLUSTERS, values.size // _MIN_USES))
+    return bool(
+        np.unique(values).size
+        <= min(TUNING.max_clusters, values.size // TUNING.min_uses_per_cluster)
+    )

@@ -6,23 +6,14 @@ import numpy as np
 import torch
 
 from quantizer.calibration.patches import PatchStatistics
+from quantizer.tuning import TUNING
 from quantizer.weights.scales import Layer, weight_scales
 from tosa_ref import Array
 
 # Weights are rounded about this many at a time, so that the float copies stay in the cache.
 _CHUNK_SIZE = 1 << 20
-# How many calibration windows bias correction needs, and how many error feedback needs.
-_MIN_ROWS_FOR_MEAN, _MIN_ROWS_FOR_COVARIANCE = 2, 64
 # Error feedback takes this many weights at a time, so that most of its work is matrix products.
 _FEEDBACK_STRIDE = 16
-# Error feedback is kept only if it beats rounding to nearest on this many output channels.
-_TESTED_OUTPUTS = 64
-# An input that calibration saw quiet may wake on other data, so error is not heaped on its weights:
-# its variance counts as at least this share of a lively input's.
-_LEAST_VARIANCE_SHARE = 0.1
-# The share of each input's variance that counts as independent of the others. GPTQ uses 0.01, but
-# a few samples correlate in ways that new data does not, and that costs up to 1 dB.
-_DAMPING = 0.3
 
 
 @dataclass(frozen=True)
@@ -44,7 +35,7 @@ def quantize_weights(layer: Layer, patches: PatchStatistics | None, pinned: bool
     outputs = len(layer.weight)
     size = outputs if layer.depthwise else max(32, _CHUNK_SIZE // layer.weight[0].size)
     chunks = [slice(start, start + size) for start in range(0, outputs, size)]
-    fit_to_data = patches is not None and patches.rows >= _MIN_ROWS_FOR_MEAN
+    fit_to_data = patches is not None and patches.rows >= TUNING.min_windows_for_bias
     fit_to_data = fit_to_data and not pinned and layer.own_scales is None
     rounder = _Rounder(layer, patches) if fit_to_data and patches else None
     may_clip = layer.precision.weight_bits == 4 and layer.precision.per_channel
@@ -100,7 +91,7 @@ class _Rounder:
                 # A few windows miss an input that is seldom active, so each is drawn to the rest.
                 variance = variance + np.quantile(variance, 0.75) / 2
                 self.importance = self._as_weights(variance[..., None]).ravel().astype(np.float32)
-        enough = held_out is not None and patches.rows >= _MIN_ROWS_FOR_COVARIANCE
+        enough = held_out is not None and patches.rows >= TUNING.min_windows_for_feedback
         if covariance is not None and enough and cannot_overflow and inverse_scales.shape[1] > 1:
             self._feedback = _feedback(
                 covariance * inverse_scales[:, None] * inverse_scales[:, :, None], patches.rows
@@ -114,8 +105,8 @@ class _Rounder:
             rounded = self._with_feedback(blocks, self._feedback)
             if self._held_out is not None:
                 # Measured once, on windows that the covariance has not seen.
-                tested = blocks[:, :, :_TESTED_OUTPUTS]
-                if self._error(tested - rounded[:, :, :_TESTED_OUTPUTS]) >= self._error(
+                tested = blocks[:, :, : TUNING.tested_outputs]
+                if self._error(tested - rounded[:, :, : TUNING.tested_outputs]) >= self._error(
                     tested - self._nearest(tested)
                 ):
                     rounded = self._feedback = None
@@ -179,8 +170,8 @@ def _feedback(covariance: Array, rows: int) -> Array | None:
     diagonal = matrix.diagonal(dim1=1, dim2=2)
     # Damping grows when few windows make the covariance noisy. The constant is for the input's own
     # rounding noise.
-    diagonal.clamp_(min=_LEAST_VARIANCE_SHARE * diagonal.quantile(0.9, 1, keepdim=True))
-    diagonal += diagonal.clamp(min=0) * (_DAMPING + 0.5 * matrix.shape[1] / rows) + 0.25
+    diagonal.clamp_(min=TUNING.least_variance_share * diagonal.quantile(0.9, 1, keepdim=True))
+    diagonal += diagonal.clamp(min=0) * (TUNING.damping + 0.5 * matrix.shape[1] / rows) + 0.25
     lower, failures = torch.linalg.cholesky_ex(matrix)
     if failures.any():
         return None

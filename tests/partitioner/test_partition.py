@@ -10,7 +10,7 @@ import tosa_ref
 import tosakit
 from lowering import Unsupported, lower
 from partitioner import partition
-from partitioner.grouping import stages
+from partitioner.grouping import HOST, groups
 from tests.support import FP, INT, Net, check_float, check_integer, module_of
 
 aten = torch.ops.aten
@@ -132,10 +132,10 @@ def test_grouping_does_work_in_proportion_to_the_graph():
         events = []
         sys.setprofile(lambda *_: events.append(None))
         try:
-            found = stages(graph, set(nodes[2:]) - host, host)
+            found = groups(graph, {node: HOST if node in host else 0 for node in nodes[2:]})
         finally:
             sys.setprofile(None)
-        assert len(found) == count // 10
+        assert len(found) == 2 * count // 10
         return len(events)
 
     assert calls(10_000) < 10.5 * calls(1_000)

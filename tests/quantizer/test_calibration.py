@@ -13,9 +13,19 @@ import tosakit
 from quantizer.calibration import ranges
 from quantizer.planning import balancing
 from quantizer.weights import rounding
-from tests.support import BI, INT, INT16, U55, check_integer, check_with_arm, eager, sqnr
+from tests.support import (
+    BI,
+    INT,
+    INT16,
+    U55,
+    check_integer,
+    check_with_arm,
+    eager,
+    retune,
+    source_of,
+    sqnr,
+)
 from tosakit import CalibrationError, Precision, pipeline
-from tosakit.compiling.compilation import Compilation
 
 
 def mlp():
@@ -75,8 +85,8 @@ def test_data_streams():
             alive.add(batch := randn(4, 16))
             yield (batch,)
 
-    job = Compilation(torch.export.export(mlp(), (X,)), tosakit.Target.parse(INT), batches())
-    assert len(pipeline.run(job).parts[0].samples) == 16
+    prepared = pipeline.prepare(source_of(mlp(), (X,), INT, batches()))
+    assert len(prepared.shapes[0].calibrations[0].samples) == 16
 
 
 def held_out_sqnr(model, draw):
@@ -95,7 +105,7 @@ def test_error_aware_rounding_and_bias_correction_pay(monkeypatch):
     best = held_out_sqnr(layer, draw)
     monkeypatch.setattr(rounding, "_feedback", lambda *_: None)
     corrected = held_out_sqnr(layer, draw)
-    monkeypatch.setattr(rounding, "_MIN_ROWS_FOR_MEAN", float("inf"))
+    retune(monkeypatch, rounding, min_windows_for_bias=float("inf"))
     assert best > corrected + 3 > held_out_sqnr(layer, draw) + 6
 
 
@@ -104,7 +114,7 @@ def test_moving_scale_into_the_weights_pays(monkeypatch):
     model[0].weight.data[5] *= 100
     model[1].weight.data[:, 5] /= 100
     balanced = held_out_sqnr(model, lambda: randn(64, 32))
-    monkeypatch.setattr(balancing, "_MIN_ROWS", float("inf"))
+    retune(monkeypatch, balancing, min_rows_for_channel_scales=float("inf"))
     assert balanced > held_out_sqnr(model, lambda: randn(64, 32)) + 10
 
 
@@ -117,7 +127,7 @@ def test_a_range_gives_up_a_rare_value_if_that_pays(monkeypatch):
         return program.delegates[0].inputs[0].scale
 
     clipped = step()
-    monkeypatch.setattr(ranges, "_MIN_VALUES_TO_CLIP", float("inf"))
+    retune(monkeypatch, ranges, min_values_to_clip=float("inf"))
     assert clipped < 0.9 * step()
 
 

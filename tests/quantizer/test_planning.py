@@ -1,6 +1,7 @@
-"""Planning more than once, keeping a model's own scales, and claims that hold to the end."""
+"""Finishing more than once, keeping a model's own scales, and claims that hold to the end."""
 
-import copy
+import pickle
+from dataclasses import FrozenInstanceError, replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
-import quantizer
 import tosa_ref
 import tosakit
 from tests.support import (
@@ -21,11 +21,12 @@ from tests.support import (
     check_with_arm,
     draws_like,
     eager,
+    source_of,
     sqnr,
 )
 from tosa_ref import Op
 from tosakit import Precision, pipeline
-from tosakit.compiling.compilation import Compilation
+from tosakit.compiling.quantizing import whole_recipe
 
 quantized = torch.ops.quantized_decomposed
 
@@ -35,7 +36,7 @@ def pinned(x, scale, dtype=torch.int8, zero_point=0):
     return quantized.dequantize_per_tensor(quantized.quantize_per_tensor(x, *grid), *grid)
 
 
-# One calibration, several plans.
+# One calibration, several recipes.
 
 
 def residual_block(m, x):
@@ -44,23 +45,12 @@ def residual_block(m, x):
     return m.head(F.gelu(m.norm(m.head(y)))).softmax(-1)
 
 
-def calibrated(model, x, target):
-    exported = torch.export.export(model, (x,))
-    job = Compilation(exported, tosakit.Target.parse(target), draws_like((x,)))
-    return pipeline.run(job, through="calibrate")
-
-
-def file_of(job, plan):
-    """The bytes that the later passes make of a plan."""
-    job = copy.copy(job)
-    job.parts = [copy.copy(job.parts[0])]
-    job.parts[0].plan = plan
-    job.passes_run = list(pipeline.PASSES).index("quantize")
-    return pipeline.run(job, through="write").parts[0].delegate.tosa
+def file_of(prepared, recipe):
+    return pipeline.finish(prepared, recipe).shapes[0].delegates[0].tosa
 
 
 @pytest.mark.parametrize("target", [INT16, U55])
-def test_one_calibration_serves_several_plans_and_builds(target):
+def test_one_calibration_serves_several_recipes(target):
     model = Net(
         residual_block,
         stem=nn.Conv2d(3, 8, 3),
@@ -69,24 +59,36 @@ def test_one_calibration_serves_several_plans_and_builds(target):
         head=nn.Linear(8, 8),
     )
     x = randn(2, 3, 12, 12)
-    job = calibrated(model, x, target)
-    planner, statistics = job.parts[0].quantizer, job.parts[0].statistics
-    first = planner.plan(statistics)
-    original = file_of(job, first)
-    assert file_of(job, first) == original
+    source = source_of(model, (x,), target, draws_like((x,)))
+    prepared = pipeline.prepare(source)
+    first, (part,) = prepared.recipe, prepared.shapes[0].parts
+    float_ir, original = tosa_ref.listing(part.graph), file_of(prepared, first)
+    assert file_of(prepared, first) == original
 
-    files = {}
+    names = [node.name for node in source.traces[0].captured.graph.nodes]
     for bits, dtype in ((8, "int8"), (16, "int16")):
-        plan = planner.plan(statistics, dict.fromkeys(planner.graph.nodes, Precision(bits)))
-        files[bits] = file_of(job, plan)
-        nodes = tosa_ref.load(files[bits]).graph.nodes
+        recipe = replace(first, widths=dict.fromkeys(names, Precision(bits)))
+        (delegate,) = pipeline.finish(prepared, recipe).shapes[0].delegates
+        nodes = delegate.graph().nodes
         assert {str(n.inputs[0].dtype) for n in nodes if n.op == Op.CONV2D} == {dtype}
-        assert quantizer.build(plan).inputs[0].bits == bits
+        assert delegate.inputs[0].dtype == dtype
 
-    assert file_of(job, first) == original
-    assert file_of(job, planner.plan(statistics)) == original
-    fresh = pipeline.run(calibrated(model, x, target), through="write")
-    assert fresh.parts[0].delegate.tosa == original
+    assert file_of(prepared, first) == original
+    assert tosa_ref.listing(part.graph) == float_ir
+    assert file_of(pipeline.prepare(source), first) == original
+
+
+def test_a_recipe_is_frozen_data_that_decides_the_scales_whatever_the_data():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4)), randn(64, 8)
+    quiet, loud = (pipeline.prepare(source_of(model, (x,), INT, [(x * k,)])) for k in (1, 5))
+    recipe = whole_recipe(pipeline.finish(quiet, quiet.recipe))
+    recipe = pickle.loads(pickle.dumps(replace(recipe, rounded_to_nearest={"linear", "linear_1"})))
+    assert file_of(loud, loud.recipe) != file_of(quiet, quiet.recipe)
+    assert file_of(loud, recipe) == file_of(quiet, recipe)
+    with pytest.raises(FrozenInstanceError):
+        recipe.widened = frozenset()
+    with pytest.raises(TypeError):
+        recipe.ranges.clear()
 
 
 # Weights that bring their own scales.

@@ -8,14 +8,13 @@ from torch.nn import functional
 
 import tosakit
 from quantizer import Widen
-from quantizer.calibration.statistics import KERNELS
+from quantizer.composites import KERNELS
 from quantizer.planning.gates import gate_of
 from quantizer.search.gradients import Trace
 from quantizer.search.noise import estimate_noise
-from tests.support import INT, Net, check_integer, counts, module_of, sqnr
+from tests.support import INT, Net, check_integer, counts, module_of, source_of, sqnr
 from tosa_ref import Executor
 from tosakit import pipeline
-from tosakit.compiling.compilation import Compilation, Options
 
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
 
@@ -25,11 +24,9 @@ def batches(count, *shape):
     return [(torch.randn(shape, generator=generator),) for _ in range(count)]
 
 
-def planned(model, data, target, through="quantize", widened=()):
-    exported = torch.export.export(model.eval(), data[0])
-    job = Compilation(exported, tosakit.Target.parse(target), data, Options(min_sqnr=None))
-    job.wide_parts = frozenset(widened)
-    return pipeline.run(job, through)
+def finished(model, data, target, widened=()):
+    prepared = pipeline.prepare(source_of(model.eval(), data[0], target, data, min_sqnr=None))
+    return pipeline.finish(prepared, prepared.recipe.widening(frozenset(widened)))
 
 
 def uneven_block(activation):
@@ -77,8 +74,8 @@ def test_a_u55_passes_uneven_channels_in_16_bits_which_takes_fewer_cycles_than_a
     program = check_integer(model, *x, target=U55, calibration=data, decibels=24)
     assert program.npu[0].verified
     name = {nn.Hardswish: "hardswish", nn.SiLU: "silu"}[activation]
-    gated = planned(model, data, U55, "link", [Widen("activations", name), Widen("gate", name)])
-    assert program.npu[0].cycles < gated.program.npu[0].cycles
+    gated = finished(model, data, U55, [Widen("activations", name), Widen("gate", name)])
+    assert program.npu[0].cycles < pipeline.complete(gated).npu[0].cycles
 
 
 @pytest.mark.parametrize("target", [U55, U85])
@@ -177,7 +174,7 @@ def test_the_two_bytes_of_a_wide_input_hold_at_the_ends_of_its_range():
     torch.manual_seed(0)
     model, data = nn.Linear(8, 4), batches(8, 4, 8)
     widened = [Widen("activations", name) for name in ("input", "linear")]
-    program = planned(model, data, INT, "link", widened).program
+    program = pipeline.program_of(finished(model, data, INT, widened))
     top = program.delegates[0].inputs[0].scale * 32767
     x = torch.linspace(-top, top, 32).view(4, 8)
     assert counts(program)["CONV2D"] == 2
@@ -186,11 +183,11 @@ def test_the_two_bytes_of_a_wide_input_hold_at_the_ends_of_its_range():
 
 def test_the_estimated_error_is_the_measured_one():
     model, data = one_hard_layer(), batches(4, 64, 16)
-    job = planned(model, data, INT, "link")
-    part = job.parts[0]
-    noise = estimate_noise(part.plan, part.quantized, part.samples)
-    expected, actual = (torch.cat([run(*x) for x in data]) for run in (model, job.program))
-    estimate = -10 * np.log10(sum(share.seen for share in noise.values()))
+    draft = finished(model, data, INT)
+    (shape,), program = draft.shapes, pipeline.program_of(draft)
+    noise = estimate_noise(shape.quantized[0], shape.calibrations[0].samples)
+    expected, actual = (torch.cat([run(*x) for x in data]) for run in (model, program))
+    estimate = -10 * np.log10(sum(share.observed for share in noise.values()))
     assert abs(estimate - sqnr(expected, actual)) < 4
 
 
@@ -207,10 +204,12 @@ def test_the_differentiable_run_gives_the_interpreters_values():
             x = torch.cat([x.flip(2), x[:, :3].repeat(1, 2, 1, 1)], 1)
             return functional.layer_norm(x, x.shape[-1:]).softmax(1).amax(2)
 
-    part = planned(Many(), batches(1, 1, 4, 5, 6), INT, "calibrate").parts[0]
-    trace = Trace(part.graph, part.samples[0])
+    data = batches(1, 1, 4, 5, 6)
+    (shape,) = pipeline.prepare(source_of(Many(), data[0], INT, data)).shapes
+    part, sample = shape.parts[0], shape.calibrations[0].samples[0]
+    trace = Trace(part.graph, sample)
     result = trace.values[part.graph.outputs[0]]
-    (expected,) = Executor(part.graph, KERNELS).run(part.samples[0])
+    (expected,) = Executor(part.graph, KERNELS).run(sample)
     np.testing.assert_allclose(result.detach(), expected, atol=1e-5)
     assert torch.autograd.grad(result.sum(), trace.values[part.graph.inputs[0]])[0].any()
 

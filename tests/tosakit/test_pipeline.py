@@ -12,9 +12,8 @@ import tosa_ref
 import tosakit
 from lowering import registry
 from partitioner import partition
-from tests.support import FP, INT, INT16, U55, U85, Net, module_of, sqnr
-from tosakit import pipeline
-from tosakit.compiling.compilation import Compilation
+from tests.support import FP, INT, INT16, U55, U85, Net, module_of, source_of, sqnr
+from tosakit.compiling import claiming, debugging, emitting
 from tosakit.testing import ArmTester
 
 aten = torch.ops.aten
@@ -71,11 +70,10 @@ def test_the_tester_and_compile_give_the_same_integers(target):
 )
 def test_the_float_ir_is_the_same_whether_or_not_it_will_be_quantized(function):
     data = images(2)
-    exported = torch.export.export(module_of(function), data[0])
-    target = tosakit.Target.parse("TOSA-1.0+INT+FP")
-    jobs = [pipeline.run(Compilation(exported, target, d), through="group") for d in (None, data)]
-    assert [job.quantizes for job in jobs] == [False, True]
-    in_float, for_integers = (tosa_ref.listing(job.parts[0].graph) for job in jobs)
+    sources = [source_of(module_of(function), data[0], "TOSA-1.0+INT+FP", d) for d in (None, data)]
+    shapes = [claiming.claim(source, source.traces[0]) for source in sources]
+    assert [shape.quantizes for shape in shapes] == [False, True]
+    in_float, for_integers = (tosa_ref.listing(shape.parts[0].graph) for shape in shapes)
     assert in_float == for_integers
 
 
@@ -84,17 +82,18 @@ def test_the_switch_dumps_the_ir_after_each_pass(tmp_path, monkeypatch):
     data = images(2)
     tosakit.compile(small_cnn(), data[0], U55, calibration=data)
     dumps = {path.stem[3:]: path.read_text() for path in sorted(tmp_path.iterdir())}
-    assert list(dumps) == list(pipeline.PASSES)
+    assert list(dumps) == list(debugging.PASSES)
     assert "aten.conv2d" in dumps["capture"] and "MEAN" in dumps["optimize"]
     assert "RESCALE" in dumps["quantize"] and "fp32" not in dumps["quantize"]
 
 
 def test_the_switch_catches_the_pass_that_broke_the_ir(tmp_path, monkeypatch):
-    def break_a_shape(job):
-        job.parts[0].graph.outputs[0].shape = (5,)
+    def break_a_shape(shape):
+        shape.parts[0].graph.outputs[0].shape = (5,)
+        return shape
 
     monkeypatch.setenv("TOSAKIT_DUMP_IR", str(tmp_path))
-    monkeypatch.setitem(pipeline.PASSES, "tune", break_a_shape)
+    monkeypatch.setattr(emitting, "tune", break_a_shape)
     with pytest.raises(tosakit.CompilerError, match=r"in pass 'tune'.*should be fp32\[3\]"):
         tosakit.compile(nn.Tanh(), (torch.randn(3),))
 
@@ -123,3 +122,23 @@ def test_concurrent_compiles_give_what_one_at_a_time_does():
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(compiled, models))
     np.testing.assert_array_equal(together, [compiled(model) for model in models])
+
+
+def test_the_tester_checks_calibration_data_as_compile_does():
+    zeros = (torch.zeros(2, 4),)
+    with pytest.raises(tosakit.CalibrationError, match="all zeros"):
+        ArmTester(nn.Linear(4, 4), zeros, INT).quantize([zeros])
+    ArmTester(nn.Linear(4, 4), zeros, INT).quantize([zeros], min_sqnr=None)
+
+
+def test_a_tester_that_is_calibrated_on_its_example_alone_is_warned_at_the_users_line():
+    with pytest.warns(tosakit.AccuracyWarning, match="all zeros") as caught:
+        ArmTester(nn.Linear(4, 4), (torch.zeros(2, 4),), INT).quantize()
+    assert caught.pop(tosakit.AccuracyWarning).filename == __file__
+
+
+def test_the_tester_holds_a_program_to_its_accuracy_as_compile_does():
+    data = images(2)
+    tester = ArmTester(small_cnn(), data[0], INT).quantize(data, min_sqnr=150)
+    with pytest.raises(tosakit.AccuracyError, match="below 150 dB"):
+        tester.export().to_edge_transform_and_lower().to_executorch()

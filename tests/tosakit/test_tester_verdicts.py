@@ -13,8 +13,8 @@ from lowering.build import const, rebuilt
 from quantizer.calibration import ranges
 from tests.support import FP, INT, INT16, U55, Net, module_of
 from tosa_ref import Op
-from tosakit import pipeline
 from tosakit.backends.ethos_u.build import NpuBuild
+from tosakit.compiling import emitting
 from tosakit.testing import ArmTester, StageType
 
 aten = torch.ops.aten
@@ -161,17 +161,16 @@ def test_wrong_comparisons_are_found(monkeypatch):
 
 
 def test_a_wrong_rewrite_is_named_by_its_operator(monkeypatch):
-    legalize = pipeline.PASSES["legalize"]
+    legalize = emitting.legalize
 
     def swap(node, inputs):
         return rebuilt(node, inputs[::-1] if node.op == Op.SUB else inputs)
 
-    def faulty(job):
-        legalize(job)
-        for part in job.parts:
-            part.graph = part.graph.mapped(swap)
+    def faulty(shape):
+        parts = legalize(shape).parts
+        return replace(shape, parts=[replace(p, graph=p.graph.mapped(swap)) for p in parts])
 
-    monkeypatch.setitem(pipeline.PASSES, "legalize", faulty)
+    monkeypatch.setattr(emitting, "legalize", faulty)
     with pytest.raises(AssertionError, match=r"depart is aten.sub"):
         compare(module_of(lambda x: (x.exp() - x.tanh()).sigmoid()), torch.randn(4, 4), FP)
 

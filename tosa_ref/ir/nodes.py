@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -73,7 +73,9 @@ def originating(origins: tuple[Origin, ...]) -> Iterator[None]:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Node:
-    """An operator and its result. Only `name` and `origins` may change once it is built.
+    """An operator and its result. What it computes is `Final`, so that graphs can share it.
+
+    `name` and `origins` are only labels, and a pass may still add to them.
 
     Operands that TOSA wants constant (zero points, shifts, shapes, tables) are in `attrs`.
     Under EXT-DYNAMIC such an attribute may be a node, which `dynamic` then names.
@@ -82,13 +84,13 @@ class Node:
     pick them out. INPUT and RESULT are the only operators that TOSA does not have.
     """
 
-    op: str
-    inputs: tuple[Node, ...]
-    attrs: Mapping[str, Any]
-    dtype: DType
-    shape: Shape
-    results: tuple[TensorType, ...] | None = None
-    dynamic: tuple[str, ...] = ()
+    op: Final[str]
+    inputs: Final[tuple[Node, ...]]
+    attrs: Final[Mapping[str, Any]]
+    dtype: Final[DType]
+    shape: Final[Shape]
+    results: Final[tuple[TensorType, ...] | None] = None
+    dynamic: Final[tuple[str, ...]] = ()
     name: str = ""
     origins: tuple[Origin, ...] = field(default_factory=_origins.get)
 

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import tosa_ref
 from tosa_ref import Node, TargetError
 from tosakit.backends.backend import Backend, find_backend
 from tosakit.backends.ethos_u import EthosU
 
+if TYPE_CHECKING:
+    import torch
+
 
 @dataclass(frozen=True)
 class Target(tosa_ref.Target):
     backend: Backend = field(default_factory=Backend)
+    companion: Target | None = None
+    """The device that takes what this one lacks, such as the processor beside an NPU."""
 
     @classmethod
     def parse(cls, text: str | tosa_ref.Target | Backend, **options: Any) -> Target:
@@ -61,6 +66,17 @@ class Target(tosa_ref.Target):
             smallest=smallest,
         )
         return cls.parse(npu)
+
+    @property
+    def region_targets(self) -> tuple[Target, ...]:
+        """The targets that a region may have, in the order in which each operator is offered."""
+        if self.companion is None:
+            return (self,)
+        return replace(self, companion=None), *self.companion.region_targets
+
+    def review(self, model: torch.nn.Module) -> None:
+        for own in self.region_targets:
+            own.backend.review(model)
 
     def device_objection(self, node: Node) -> str | None:
         return self.backend.objection(node)

@@ -18,10 +18,10 @@ _DERIVED_CALLS = 16
 
 
 @dataclass(frozen=True)
-class Shape:
+class Observer:
     """The example or a variant, with the flat model that takes note of what it computes."""
 
-    label: str
+    variant: str | None
     captured: Captured
     observe: Callable[..., Sequence[Any]]
 
@@ -33,7 +33,7 @@ class Shape:
 
 
 @torch.no_grad()
-def run_batches(shapes: Sequence[Shape], data: Iterable[Any]) -> list[KeptCalls]:
+def run_batches(shapes: Sequence[Observer], data: Iterable[Any]) -> list[KeptCalls]:
     """Call the shape that fits each batch, handing one state on from each call to the next."""
     signatures = [shape.captured.signature for shape in shapes]
     kept = [KeptCalls(signature) for signature in signatures]
@@ -57,7 +57,7 @@ def run_batches(shapes: Sequence[Shape], data: Iterable[Any]) -> list[KeptCalls]
     return [own or _run_derived(shape, sources) for shape, own in zip(shapes, kept)]
 
 
-def _run_derived(shape: Shape, sources: Sequence[KeptCalls]) -> KeptCalls:
+def _run_derived(shape: Observer, sources: Sequence[KeptCalls]) -> KeptCalls:
     """Calibrate a shape that the data lacks. Each call starts from the state of its source."""
     signature = shape.captured.signature
     count, kept = len(signature.tensors), KeptCalls(signature, independent=True)
@@ -81,8 +81,9 @@ def _run_derived(shape: Shape, sources: Sequence[KeptCalls]) -> KeptCalls:
         kept.add(tensors, source[count:])
         shape.run([*tensors, *source[count:]])
     if not kept:
+        label = "the example" if shape.variant is None else f"variant {shape.variant!r}"
         raise CalibrationError(
-            f"no calibration batch fits {shape.label}, which takes {signature}, and none could "
+            f"no calibration batch fits {label}, which takes {signature}, and none could "
             "be resized to fit it: add some of that shape"
         ) from failure
     return kept

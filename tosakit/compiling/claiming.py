@@ -1,7 +1,6 @@
 """The passes that decide what runs where."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import fx
@@ -10,18 +9,20 @@ import lowering.frontend.capture as frontend
 from lowering import legalize
 from lowering.frontend.capture import Captured, with_state
 from lowering.frontend.identity import align_names
+from lowering.frontend.locks import TRACING
 from lowering.frontend.origins import origin
 from lowering.frontend.weight_scales import holds_scale
 from lowering.passes.expansions import expand_early
 from partitioner import Claims, Partition
 from partitioner.regions import step_counters
-from partitioner.selection import selected
+from partitioner.selection import Selector, selected
 from quantizer import CalibrationError, Precision, Quantizer, simplify_for_integers
 from tosa_ref import Graph
 from tosakit.backends import Target
-from tosakit.compiling.compilation import Compilation, Part
-from tosakit.compiling.debugging import naming_variant
-from tosakit.runtime.fallbacks import Fallback, Source
+from tosakit.compiling.debugging import dump, naming_failures, naming_variant
+from tosakit.compiling.stages import Export, Part, Shape, Source, Trace
+from tosakit.runtime.fallbacks import Fallback
+from tosakit.runtime.fallbacks import Source as SourceLine
 
 
 class DelegationError(ValueError):
@@ -33,55 +34,54 @@ class DelegationError(ValueError):
         super().__init__(f"{len(fallbacks)} operator(s) cannot run on {target}:{lines}")
 
 
-def capture(job: Compilation) -> None:
-    job.captured = frontend.capture(job.exported, job.example_args, job.example_kwargs)
-    for name, variant in job.variants.items():
-        with naming_variant(name):
-            capture(variant)
-    # A buffer that one variant writes is state in all, even in those that only read it.
-    state = {
-        name: first
-        for member in job.family
-        for name, first in member.captured.signature.state.items()
-    }
-    for member in job.family if job.variants else ():
-        member.captured = with_state(member.captured, state)
-        member.traces = [other.captured.graph for other in job.family]
-        member.weight_copies = job.weight_copies
-    align_names(job.traces)
+def capture(exports: Sequence[Export]) -> tuple[Trace, ...]:
+    """Flatten the example and each variant. They get the same state, and the same names."""
+    with TRACING, naming_failures("capture"):
+        flat = []
+        for export in exports:
+            with naming_variant(export.variant):
+                flat.append(frontend.capture(export.program, export.args, export.kwargs))
+        if len(flat) > 1:
+            # A buffer that one variant writes is state in all, even in those that only read it.
+            state = {name: first for one in flat for name, first in one.signature.state.items()}
+            flat = [with_state(captured, state) for captured in flat]
+            align_names([captured.graph for captured in flat])
+        dump("capture", flat[0].graph)
+    return tuple(Trace(export.variant, captured) for export, captured in zip(exports, flat))
 
 
-def claim(job: Compilation) -> None:
-    captured, target = job.captured, job.target
-    if job.may_quantize and _quantizes(captured, target, job.calibration is not None):
-        job.precision = _chosen_precision(job)
-    elif job.options.precision:
+def claim(source: Source, trace: Trace) -> Shape:
+    """Give each node float IR or a reason to stay on the host, and group the former in regions."""
+    captured, target, options = trace.captured, source.target, source.options
+    precision = None
+    if source.may_quantize and _quantizes(captured, target, source.calibration is not None):
+        precision = chosen_precision(source, trace)
+    elif options.precision:
         raise ValueError(
             f"precision applies to quantized models, and this one is float in {target}"
         )
     vetoes = {
         node: "kept on the host by request"
-        for selector in job.options.keep_on_host
-        for node in selected(captured.graph, selector, job.model, job.traces)
+        for selector in options.keep_on_host
+        for node in _selected(source, trace, selector)
     }
-    vetoes |= {node: why for node in captured.graph.nodes if (why := job.vetoes.get(node.name))}
+    vetoes |= {node: why for node in captured.graph.nodes if (why := trace.vetoes.get(node.name))}
     vetoes |= dict.fromkeys(step_counters(captured), "batch norm's step counter")
-    for node, choice in (job.precision or {}).items():
-        if choice.bits == "float" and not target.has_float:
+    targets = target.region_targets
+    for node, choice in (precision or {}).items():
+        if choice.bits == "float" and not any(own.has_float for own in targets):
             vetoes[node] = f"float was asked for, and {target} has none"
-    job.claims = Claims(captured, target, partial(rehearse, target), job.precision, vetoes)
+    claims = Claims(captured, targets, rehearse, precision, vetoes)
+    partition = Partition(claims, [own.backend.fits for own in targets])
+    if options.whole and partition.fallbacks:
+        raise DelegationError(target, fallbacks(partition))
+    parts = tuple(Part(region, targets[region.place], region.graph) for region in partition.regions)
+    return Shape(trace, precision, partition, parts)
 
 
-def group(job: Compilation) -> None:
-    job.partition = Partition(job.claims, job.target.backend.fits)
-    if job.options.whole and job.partition.fallbacks:
-        raise DelegationError(job.target, fallbacks(job))
-    job.parts = [Part(region, region.graph) for region in job.partition.regions]
-
-
-def fallbacks(job: Compilation) -> list[Fallback]:
-    origins = [(origin(node), reason) for node, reason in job.partition.fallbacks.items()]
-    return [Fallback(at.op, why, Source(at.module, at.file, at.line)) for at, why in origins]
+def fallbacks(partition: Partition) -> list[Fallback]:
+    origins = [(origin(node), reason) for node, reason in partition.fallbacks.items()]
+    return [Fallback(at.op, why, SourceLine(at.module, at.file, at.line)) for at, why in origins]
 
 
 def rehearse(target: Target, piece: Graph, precision: Precision | None) -> None:
@@ -115,12 +115,15 @@ def _quantizes(captured: Captured, target: Target, has_data: bool) -> bool:
     return False
 
 
-def _chosen_precision(job: Compilation) -> dict[fx.Node, Precision]:
+def chosen_precision(source: Source, trace: Trace) -> dict[fx.Node, Precision]:
     chosen = {}
-    for selector, given in job.options.precision.items():
+    for selector, given in source.options.precision.items():
         choice = given if isinstance(given, Precision) else Precision(bits=given)  # type: ignore[arg-type]
-        choice.require(job.target)
-        chosen.update(
-            dict.fromkeys(selected(job.captured.graph, selector, job.model, job.traces), choice)
-        )
+        choice.require(source.target)
+        chosen.update(dict.fromkeys(_selected(source, trace, selector), choice))
     return chosen
+
+
+def _selected(source: Source, trace: Trace, selector: Selector) -> list[fx.Node]:
+    graphs = [other.captured.graph for other in source.traces] if len(source.traces) > 1 else []
+    return selected(trace.captured.graph, selector, source.model, graphs)

@@ -9,91 +9,104 @@ import lowering
 import tosa_ref
 from lowering.build import rebuilt
 from tosa_ref import Array, Graph, Op, Variable, make, objection
-from tosakit.backends import BuildError, Refusal
-from tosakit.compiling.compilation import Compilation, Part
+from tosakit.backends import Build, BuildError, Refusal
+from tosakit.compiling.stages import Part, Shape
 from tosakit.runtime.delegate import Delegate
 
 
-def legalize(job: Compilation) -> None:
-    for part in job.parts:
-        legal = lowering.legalize(part.graph, job.target, job.target.backend.substitute)
-        part.graph = lowering.tidy(legal, job.target)
+class Veto(BuildError):
+    """A build has refused a node, so the model must be partitioned again without it."""
+
+    def __init__(self, variant: str | None, node: str, reason: str) -> None:
+        super().__init__(reason)
+        self.variant, self.node, self.reason = variant, node, reason
 
 
-def tune(job: Compilation) -> None:
-    for part in job.parts:
-        part.graph = job.target.backend.tune(part.graph, job.target)
+def legalize(shape: Shape) -> Shape:
+    def legal(part: Part) -> Part:
+        graph = lowering.legalize(part.graph, part.target, part.target.backend.substitute)
+        return replace(part, graph=lowering.tidy(graph, part.target))
+
+    return replace(shape, parts=tuple(map(legal, shape.parts)))
 
 
-def declare_variables(job: Compilation) -> None:
+def tune(shape: Shape) -> Shape:
+    parts = (replace(p, graph=p.target.backend.tune(p.graph, p.target)) for p in shape.parts)
+    return replace(shape, parts=tuple(parts))
+
+
+def declare_variables(shape: Shape) -> Shape:
     """State becomes TOSA variables where the target has them, in the state's type."""
-    captured = job.captured
-    first_values = dict(
-        zip(captured.placeholders[::-1], [*captured.signature.state.values()][::-1])
-    )
-    for part in job.parts if "variable" in job.target.extensions else ():
+    captured = shape.captured
+    first_values = dict(zip(captured.state_inputs, captured.signature.state.values()))
+
+    def declared(part: Part) -> Part:
         variables: dict[int, Variable] = {}
-        for index, update in part.region.state.items():
+        for index in part.region.state if "variable" in part.target.extensions else ():
             port, first = part.inputs[index], first_values[part.region.inputs[index]]
             initial = np.array(port.to_array(first))
             variable = Variable(port.name, part.graph.inputs[index].type, initial)
-            if not objection(make(Op.VARIABLE_READ, variable=variable), job.target):
-                variables[index], part.variables[index] = variable, update
-        if variables:
-            part.graph = _with_variables(part.graph, variables, part.variables)
+            if not objection(make(Op.VARIABLE_READ, variable=variable), part.target):
+                variables[index] = variable
+        if not variables:
+            return part
+        updates = {index: part.region.state[index] for index in variables}
+        graph = _with_variables(part.graph, variables, updates)
+        return replace(part, graph=graph, variables=updates)
+
+    return replace(shape, parts=tuple(map(declared, shape.parts)))
 
 
-def write(job: Compilation) -> None:
-    for part in job.parts:
-        graph = part.graph
-        if not job.target.backend.keeps_unread_inputs:
-            graph = replace(graph, inputs=graph.read_inputs)
-        if job.quantizes and part.quantized not in part.files:
-            part.files[part.quantized] = _verified_file(graph, job)
-        inputs, updates = {node.name for node in graph.inputs}, part.variables.values()
-        part.delegate = Delegate(
-            part.files[part.quantized] if job.quantizes else _verified_file(graph, job),
-            tuple(port for port in part.inputs if port.name in inputs),
-            tuple(port for index, port in enumerate(part.outputs) if index not in updates),
-            tuple(part.inputs[index] for index in part.variables),
-        )
+def write(shape: Shape) -> Shape:
+    return replace(shape, delegates=tuple(map(_written, shape.parts)))
 
 
-def _verified_file(graph: Graph, job: Compilation) -> bytes:
-    tosa_ref.verify(graph, job.target)
-    return tosa_ref.write(graph, job.target.version)
+def _written(part: Part) -> Delegate:
+    graph = part.graph
+    if not part.target.backend.keeps_unread_inputs:
+        graph = replace(graph, inputs=graph.read_inputs)
+    tosa_ref.verify(graph, part.target)
+    inputs, updates = {node.name for node in graph.inputs}, part.variables.values()
+    return Delegate(
+        tosa_ref.write(graph, part.target.version),
+        tuple(port for port in part.inputs if port.name in inputs),
+        tuple(port for index, port in enumerate(part.outputs) if index not in updates),
+        tuple(part.inputs[index] for index in part.variables),
+    )
 
 
-def build(job: Compilation) -> None:
-    """Raises `Refusal`, after adding its culprit to the vetoes, if the back end does."""
-    for part in job.parts:
-        read = {port.name for port in part.delegate.inputs}
-        pairs = ((part.inputs[i].name, part.outputs[j].name) for i, j in part.region.state.items())
-        state = {source: update for source, update in pairs if source in read}
-        try:
-            part.delegate, part.build = job.target.backend.build_and_check(
-                part.delegate, _samples(job, part), state
-            )
-        except Refusal as refusal:
-            names = (origin.node for origin in refusal.culprits if origin.node not in job.vetoes)
-            if (culprit := next(names, None)) is None:
-                raise BuildError(str(refusal)) from None
-            job.vetoes[culprit] = str(refusal)
-            raise
+def build(shape: Shape) -> Shape:
+    built = [_built(shape, index) for index in range(len(shape.parts))]
+    return replace(shape, delegates=tuple(d for d, _ in built), builds=tuple(b for _, b in built))
 
 
-def _samples(job: Compilation, part: Part) -> list[dict[str, Array]]:
+def _built(shape: Shape, index: int) -> tuple[Delegate, Build | None]:
+    part, delegate = shape.parts[index], shape.delegates[index]
+    read = {port.name for port in delegate.inputs}
+    pairs = ((part.inputs[i].name, part.outputs[j].name) for i, j in part.region.state.items())
+    state = {source: update for source, update in pairs if source in read}
+    try:
+        return part.target.backend.build_and_check(delegate, _samples(shape, index), state)
+    except Refusal as refusal:
+        names = (at.node for at in refusal.culprits if at.node not in shape.trace.vetoes)
+        if (culprit := next(names, None)) is None:
+            raise BuildError(str(refusal)) from None
+        raise Veto(shape.variant, culprit, str(refusal)) from None
+
+
+def _samples(shape: Shape, index: int) -> list[dict[str, Array]]:
     """A file's inputs for the first calibration batch, or else for the example, if known."""
-    examples = dict(zip(job.captured.placeholders, job.captured.examples or ()))
-    if part.samples:
-        floats = zip(part.quantized.inputs, part.samples[0])
+    part, read = shape.parts[index], shape.delegates[index].inputs
+    examples = dict(zip(shape.captured.placeholders, shape.captured.examples or ()))
+    if shape.kept_calls:
+        floats = zip(shape.quantized[index].inputs, shape.calibrations[index].samples[0])
         arrays = [np.array(grid.quantize(array) if grid else array) for grid, array in floats]
     elif all(node in examples for node in part.region.inputs):
         given = zip(part.inputs, part.region.inputs)
         arrays = [port.to_array(_without_nan(examples[node])) for port, node in given]
     else:
         return []
-    return [{p.name: array for p, array in zip(part.inputs, arrays) if p in part.delegate.inputs}]
+    return [{port.name: array for port, array in zip(part.inputs, arrays) if port in read}]
 
 
 def _without_nan(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,12 +1,12 @@
 """Refuses a program that is too far from its float model, or warns of it."""
 
 import math
-import warnings
 from numbers import Real
 from typing import Literal, TypeAlias
 
 from tosakit.runtime.accuracy import POOR_SQNR_DB, Accuracy, AccuracyError, AccuracyWarning
 from tosakit.runtime.program import Program
+from tosakit.warning import warn
 
 MinSqnr: TypeAlias = float | Literal["auto"] | None
 
@@ -27,7 +27,7 @@ def check_min_sqnr(min_sqnr: object) -> None:
 
 
 def judge(program: Program, min_sqnr: MinSqnr, prefix: str = "") -> None:
-    """Hold a quantized program to `min_sqnr`. It is called by `compile`, whose caller is warned."""
+    """Hold a quantized program to `min_sqnr`."""
     accuracy = program.accuracy
     if min_sqnr is None or (accuracy is None and min_sqnr == "auto"):
         return
@@ -47,7 +47,7 @@ def judge(program: Program, min_sqnr: MinSqnr, prefix: str = "") -> None:
         )
     if doubt:
         message = f"{prefix}{doubt}. See program.error_report() for the worst layers"
-        warnings.warn(message, AccuracyWarning, stacklevel=3)
+        warn(message, AccuracyWarning)
 
 
 def _low_sqnr(accuracy: Accuracy, least: float) -> str | None:

@@ -1,41 +1,64 @@
 """Measures where a quantized graph parts from the float one."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
-from quantizer import Quantized
-from quantizer.calibration.statistics import KERNELS
+from lowering.masks import MASK_THRESHOLD
+from quantizer import Grid, Quantized
+from quantizer.composites import KERNELS
 from tosa_ref import Array, DType, Executor, Graph, Node, Origin, evaluate, ordered
 from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT, Op
 from tosa_ref.ir.text import layer_name, modules_of
-from tosakit.runtime.accuracy import MASK_MAGNITUDE, LayerError, decibels
+from tosakit.runtime.accuracy import LayerError, decibels
 
 _ARITHMETIC = ("aten.add.", "aten.sub.", "aten.mul.", "aten.div.")
 
 
 def _energies(expected: Array, actual: Array) -> Array:
     """The signal and the noise, leaving out masks."""
-    ordinary = np.abs(expected) < MASK_MAGNITUDE
+    ordinary = np.abs(expected) < MASK_THRESHOLD
     signal = np.asarray(expected[ordinary], np.float64)
     return np.array([signal @ signal, np.square(signal - actual[ordinary]).sum()])
 
 
-def _quantize_inputs(quantized: Quantized, batch: Sequence[Array]) -> list[Array]:
-    return [grid.quantize(x) if grid else x for grid, x in zip(quantized.inputs, batch)]
+@dataclass(frozen=True)
+class ProbedRegion:
+    """A float graph, and an integer graph whose outputs are the float graph's layers."""
+
+    source: Graph
+    integers: Graph
+    input_grids: Sequence[Grid | None]
+    layers: Mapping[Node, Grid]
+    """The nodes of `source` that the outputs stand for, in order, with their grids."""
+
+    @classmethod
+    def of(cls, quantized: Quantized) -> Self:
+        layers = quantized.layers
+        integers = Graph(quantized.graph.inputs, tuple(layer.node for layer in layers.values()))
+        grids = {node: layer.grid for node, layer in layers.items()}
+        return cls(quantized.source, integers, quantized.inputs, grids)
+
+    def with_nodes(self, new: Mapping[Node, Node]) -> Self:
+        source, integers = (
+            g.mapped(lambda node, _: new[node]) for g in (self.source, self.integers)
+        )
+        layers = {new[node]: grid for node, grid in self.layers.items()}
+        return replace(self, source=source, integers=integers, layers=layers)
 
 
-def layer_errors(quantized: Quantized, sample: Iterable[Sequence[Array]]) -> list[LayerError]:
-    source, layers = quantized.source, quantized.layers
-    probes = Graph(quantized.graph.inputs, tuple(layer.node for layer in layers.values()))
-    real, integer = Executor(source, KERNELS), Executor(probes, KERNELS)
+def layer_errors(region: ProbedRegion, sample: Iterable[Sequence[Array]]) -> list[LayerError]:
+    source, layers = region.source, region.layers
+    real, integer = Executor(source, KERNELS), Executor(region.integers, KERNELS)
     totals: dict[Node, Array] = defaultdict(lambda: np.zeros(6))
     for batch in sample:
         exact: dict[Node, Array] = {}
         real.run(batch, exact.__setitem__)
-        levels = dict(zip(layers, integer.run(_quantize_inputs(quantized, batch))))
+        inputs = [grid.quantize(x) if grid else x for grid, x in zip(region.input_grids, batch)]
+        levels = dict(zip(layers, integer.run(inputs)))
         # Each layer again in float, from what the integer graph really gave it.
         local: dict[Node, Array] = {}
         for node in source.nodes:
@@ -46,11 +69,11 @@ def layer_errors(quantized: Quantized, sample: Iterable[Sequence[Array]]) -> lis
             else:
                 local[node] = evaluate(node, *(local[operand] for operand in node.inputs))
             if node in layers:
-                grid, expected = layers[node].grid, np.asarray(exact[node])
+                grid, expected = layers[node], np.asarray(exact[node])
                 actual = grid.dequantize(levels[node])
                 low, high = (-np.inf, np.inf) if grid.dtype is DType.INT48 else grid.span
                 outside = (expected < low - grid.scale) | (expected > high + grid.scale)
-                clipped = np.count_nonzero(outside & (np.abs(expected) < MASK_MAGNITUDE))
+                clipped = np.count_nonzero(outside & (np.abs(expected) < MASK_THRESHOLD))
                 own = _energies(np.asarray(local[node]), actual)
                 totals[node] += [*_energies(expected, actual), *own, clipped, expected.size]
                 local[node] = actual.astype(np.float32)
@@ -58,7 +81,7 @@ def layer_errors(quantized: Quantized, sample: Iterable[Sequence[Array]]) -> lis
     modules = modules_of(source)
     steps: dict[tuple[str, bool], list[LayerError]] = defaultdict(list)
     for node, (signal, noise, own_signal, own_noise, clipped, count) in totals.items():
-        if origin := _main_origin(node, quantized):
+        if origin := _main_origin(node, layers):
             is_input = node.op == Op.INPUT
             name = origin.node if is_input else layer_name(origin, modules)
             figures = decibels(signal, noise), decibels(own_signal, own_noise), clipped / count
@@ -76,11 +99,11 @@ def _together(steps: Sequence[LayerError]) -> LayerError:
     )
 
 
-def _main_origin(node: Node, quantized: Quantized) -> Origin | None:
+def _main_origin(node: Node, layers: Container[Node]) -> Origin | None:
     """Where the chief operator of a layer came from: its product, or else its last."""
     if node.op == Op.INPUT:
         return Origin(node.name, "input")
-    steps = [*ordered(node.inputs, quantized.layers), node]
+    steps = [*ordered(node.inputs, layers), node]
     work = [
         step for step in steps if step.dtype.is_float and step.inputs and step.op not in MOVEMENT
     ]

@@ -1,4 +1,4 @@
-"""The pass that joins the delegates and the host's operators into a program."""
+"""Joins the delegates and the host's operators into a program."""
 
 import operator
 from collections.abc import Iterable
@@ -11,49 +11,65 @@ from lowering.frontend.capture import Captured
 from lowering.frontend.origins import module_classes
 from lowering.frontend.signature import Signature, TensorSpec
 from partitioner import host_module
+from tosa_ref import Array
 from tosakit.compiling.claiming import fallbacks
-from tosakit.compiling.compilation import Compilation, Part
 from tosakit.compiling.debugging import naming_variant
-from tosakit.compiling.measuring import KeptForMeasuring
+from tosakit.compiling.error_report import KeptRegions
+from tosakit.compiling.scoring import widened_layers
+from tosakit.compiling.stages import Finished, Part, Shape, Source
 from tosakit.runtime.contents import Contents
 from tosakit.runtime.delegate import Delegate, add_delegate_call
 from tosakit.runtime.ports import Port
 from tosakit.runtime.program import Program
 
 
-def link(job: Compilation) -> None:
-    signature, delegates = job.captured.signature, [part.delegate for part in job.parts]
-    if job.options.integer_io:
-        if not job.quantizes or job.partition.fallbacks or len(delegates) != 1:
+def program_of(finished: Finished) -> Program:
+    weight_copies: dict[int, Array] = {}
+    widened = widened_layers(finished)
+
+    def linked(shape: Shape, variants: dict[str, Program]) -> Program:
+        contents = contents_of(finished.source, shape)
+        contents = replace(contents, variants={name: v.contents for name, v in variants.items()})
+        kept = KeptRegions(shape, weight_copies) if shape.quantizes else None
+        program = Program(contents, kept, variants)
+        program.accuracy = shape.accuracy and replace(shape.accuracy, widened=list(widened))
+        return program
+
+    example, *others = finished.shapes
+    variants = {}
+    for shape in others:
+        with naming_variant(shape.variant):
+            variants[str(shape.variant)] = linked(shape, {})
+    return linked(example, variants)
+
+
+def contents_of(source: Source, shape: Shape) -> Contents:
+    signature, parts, delegates = shape.captured.signature, shape.parts, list(shape.delegates)
+    if source.options.integer_io:
+        if not shape.quantizes or shape.partition.fallbacks or len(delegates) != 1:
             raise ValueError("integer_io needs a quantized model that is wholly delegated, as one")
-        signature, delegates[0] = _with_integer_io(job.captured, job.parts[0])
+        signature, delegates[0] = _with_integer_io(shape.captured, parts[0], delegates[0])
 
     def call(
         graph: fx.Graph, attributes: dict[str, Any], index: int, operands: list[fx.Node]
     ) -> list[fx.Node]:
         # Variables come last among the operator's operands and results.
-        variables, count = job.parts[index].variables, len(job.parts[index].outputs)
-        by_name = {port.name: x for port, x in zip(job.parts[index].inputs, operands)}
+        variables, count = parts[index].variables, len(parts[index].outputs)
+        by_name = {port.name: x for port, x in zip(parts[index].inputs, operands)}
         ports = (*delegates[index].inputs, *delegates[index].variables)
         operands = [by_name[port.name] for port in ports]
         node = add_delegate_call(graph, attributes, index, delegates[index], operands)
         order = _moved_last(variables.values(), count)
         return [graph.call_function(operator.getitem, (node, order.index(i))) for i in range(count)]
 
-    module, builds = host_module(job.partition, call), [p.build for p in job.parts if p.build]
-    for name, variant in job.variants.items():
-        with naming_variant(name):
-            link(variant)
-    programs = {name: variant.program for name, variant in job.variants.items()}
-    variants = {name: program.contents for name, program in programs.items()}
-    classes = module_classes(job.captured.graph)
-    contents = Contents(
-        job.target, signature, module, delegates, fallbacks(job), builds, variants, classes
-    )
-    job.program = Program(
-        contents,
-        KeptForMeasuring(job.parts, job.weight_copies) if job.quantizes else None,
-        programs,
+    return Contents(
+        source.target,
+        signature,
+        host_module(shape.partition, call),
+        delegates,
+        fallbacks(shape.partition),
+        [build for build in shape.builds if build],
+        classes=module_classes(shape.captured.graph),
     )
 
 
@@ -62,9 +78,11 @@ def _moved_last(positions: Iterable[int], count: int) -> list[int]:
     return [*(index for index in range(count) if index not in moved), *moved]
 
 
-def _with_integer_io(captured: Captured, part: Part) -> tuple[Signature, Delegate]:
+def _with_integer_io(
+    captured: Captured, part: Part, delegate: Delegate
+) -> tuple[Signature, Delegate]:
     """Callers give and get the integers of the model's ports. State stays as it is."""
-    specs, region, delegate = captured.signature.tensors, part.region, part.delegate
+    specs, region = captured.signature.tensors, part.region
     results = captured.results[: captured.signature.out_spec.num_leaves]
     names = {spec.name for spec in specs}
     names.update(region.graph.output_names[: sum(node in region.outputs for node in results)])

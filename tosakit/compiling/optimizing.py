@@ -1,6 +1,7 @@
-"""The pass that simplifies each region's float IR, and gives it ports."""
+"""The passes that simplify each region's float IR, and give it ports."""
 
 from dataclasses import replace
+from functools import partial
 
 from torch import fx
 
@@ -10,40 +11,53 @@ from lowering.passes.integers import input_limits, narrowed
 from quantizer import precision_of, simplify_for_integers
 from quantizer.weights.clusters import with_cluster_scales
 from tosa_ref import Graph, Node
-from tosakit.compiling.compilation import Compilation, Part
 from tosakit.compiling.input_folding import fold_normalization
-from tosakit.compiling.port_grids import pin_ports
+from tosakit.compiling.options import Options
+from tosakit.compiling.port_grids import fixed_grids, with_pinned_ports
+from tosakit.compiling.stages import Part, Shape, Source
 from tosakit.runtime.ports import Port
 
 
-def simplify_for_quantizing(job: Compilation) -> None:
-    chosen = job.precision_by_name
-    for part in job.parts if job.quantizes else ():
-        part.graph = simplify_for_integers(
-            part.graph, lambda node: precision_of(node, chosen).bits == "float"
-        )
-        if not job.for_training:
-            part.graph = with_cluster_scales(part.graph, lambda node: precision_of(node, chosen))
-    pin_ports(job)
+def simplify(source: Source, shape: Shape) -> Shape:
+    """Give a model that will be quantized the forms and the fixed scales that integers need."""
+    if not shape.quantizes:
+        if source.options.port_scales:
+            raise ValueError(
+                f"port_scales is for quantized models, and this is float in {source.target}"
+            )
+        return shape
+    precision = partial(precision_of, chosen=shape.widths)
+    fixed = fixed_grids(shape, source.options.port_scales)
+
+    def simplified(part: Part) -> Part:
+        graph = simplify_for_integers(part.graph, lambda node: precision(node).bits == "float")
+        graph = graph if source.for_training else with_cluster_scales(graph, precision)
+        return replace(part, graph=with_pinned_ports(graph, part.region, fixed))
+
+    return replace(shape, parts=tuple(map(simplified, shape.parts)))
 
 
-def optimize(job: Compilation) -> None:
-    for part in job.parts:
-        images_in, images_out = _images(part) if job.options.nhwc_io else ((), ())
-        graph = lowering.optimize(_with_nhwc(part.graph, images_in, images_out))
-        graph = fold_normalization(graph) if job.quantizes else graph
-        limits = input_limits(graph, job.target)
-        read = {node for node in graph.inputs if graph.users[node] or node in graph.outputs}
-        ranges = [limits.get(node) if node in read else None for node in graph.inputs]
-        part.graph = graph = narrowed(_with_bounds(graph, limits))
-        part.inputs = tuple(
-            _port(node.name, node, host, index in images_in, ranges[index])
-            for index, (node, host) in enumerate(zip(graph.inputs, part.region.inputs))
-        )
-        part.outputs = tuple(
-            _port(graph.output_names[index], node, host, index in images_out)
-            for index, (node, host) in enumerate(zip(graph.outputs, part.region.outputs))
-        )
+def optimize(options: Options, shape: Shape) -> Shape:
+    parts = (_optimized(part, options.nhwc_io, shape.quantizes) for part in shape.parts)
+    return replace(shape, parts=tuple(parts))
+
+
+def _optimized(part: Part, nhwc_io: bool, quantizes: bool) -> Part:
+    images_in, images_out = _images(part) if nhwc_io else ((), ())
+    graph = lowering.optimize(_with_nhwc(part.graph, images_in, images_out))
+    graph = fold_normalization(graph) if quantizes else graph
+    limits, read = input_limits(graph, part.target), set(graph.read_inputs)
+    ranges = [limits.get(node) if node in read else None for node in graph.inputs]
+    graph = narrowed(_with_bounds(graph, limits))
+    inputs = tuple(
+        _port(node.name, node, host, index in images_in, ranges[index])
+        for index, (node, host) in enumerate(zip(graph.inputs, part.region.inputs))
+    )
+    outputs = tuple(
+        _port(graph.output_names[index], node, host, index in images_out)
+        for index, (node, host) in enumerate(zip(graph.outputs, part.region.outputs))
+    )
+    return replace(part, graph=graph, inputs=inputs, outputs=outputs)
 
 
 def _port(

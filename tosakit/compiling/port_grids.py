@@ -13,9 +13,11 @@ from torch import fx
 
 from lowering.build import rebuilt
 from lowering.composites import Composite
+from partitioner import Region
 from tosa_ref import DType, Graph, Node, Op, make
 from tosa_ref.ir.operators import MOVEMENT
-from tosakit.compiling.compilation import Compilation, Part
+from tosakit.compiling.options import PortScales
+from tosakit.compiling.stages import Shape
 
 
 class _Grid(NamedTuple):
@@ -28,16 +30,8 @@ class _Grid(NamedTuple):
 _FRAME_GRIDS = {torch.uint8: _Grid(1.0, 0, 0, 255), torch.int8: _Grid(1.0, 0, -128, 127)}
 
 
-def pin_ports(job: Compilation) -> None:
-    if job.options.port_scales and not job.quantizes:
-        raise ValueError(f"port_scales is for quantized models, and this is float in {job.target}")
-    fixed = _fixed_grids(job)
-    for part in job.parts if job.quantizes else ():
-        part.graph = _with_pins(part, fixed)
-
-
-def _fixed_grids(job: Compilation) -> dict[fx.Node, _Grid]:
-    captured, regions = job.captured, [part.region for part in job.parts]
+def fixed_grids(shape: Shape, port_scales: PortScales) -> dict[fx.Node, _Grid]:
+    captured, regions = shape.captured, [part.region for part in shape.parts]
     signature = captured.signature
     nodes = {node.name: node for node in captured.placeholders[: len(signature.tensors)]}
     results = captured.results[: signature.out_spec.num_leaves]
@@ -48,12 +42,12 @@ def _fixed_grids(job: Compilation) -> dict[fx.Node, _Grid]:
         for name, node in nodes.items()
         if isinstance(node, fx.Node) and node in ports and node.meta["val"].is_floating_point()
     }
-    if unknown := [name for name in job.options.port_scales if name not in known]:
+    if unknown := [name for name in port_scales if name not in known]:
         raise ValueError(
             f"port_scales names {unknown[0]!r}, but the model's float inputs and outputs that are "
             f"ports of a delegate are {list(known)}"
         )
-    return {known[n]: _checked(n, given) for n, given in job.options.port_scales.items()}
+    return {known[n]: _checked(n, given) for n, given in port_scales.items()}
 
 
 def _checked(name: str, given: object) -> _Grid:
@@ -75,14 +69,14 @@ def _checked(name: str, given: object) -> _Grid:
     return _Grid(float(scale), int(zero_point), low, high)
 
 
-def _with_pins(part: Part, fixed: Mapping[fx.Node, _Grid]) -> Graph:
-    graph, grids = part.graph, {}
-    for node, host in zip(graph.inputs, part.region.inputs):
+def with_pinned_ports(graph: Graph, region: Region, fixed: Mapping[fx.Node, _Grid]) -> Graph:
+    grids = {}
+    for node, host in zip(graph.inputs, region.inputs):
         if host in fixed:
             grids[node] = fixed[host]
         elif host.meta["val"].dtype in _FRAME_GRIDS and _is_only_read_as_float(node, graph):
             grids[node] = _FRAME_GRIDS[host.meta["val"].dtype]
-    if not grids and fixed.keys().isdisjoint(part.region.outputs):
+    if not grids and fixed.keys().isdisjoint(region.outputs):
         return graph
     ports = {node: Node(Op.INPUT, (), {}, DType.FP32, node.shape, name=node.name) for node in grids}
 
@@ -95,7 +89,7 @@ def _with_pins(part: Part, fixed: Mapping[fx.Node, _Grid]) -> Graph:
 
     outputs = tuple(
         _pinned(node, fixed[host]) if host in fixed else node
-        for node, host in zip(graph.mapped(visit).outputs, part.region.outputs)
+        for node, host in zip(graph.mapped(visit).outputs, region.outputs)
     )
     return Graph(tuple(ports.get(node, node) for node in graph.inputs), outputs, graph.output_names)
 

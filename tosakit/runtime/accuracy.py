@@ -6,8 +6,6 @@ from typing import Any, Protocol
 
 POOR_SQNR_DB = 20
 """Below this, the error is more than a tenth of the signal."""
-MASK_MAGNITUDE = 1e30
-"""A value of this size or more only means "leave this out", so it is not compared."""
 _EXACT_DB = 200.0
 _WORST_LAYERS_SHOWN = 3
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from lowering.masks import FINITE_MASK_THRESHOLD, MASK_GAP, MASK_THRESHOLD
 from tosa_ref import Array
-from tosakit.runtime.accuracy import MASK_MAGNITUDE, Accuracy, OutputAccuracy, decibels
+from tosakit.runtime.accuracy import Accuracy, OutputAccuracy, decibels
 
 # No sample counts for more than this many times the energy of the sample at the upper quartile.
 _MAX_SAMPLE_WEIGHT = 4
@@ -18,9 +19,8 @@ _PART_GAP = 100
 _MIN_PART_SHARE, _MIN_VALUES_PER_SLICE = 0.1, 8
 # An output of a higher rank is an image or a volume, whose last axis does not hold classes.
 _MAX_RANK_OF_LOGITS = 3
-# Values from here down are a mask if they are within this factor of each other, and this many
-# times as large as all the rest.
-_LEAST_FINITE_MASK, _SAME_MASK, _MASK_GAP = -5e3, 0.75, 8
+# The values of one mask are at least this share of the lowest.
+_SAME_MASK = 0.75
 
 
 class Comparison:
@@ -83,8 +83,8 @@ class _OutputComparison:
         expected, actual = torch.atleast_2d(expected.double(), actual.double())
         ordinary = ~_masks(expected, actual)
         signal = expected.where(ordinary, 0)
-        noise = (expected - actual).where(ordinary, 0).nan_to_num(MASK_MAGNITUDE)
-        energies = torch.stack([signal, noise.clamp(-MASK_MAGNITUDE, MASK_MAGNITUDE)]).square()
+        noise = (expected - actual).where(ordinary, 0).nan_to_num(MASK_THRESHOLD)
+        energies = torch.stack([signal, noise.clamp(-MASK_THRESHOLD, MASK_THRESHOLD)]).square()
         self._holds_probabilities &= bool(signal.min() >= 0 and signal.max() <= 1)
         self._values += signal.numel()
         for axis in range(signal.dim()):
@@ -114,12 +114,12 @@ class _OutputComparison:
 
 def _masks(expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
     """Where the model gives a mask, for which any value below all the others will do."""
-    infinite = ~(expected.abs() < MASK_MAGNITUDE)
+    infinite = ~(expected.abs() < MASK_THRESHOLD)
     lowest = float(expected.where(~infinite, 0).min())
-    if lowest > _LEAST_FINITE_MASK:
+    if lowest > -FINITE_MASK_THRESHOLD:
         return infinite
     masks = infinite | (expected < _SAME_MASK * lowest)
-    if masks.all() or expected[~masks].abs().max() * _MASK_GAP > -lowest:
+    if masks.all() or expected[~masks].abs().max() * MASK_GAP > -lowest:
         return infinite
     return infinite | (masks & (actual < actual[~masks].min()))
 

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from quantizer import Precision
-from tosakit.compiling.compilation import Compilation
+from tosakit.compiling.stages import Finished, Shape
 from tosakit.testing import culprit, devices
 from tosakit.testing.calls import Effects, observe, paired, state_of, tensors_in
 from tosakit.testing.compare import (
@@ -32,19 +32,23 @@ from tosakit.testing.stages import Stage, copied
 class Quantization:
     """What the quantize stage did."""
 
-    job: Compilation
+    finished: Finished
     batches: list[Any]
     float_graph: fx.Graph
     graph: fx.GraphModule
     edited: bool = False
 
+    @property
+    def shape(self) -> Shape:
+        return self.finished.shapes[0]
+
     @cached_property
     def rounding(self) -> RoundingModel:
-        return RoundingModel(self.job, self.batches)
+        return RoundingModel(self.shape, self.batches)
 
     def for_flat_model(self) -> Quantize:
         """The same data, and the setting of the whole model, for a graph that has no modules."""
-        whole: Any = self.job.options.precision.get("", Precision())
+        whole: Any = self.finished.source.options.precision.get("", Precision())
         return Quantize(None, QuantizationConfig(whole), calibration_samples=self.rounding.batches)
 
 
@@ -73,9 +77,9 @@ class Comparison:
             self._graph = copied(quantization.graph)
             self._roundings = iter(quantization.rounding.calls(tensors_in(inputs)))
 
-    def flat_inputs(self, job: Compilation) -> tuple[torch.Tensor, ...]:
+    def flat_inputs(self, shape: Shape) -> tuple[torch.Tensor, ...]:
         """The inputs of the last call, and the state in which the eager module began it."""
-        state = job.captured.signature.state
+        state = shape.captured.signature.state
         before = (self._state_before.get(name, first) for name, first in state.items())
         return (*tensors_in(self._inputs), *before)
 
@@ -92,7 +96,9 @@ class Comparison:
         self._state_before = {name: x.clone() for name, x in state_of(self._eager).items()}
         eager = self._eager_effects(actual)
         if program and quantization:
-            culprit.require_right_lowerings(quantization.job, self.flat_inputs(quantization.job))
+            culprit.require_right_lowerings(
+                quantization.shape, self.flat_inputs(quantization.shape)
+            )
         self.may_have_culprit = bool(program) and not (quantization and quantization.edited)
         if quantization:
             self._compare_quantized(quantization, actual, eager)

@@ -16,9 +16,9 @@ from lowering.frontend.capture import Captured
 from lowering.frontend.origins import origin
 from lowering.value import Value
 from quantizer import simplify_for_integers
-from quantizer.calibration.statistics import KERNELS
+from quantizer.composites import KERNELS
 from tosa_ref import Executor, Graph, Node, Op, ordered
-from tosakit.compiling.compilation import Compilation
+from tosakit.compiling.stages import Shape
 from tosakit.testing.compare import difference, largest, ordinary
 from tosakit.testing.judging import DEFAULT_TOLERANCE
 from tosakit.testing.rounding import run_in_pytorch
@@ -33,12 +33,12 @@ def described(node: fx.Node) -> str:
     return f"{at.op}{module}" + (f" ({at.file}:{at.line})" if at.file else "")
 
 
-def require_right_lowerings(job: Compilation, inputs: Sequence[torch.Tensor]) -> None:
+def require_right_lowerings(shape: Shape, inputs: Sequence[torch.Tensor]) -> None:
     """Each delegated operator's float IR, given eager's operands, gives eager's result.
 
     No rounding takes part, so this finds a wrong lowering however coarse the integers are.
     """
-    claims, eager = job.claims, run_in_pytorch(job.captured, inputs)
+    claims, eager = shape.claims, run_in_pytorch(shape.captured, inputs)
     known: dict[Node, torch.Tensor] = {}
     for node, result in eager.items():
         is_delegated = node.op == "call_function" and node not in claims.refusals

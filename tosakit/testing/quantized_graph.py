@@ -3,41 +3,36 @@
 It is the tester's second opinion on a quantized program, computed by PyTorch's own kernels.
 """
 
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
+from torch.export import ExportedProgram
 
 from lowering.frontend.torch_private import pytree, quantized_decomposed
 from quantizer import Grid
-from tosakit.compiling.compilation import Compilation
-from tosakit.compiling.rounded_edges import rounded_edges
+from tosakit.compiling.fake_quantizing import inserting_after, round_activations
+from tosakit.compiling.stages import Shape
 from tosakit.runtime.ports import dtype_named
 from tosakit.testing.quantized_weights import set_integer_weights, stored
 
 quantized = quantized_decomposed()
 
 
-def quantized_graph(job: Compilation) -> fx.GraphModule:
-    """The job's model with quantize and dequantize nodes. The job has run through `quantize`."""
-    module = job.exported.module(check_guards=False)
+def quantized_graph(exported: ExportedProgram, shape: Shape) -> fx.GraphModule:
+    """The model that `shape` was made from, with quantize and dequantize nodes."""
+    module = exported.module(check_guards=False)
     assert isinstance(module, fx.GraphModule)
     nodes = {node.name: node for node in module.graph.nodes}
     # The module renames an argument called `input`.
-    for spec, node in zip(job.captured.signature.inputs, module.graph.find_nodes(op="placeholder")):
+    for spec, node in zip(
+        shape.captured.signature.inputs, module.graph.find_nodes(op="placeholder")
+    ):
         nodes[getattr(spec, "name", node.name)] = node
-    shared: dict[tuple[fx.Node, bytes, int, int], fx.Node] = {}
-    for (user, operand), (grids, axis) in rounded_edges(job, nodes).items():
-        value = operand
-        for grid in grids:
-            key = value, np.asarray(grid.scale).tobytes(), grid.zero_point, grid.bits
-            if key not in shared:
-                shared[key] = _rounded(module, value, grid, axis)
-            value = shared[key]
-        user.replace_input_with(operand, value)
-    for part in job.parts:
-        set_integer_weights(module, nodes, job.claims, part.quantized)
+    round_activations(shape, nodes, partial(_rounded, module))
+    for region in shape.quantized:
+        set_integer_weights(module, nodes, shape.claims, region)
     module.graph.eliminate_dead_code()
     module.recompile()
     return module
@@ -70,13 +65,8 @@ def result_steps(module: fx.GraphModule) -> dict[str, float]:
     }
 
 
-def _inserting_after(node: fx.Node) -> Any:
-    last = node.graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node
-    return node.graph.inserting_before(last.next)
-
-
 def _after(node: fx.Node, target: Any, traced: torch.Tensor) -> fx.Node:
-    with _inserting_after(node):
+    with inserting_after(node):
         new = node.graph.call_function(target, (node,))
     new.meta["val"] = traced
     return new
@@ -90,7 +80,7 @@ def _rounded(module: fx.GraphModule, node: fx.Node, grid: Grid, axis: int) -> fx
         parts = parts if grid.per_channel else _rounded(module, parts, grid, axis)
         return _after(parts, torch.ops.aten.view_as_complex.default, traced)
     limits = (*grid.dtype.limits, dtype_named(grid.dtype.numpy.name))
-    with _inserting_after(node):
+    with inserting_after(node):
         if grid.per_channel:
             scales = stored(module, f"{node.name}_scales", torch.tensor(grid.scale).float())
             zero_points = torch.full((len(grid.scale),), grid.zero_point)

@@ -6,6 +6,7 @@ from torch import fx
 from lowering.frontend.torch_private import quantized_decomposed
 from partitioner import Claims
 from quantizer import Quantized
+from tosakit.compiling.fake_quantizing import set_bias
 from tosakit.compiling.layer_weights import LayerWeights, layer_weights
 
 quantized = quantized_decomposed()
@@ -58,4 +59,4 @@ def _replace(module: fx.GraphModule, node: fx.Node, layer: LayerWeights) -> None
         corrected = layer.bias_correction / factors.flatten()
         corrected = corrected if layer.bias is None else corrected + layer.bias
         new = stored(module, f"{node.name}_bias", corrected.to(dtype))
-        node.args = (*node.args[: product.bias], new, *node.args[product.bias + 1 :])
+        set_bias(node, product, new)

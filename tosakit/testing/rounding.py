@@ -14,9 +14,9 @@ from torch import fx
 
 from lowering.frontend.capture import Captured
 from quantizer import Precision
-from tosakit.compiling.batches import Shape, run_batches
-from tosakit.compiling.compilation import Compilation
+from tosakit.compiling.batches import Observer, run_batches
 from tosakit.compiling.layer_weights import product_of
+from tosakit.compiling.stages import Shape
 from tosakit.testing.calls import effect_names
 from tosakit.testing.compare import as_real, is_real_valued, largest, ordinary
 
@@ -103,19 +103,19 @@ class Rounding:
 class RoundingModel:
     """Runs a model in PyTorch with the tensors of its delegated operators rounded."""
 
-    def __init__(self, job: Compilation, calibration: Iterable[Any]) -> None:
-        self._captured, claims = job.captured, job.claims
+    def __init__(self, shape: Shape, calibration: Iterable[Any]) -> None:
+        self._captured, claims = shape.captured, shape.claims
         self._constants = set(claims.constants)
         self._precision = {
             node: choice
             for node in claims.values
             if node.op == "call_function" and node not in claims.refusals
-            if (choice := (job.precision or {}).get(node, Precision())).bits != "float"
+            if (choice := (shape.precision or {}).get(node, Precision())).bits != "float"
         }
         self._ranges: dict[fx.Node, Range] = {}
         self.batches: list[tuple[torch.Tensor, ...]] = []
         """The flat inputs of each calibration call, with the state that it began in."""
-        run_batches([Shape("the example", self._captured, self._calibrate)], calibration)
+        run_batches([Observer(None, self._captured, self._calibrate)], calibration)
         names = effect_names(self._captured.signature)
         self.steps = dict(zip(names, map(self._step, self._captured.results)))
         """The step of each result, by its name."""

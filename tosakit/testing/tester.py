@@ -22,7 +22,10 @@ from tosa_ref import Node
 from tosa_ref.ir.operators import BOOKKEEPING
 from tosakit import pipeline
 from tosakit.backends import Backend, Target
-from tosakit.compiling.compilation import Compilation, Options
+from tosakit.compiling.claiming import capture
+from tosakit.compiling.judging import MinSqnr, check_min_sqnr
+from tosakit.compiling.options import Options
+from tosakit.compiling.stages import Export, Finished, Shape, Source
 from tosakit.runtime.program import Program
 from tosakit.testing import checks, culprit, devices, stage_objects, stages
 from tosakit.testing.comparison import Comparison, Quantization, require_similar
@@ -78,8 +81,8 @@ class ArmTester:
             compile_spec = CompileSpec(Target.parse(compile_spec))
         self.compile_spec, self.example_inputs = compile_spec, _as_tuple(example_inputs)
         self._quantization: Quantization | None = None
-        self._job: Compilation | None = None
-        """The compilation that the stages take further, once one of them has begun it."""
+        self._finished: Finished | None = None
+        """The TOSA files that later stages take further, once a stage has made them."""
         self._fingerprint: list[Any] = []
         """That of the quantized graph, before the user could edit it."""
         move_to_cpu(model := stages.copied(model))
@@ -121,9 +124,11 @@ class ArmTester:
         calibration: Iterable[Any] | Quantize | None = None,
         *,
         quantize_stage: Quantize | None = None,
+        min_sqnr: MinSqnr = "auto",
     ) -> Self:
         """Quantize as `compile` does, on the calibration data or else the example inputs."""
         require_stage(quantize_stage, Quantize)
+        check_min_sqnr(min_sqnr)
         settings = (
             calibration if isinstance(calibration, Quantize) else quantize_stage or Quantize()
         )
@@ -136,19 +141,21 @@ class ArmTester:
         target = self.compile_spec.target
         # A float target gets the quantized graph itself, and computes its rounding in float.
         integer = "TOSA-1.0+INT" if target.version == "1.0" else "TOSA-0.80+BI"
-        options = Options(precision=settings.quantizer.precision())
-        job = Compilation(
-            exported,
+        source = Source(
+            capture([Export(exported)]),
             Target.parse(target if target.has_integer else integer),
+            Options(precision=settings.quantizer.precision(), min_sqnr=min_sqnr),
             batches,
-            options,
             model,
+            # Calibrated on its example alone, a program need serve no other input.
+            only_warns=calibration is None,
         )
-        module = quantized_graph(pipeline.run(job, through="widen"))
-        _require_scales_above(settings.quantizer.smallest_scale, job)
-        self._job = job if target.has_integer else None
+        finished = pipeline.draft(source)
+        module = quantized_graph(exported, finished.shapes[0])
+        _require_scales_above(settings.quantizer.smallest_scale, finished.shapes[0])
+        self._finished = finished if target.has_integer else None
         self._fingerprint = fingerprint(module)
-        self._quantization = Quantization(job, batches, traced.graph, module)
+        self._quantization = Quantization(finished, batches, traced.graph, module)
         self.stages["quantize"] = stages.ModuleStage(module)
         return self
 
@@ -161,7 +168,7 @@ class ArmTester:
         original = None
         if self._quantization and fingerprint(module) != self._fingerprint:
             # The user has edited the graph, so it is compiled as it now stands.
-            self._job, self._quantization.edited = None, True
+            self._finished, self._quantization.edited = None, True
         elif self._quantization:
             original = self._quantization.float_graph
         self.stages["export"] = stages.ExportStage(export(module, self.example_inputs), original)
@@ -191,10 +198,15 @@ class ArmTester:
         spec = self.compile_spec
         batches = self._quantization.batches if self._quantization else None
         if self._quantization and cast(stages.ExportStage, self.stages["export"]).was_edited:
-            self._job, self._quantization.edited = None, True
+            self._finished, self._quantization.edited = None, True
         try:
-            self._job = self._job or Compilation(exported, spec.target, batches)
-            program = pipeline.unbuilt_program(self._job)
+            self._finished = self._finished or pipeline.draft(
+                # The data was checked by quantize(), and the user's edits may lower the accuracy.
+                Source(
+                    capture([Export(exported)]), spec.target, Options(), batches, only_warns=True
+                )
+            )
+            program = pipeline.program_of(self._finished)
         except CalibrationError as error:
             if batches is not None:
                 raise
@@ -212,8 +224,9 @@ class ArmTester:
         """Make the `Program`. A device's own compiler, such as Vela, takes each delegate."""
         require_stage(to_executorch_stage, stage_objects.ToExecutorch)
         self._previous("to_executorch")
-        assert self._job is not None
-        program = pipeline.run(self._job).program
+        assert self._finished is not None
+        self.compile_spec.target.review(self.stages["initial_model"].artifact)
+        program = pipeline.complete(self._finished)
         self.stages["to_executorch"] = ProgramStage(program, program)
         return self
 
@@ -353,14 +366,15 @@ class ArmTester:
     def _culprit(self, failed: Comparison) -> fx.Node | None:
         """Test beginnings of the model in the same way, to find where it goes wrong."""
         quantization = self._quantization
-        job = quantization.job if quantization else self._job
-        assert job is not None
-        inputs = failed.flat_inputs(job)
+        finished = quantization.finished if quantization else self._finished
+        assert finished is not None
+        (shape,) = finished.shapes
+        inputs = failed.flat_inputs(shape)
 
         def fails(beginning: fx.GraphModule) -> bool:
             tester = ArmTester(beginning, inputs, self.compile_spec.target)
             if quantization:
-                tester.quantize(quantization.for_flat_model())
+                tester.quantize(quantization.for_flat_model(), min_sqnr=None)
             tester.export().to_edge_transform_and_lower()
             try:
                 tester._comparison(None, None, failed.tolerance).run()
@@ -370,7 +384,7 @@ class ArmTester:
 
         # A search that breaks down must not take the place of the mismatch that it was to explain.
         with suppress(Exception):
-            return culprit.first_to_fail(job.captured, fails)
+            return culprit.first_to_fail(shape.captured, fails)
         return None
 
     def check_similarity(
@@ -443,8 +457,8 @@ def _as_tuple(inputs: Any) -> tuple[Any, ...]:
     return tuple(data_on_cpu((inputs,) if isinstance(inputs, torch.Tensor) else inputs))
 
 
-def _require_scales_above(smallest: float, job: Compilation) -> None:
-    layers = [layer for part in job.parts for layer in part.quantized.layers.values()]
+def _require_scales_above(smallest: float, shape: Shape) -> None:
+    layers = [layer for region in shape.quantized for layer in region.layers.values()]
     scales = [float(np.min(layer.grid.scale)) for layer in layers if layer.grid.bits <= 16]
     if min(scales, default=smallest) < smallest:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Builds the PyTorch graph that a student runs, from a compilation of its model."""
+"""Builds the PyTorch graph that a student runs, from its model at one shape."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -10,9 +10,10 @@ from torch import Tensor, fx, nn
 from lowering.build import own_scales
 from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import packet_of
-from tosakit.compiling.compilation import Compilation
+from quantizer import Grid
+from tosakit.compiling.fake_quantizing import round_activations, set_bias
 from tosakit.compiling.layer_weights import LayerWeights, layer_weights, product_of
-from tosakit.compiling.rounded_edges import rounded_edges
+from tosakit.compiling.stages import Shape
 from tosakit.training.rounding import ActivationRounding, Dropout, WeightRounding
 
 _DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
@@ -28,38 +29,33 @@ def _only_moves(node: fx.Node) -> bool:
 class RoundingGraph:
     """One shape's graph. It takes the flat inputs and state, and then the model's tensors."""
 
-    def __init__(
-        self, job: Compilation, tensors: Mapping[str, Tensor], weights: nn.ModuleDict
-    ) -> None:
+    def __init__(self, shape: Shape, tensors: Mapping[str, Tensor], weights: nn.ModuleDict) -> None:
         """`weights` has each layer's rounding. Those that no other shape has made are added."""
-        self._job, self._tensors, self._weights = job, tensors, weights
+        self._shape, self._tensors, self._weights = shape, tensors, weights
         self._held = {
             node: name
-            for name, node in job.captured.buffers.items()
+            for name, node in shape.captured.buffers.items()
             if name in tensors and node.op == "get_attr" and node.users
         }
         self.tensor_names = list(self._held.values())
-        self._graph = copy.deepcopy(job.captured.graph)
-        self._nodes = dict(zip((node.name for node in job.captured.graph.nodes), self._graph.nodes))
-        self._attributes = dict(job.captured.attributes)
+        self._graph = copy.deepcopy(shape.captured.graph)
+        self._nodes = dict(
+            zip((node.name for node in shape.captured.graph.nodes), self._graph.nodes)
+        )
+        self._attributes = dict(shape.captured.attributes)
 
     def build(self) -> fx.GraphModule:
-        edges = rounded_edges(self._job, self._nodes)
-        roundings = {
-            edge: [ActivationRounding(grid, axis) for grid in grids]
-            for edge, (grids, axis) in edges.items()
-            if edge[1].meta["val"].is_floating_point()
-        }
-        for part in self._job.parts:
-            for layer in layer_weights(self._job.claims, part.quantized):
-                self._prepare(layer, part.plan.precision[layer.convolutions[0]])
-                grid = part.quantized.input_grids[layer.convolutions[0]]
-                if (affine := self._folded_layer_norm(layer)) is not None:
-                    node = self._nodes[layer.source.name]
-                    edge = node, node.args[layer.product.weight - 1]
-                    roundings.setdefault(edge, [ActivationRounding(grid, -1, *affine)])
-        for (user, operand), modules in roundings.items():
-            user.replace_input_with(operand, self._call(nn.Sequential(*modules), operand, user))
+        edges = round_activations(self._shape, self._nodes, self._round_activation)
+        for region in self._shape.quantized:
+            for layer in layer_weights(self._shape.claims, region):
+                self._prepare(layer, region.plan.precision[layer.convolutions[0]])
+                node = self._nodes[layer.source.name]
+                x: Any = layer.source.args[layer.product.weight - 1]
+                affine = self._folded_layer_norm(layer)
+                if affine is not None and (node, x := self._nodes[x.name]) not in edges:
+                    grid = region.input_grids[layer.convolutions[0]]
+                    rounding = ActivationRounding(grid, -1, *affine)
+                    node.replace_input_with(x, self._call(rounding, x, node))
         insert_weight_rounding(self._nodes, self._weights, self._round_weight, self._correct_bias)
         for node in list(self._graph.nodes):
             if packet_of(node) in _DROPOUTS and not node.args[2]:
@@ -93,14 +89,14 @@ class RoundingGraph:
             folded += [node for node in source.graph.nodes if node.name in names]
         pending = [operand for node in folded for operand in node.all_input_nodes]
         while pending:
-            if (node := pending.pop()) in self._job.claims.constants or node in self._held:
+            if (node := pending.pop()) in self._shape.claims.constants or node in self._held:
                 pending += node.all_input_nodes
             if node in self._held:
                 self._tensors[self._held[node]].requires_grad_(False)
 
     def _affine_steps_before(self, layer: LayerWeights) -> Iterator[fx.Node]:
         """The nodes whose factors for each input channel the compiler may fold into a layer."""
-        constants, steps = self._job.claims.constants, []
+        constants, steps = self._shape.claims.constants, []
         node: Any = layer.source.args[layer.product.weight - 1]
         while _only_moves(node) or packet_of(node) in (*_AFFINE, *_NORMS):
             computed = [operand for operand in node.all_input_nodes if operand not in constants]
@@ -120,7 +116,7 @@ class RoundingGraph:
             is_by_row = packet_of(node) in (aten.layer_norm, aten.rms_norm)
             if is_by_row and node.name in names and layer.weight.dim() == 2:
                 given: list[Any] = [*node.args, None, None]
-                gain, shift = map(self._job.claims.constants.get, given[2:4])
+                gain, shift = map(self._shape.claims.constants.get, given[2:4])
                 return 1.0 if gain is None else gain, 0.0 if shift is None else shift
         return None
 
@@ -128,6 +124,16 @@ class RoundingGraph:
         self._attributes[name := f"rounding_{len(self._attributes)}"] = module
         with self._graph.inserting_before(before):
             return self._graph.call_module(name, (operand,))
+
+    def _round_activation(self, x: fx.Node, grid: Grid, axis: int) -> fx.Node:
+        if not x.meta["val"].is_floating_point():
+            return x
+        self._attributes[name := f"rounding_{len(self._attributes)}"] = ActivationRounding(
+            grid, axis
+        )
+        rounded = self._graph.call_module(name, (x,))
+        rounded.meta["val"] = x.meta["val"]
+        return rounded
 
     def _round_weight(self, rounding: WeightRounding, weight: fx.Node) -> fx.Node:
         return self._call(rounding, weight, weight.next)
@@ -161,5 +167,4 @@ def insert_weight_rounding(
             done.add(new := rounded(rounding, weight))
             weight.replace_all_uses_with(new, lambda user, new=new: user is not new)
         if product.bias is not None and rounding.bias_correction.any():
-            bias = corrected(rounding, args[product.bias], layer)
-            layer.args = (*layer.args[: product.bias], bias, *layer.args[product.bias + 1 :])
+            set_bias(layer, product, corrected(rounding, args[product.bias], layer))

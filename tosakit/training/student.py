@@ -7,14 +7,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, fx, nn
 
+from lowering.frontend.capture import Captured
 from lowering.frontend.identity import align_names
 from lowering.frontend.signature import Signature, in_exported_order, matching
 from lowering.frontend.torch_private import pytree
-from quantizer.calibration.patches import window_key
-from quantizer.kept_plan import KeptPlan
-from tosakit import pipeline
-from tosakit.compiling.compilation import Compilation
+from tosakit.compiling.claiming import chosen_precision
 from tosakit.compiling.kept_calls import kept_batches
+from tosakit.compiling.quantizing import whole_recipe
+from tosakit.compiling.stages import Finished, Source
 from tosakit.runtime.calls import arguments_of
 from tosakit.training.batching import batch_sizes, in_batches
 from tosakit.training.graphs import RoundingGraph, insert_weight_rounding
@@ -24,29 +24,28 @@ from tosakit.training.rounding import WeightRounding
 class Student(nn.Module):
     """A model that rounds its weights and activations where its integer program will."""
 
-    def __init__(self, job: Compilation) -> None:
-        """The job has a copy of the model to itself, and has chosen every scale."""
+    def __init__(self, finished: Finished) -> None:
+        """`finished` was made from a copy of the model, which the student has to itself."""
         super().__init__()
-        assert job.model is not None
-        self.model = job.model
+        source, shapes = finished.source, finished.shapes
+        assert source.model is not None
+        self.model = source.model
         """The model whose parameters are trained. Called by itself, it rounds nothing."""
         self.weight_rounding = nn.ModuleDict()
-        builders = [RoundingGraph(m, self._tensors(), self.weight_rounding) for m in job.family]
+        builders = [RoundingGraph(shape, self._tensors(), self.weight_rounding) for shape in shapes]
         self.graphs = nn.ModuleList(builder.build() for builder in builders)
         self._tensor_names = [builder.tensor_names for builder in builders]
-        self._signatures = [member.captured.signature for member in job.family]
-        self._variant_names = list(job.variants)
+        self._signatures = [shape.captured.signature for shape in shapes]
+        self._variant_names = [str(shape.variant) for shape in shapes[1:]]
         self._output_shapes: dict[Hashable, list[torch.Size | None]] = {}
         self.reset()
 
-        self._target, self._options = job.target, job.options
-        self._precision = job.precision_by_name
-        self._node_names = align_names([member.captured.graph for member in job.family])
-        self._calls = kept_batches([m.kept_calls for m in job.family if m.kept_calls])
-        self._widening = job.wide_parts, job.widened
-        self._plan = KeptPlan()
-        for part in (part for member in job.family for part in member.parts):
-            self._plan.add(part.quantized, part.statistics)
+        self._target, self._options = source.target, source.options
+        self._node_names = align_names([shape.captured.graph for shape in shapes])
+        self._calls = kept_batches([shape.kept_calls for shape in shapes if shape.kept_calls])
+        # Training rounds these weights to nearest, so the compiler must not fit them to data.
+        trained = frozenset(self.weight_rounding)
+        self._recipe = replace(whole_recipe(finished), rounded_to_nearest=trained)
 
     def train(self, mode: bool = True) -> Self:
         """Switch dropout on or off. Batch norm always uses its running statistics."""
@@ -102,38 +101,40 @@ class Student(nn.Module):
             self._output_shapes[index, sizes] = [getattr(v, "shape", None) for v in outputs]
         return in_batches(run, signature, tensors, self._output_shapes[index, sizes])
 
-    def hand_over(self, job: Compilation) -> None:
-        """Start a job for `self.model` on its way, so that it keeps to what was trained."""
-        if job.target != self._target:
+    def trained_source(self, source: Source) -> Source:
+        """The source of `self.model`, with the rounded weights and the recipe of the training."""
+        if source.target != self._target:
             raise ValueError(
-                f"the student was prepared for {self._target}, not {job.target}. To compile its "
+                f"the student was prepared for {self._target}, not {source.target}. To compile its "
                 "weights for another target, with new scales, pass student.model and calibration="
             )
         # A choice that `compile` was not given is the one that `prepare_qat` was.
-        given = {name: value for name, value in vars(job.options).items() if value}
-        options = replace(replace(self._options, **given), min_sqnr=None)
-        for member in job.family:
-            member.options, member.for_training = options, True
-            member.calibration = self._calls if job.calibration is None else job.calibration
-        job.wide_parts, job.widened = self._widening
-        pipeline.run(job, through="capture")
-        align_names([member.captured.graph for member in job.family], self._node_names)
-        for member in job.family:
-            self._round_weights(member)
-            member.widened = job.widened
-            member.reference = self._reference(member.captured.signature)
-        pipeline.run(job, through="claim")
-        if any(
-            job.precision_by_name.get(n) != self._precision.get(n) for n in self.weight_rounding
-        ):
+        given = {name: value for name, value in vars(source.options).items() if value}
+        options = replace(replace(self._options, **given), min_sqnr=source.options.min_sqnr)
+        align_names([trace.captured.graph for trace in source.traces], self._node_names)
+        for trace in source.traces:
+            self._round_weights(trace.captured)
+        source = replace(
+            source,
+            traces=tuple(
+                replace(trace, reference=self._reference(trace.captured.signature))
+                for trace in source.traces
+            ),
+            options=options,
+            calibration=self._calls if source.calibration is None else source.calibration,
+            for_training=True,
+        )
+        chosen = (chosen_precision(source, trace).items() for trace in source.traces)
+        widths = {node.name: choice for of_trace in chosen for node, choice in of_trace}
+        if any(widths.get(name) != self._recipe.widths.get(name) for name in self.weight_rounding):
             raise ValueError(
                 "the student was prepared with another precision: leave precision= out"
             )
-        job.after_calibration = self._keep_plan
+        return replace(source, recipe=replace(self._recipe, widths=widths))
 
     @torch.no_grad()
-    def _round_weights(self, job: Compilation) -> None:
-        graph, attributes = job.captured.graph, job.captured.attributes
+    def _round_weights(self, captured: Captured) -> None:
+        graph, attributes = captured.graph, captured.attributes
 
         def value(node: Any) -> Any:
             if node.op == "get_attr":
@@ -157,15 +158,6 @@ class Student(nn.Module):
             lambda rounding, weight: constant(rounding(value(weight)), weight.next),
             corrected,
         )
-
-    def _keep_plan(self, job: Compilation) -> None:
-        for part in (part for member in job.family for part in member.parts):
-            self._plan.restore_ranges(part.graph, part.statistics)
-            part.quantizer.shared.layer_inputs = self._plan.layer_inputs(part.graph)
-            for node in part.graph.nodes:
-                if any(origin.node in self.weight_rounding for origin in node.origins):
-                    # Weights that are not fitted to data round to nearest, as they did in training.
-                    part.statistics.patches.pop(window_key(node, part.graph), None)
 
     def _reference(self, signature: Signature) -> Callable[..., Sequence[Any]] | None:
         """The student as a flat model in evaluation mode, if it takes calls of this shape."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -15,6 +14,7 @@ from tosakit.backends.backend import Backend, Estimates
 from tosakit.backends.ethos_u import board, limits
 from tosakit.backends.ethos_u.build import NpuBuild
 from tosakit.backends.ethos_u.vela import NpuWarning, require_numba
+from tosakit.warning import warn
 
 if TYPE_CHECKING:
     import torch
@@ -146,7 +146,7 @@ class EthosU(Backend):
         )
         if (example := next(affected, "")) or model.training:
             message = f"the model is in training mode{example}: call model.eval() before compiling"
-            warnings.warn(f"{message} for {self}", NpuWarning, stacklevel=3)
+            warn(f"{message} for {self}", NpuWarning)
 
     def build_and_check(
         self, delegate: Delegate, samples: Sequence[Mapping[str, Array]], state: Mapping[str, str]

@@ -1,34 +1,64 @@
-"""Finds the edges of the PyTorch graph at which the integer program rounds."""
+"""Makes a PyTorch graph round where its integer program does, for training and for the tester."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from torch import fx
 
-from quantizer import Grid
+from quantizer import Grid, Quantized
 from quantizer.pins import keeps_grid
 from tosa_ref import Node, Op
 from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, MOVEMENT
-from tosakit.compiling.compilation import Compilation, Part
-from tosakit.compiling.layer_weights import product_of
+from tosakit.compiling.layer_weights import Product, product_of
+from tosakit.compiling.stages import Shape
 
 
-def rounded_edges(
-    job: Compilation, nodes: dict[str, fx.Node]
-) -> dict[tuple[fx.Node, fx.Node], tuple[list[Grid], int]]:
-    """For each (user, operand), the grids in order and their channel axis, counted from the end.
+def round_activations(
+    shape: Shape, nodes: dict[str, fx.Node], rounded: Callable[[fx.Node, Grid, int], fx.Node]
+) -> set[tuple[fx.Node, fx.Node]]:
+    """Have each operator read its operands rounded, and return those (user, operand) edges.
 
-    `nodes` are those of a copy of the model's graph, by name. The job has run through `quantize`.
+    `nodes` are those of a copy of the model's graph, by name. `rounded` adds the nodes that round
+    a tensor to a grid, given the grid's channel axis.
     """
-    claimed = {node.name for node in job.claims.values if node not in job.claims.refusals}
-    constants = {nodes[node.name] for node in job.claims.constants if node.name in nodes}
+    edges = _rounded_edges(shape, nodes)
+    made: dict[tuple[fx.Node, bytes, int, int], fx.Node] = {}
+    for (user, operand), (grids, axis) in edges.items():
+        value = operand
+        for grid in grids:
+            key = value, np.asarray(grid.scale).tobytes(), grid.zero_point, grid.bits
+            if key not in made:
+                with inserting_after(value):
+                    made[key] = rounded(value, grid, axis)
+            value = made[key]
+        user.replace_input_with(operand, value)
+    return set(edges)
+
+
+def inserting_after(node: fx.Node) -> Any:
+    last = node.graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node
+    return node.graph.inserting_before(last.next)
+
+
+def set_bias(layer: fx.Node, product: Product, bias: fx.Node) -> None:
+    """Give a layer a bias, whether or not it had one."""
+    assert product.bias is not None
+    layer.args = (*layer.args[: product.bias], bias, *layer.args[product.bias + 1 :])
+
+
+def _rounded_edges(
+    shape: Shape, nodes: dict[str, fx.Node]
+) -> dict[tuple[fx.Node, fx.Node], tuple[list[Grid], int]]:
+    """For each (user, operand), the grids in order and their channel axis, counted from the end."""
+    claimed = {node.name for node in shape.claims.values if node not in shape.claims.refusals}
+    constants = {nodes[node.name] for node in shape.claims.constants if node.name in nodes}
 
     roundings: dict[tuple[fx.Node, fx.Node], tuple[list[Grid], int]] = {}
-    for part in job.parts:
-        for user, operand, grids, axis in _rounded_operands(part, nodes, constants):
+    for part, quantized in zip(shape.parts, shape.quantized):
+        for user, operand, grids, axis in _rounded_operands(quantized, nodes, constants):
             roundings.setdefault((user, operand), (grids, axis))
-        for result, grid in zip(part.region.outputs, part.quantized.outputs):
+        for result, grid in zip(part.region.outputs, quantized.outputs):
             users = nodes[result.name].users if grid and result.name in nodes else ()
             for user in (user for user in users if user.name not in claimed):
                 roundings[user, nodes[result.name]] = [grid] if grid else [], -1
@@ -36,7 +66,7 @@ def rounded_edges(
 
 
 def _rounded_operands(
-    part: Part, nodes: dict[str, fx.Node], constants: set[fx.Node]
+    quantized: Quantized, nodes: dict[str, fx.Node], constants: set[fx.Node]
 ) -> Iterator[tuple[fx.Node, fx.Node, list[Grid], int]]:
     """The edges of the PyTorch graph at which the program rounds, with the grids and channel axis.
 
@@ -47,7 +77,7 @@ def _rounded_operands(
         names = [node.name] if node.op == Op.INPUT else [origin.node for origin in node.origins]
         return {nodes[name] for name in names if name in nodes}
 
-    work = [node for node in part.quantized.source.nodes if node.inputs and node.op not in MOVEMENT]
+    work = [node for node in quantized.source.nodes if node.inputs and node.op not in MOVEMENT]
     working = {source for node in work for source in sources(node)}
     for reader in work:
         inside = sources(reader)
@@ -56,7 +86,7 @@ def _rounded_operands(
             producer = x
             while producer.op in MOVEMENT:
                 producer = producer.inputs[0]
-            makers, grids = sources(producer), _grids(part, reader, x)
+            makers, grids = sources(producer), _grids(quantized, reader, x)
             if not grids or makers & inside:
                 continue
             for user, operand in sorted(edges):
@@ -69,10 +99,10 @@ def _rounded_operands(
                     yield user, operand, grids, axis
 
 
-def _grids(part: Part, reader: Node, x: Node) -> list[Grid]:
+def _grids(quantized: Quantized, reader: Node, x: Node) -> list[Grid]:
     """The narrow grids that a tensor has been rounded to, in order, when an operator reads it."""
-    value, asked = part.quantized.tensors.get(x), part.plan.operand_grids.get((reader, x))
-    if value is None or (keeps_grid(reader) and part.plan.is_interior(x)):
+    value, asked = quantized.tensors.get(x), quantized.plan.operand_grids.get((reader, x))
+    if value is None or (keeps_grid(reader) and quantized.plan.is_interior(x)):
         return []
     grids = [value.grid] if value.dtype.bits <= 16 else []
     narrow_enough = asked and value.dtype.bits <= asked.bits and not value.grid.per_channel

@@ -1,0 +1,113 @@
+"""The search by itself, on made-up scores and estimates."""
+
+import math
+from typing import NamedTuple
+
+import pytest
+
+from quantizer import Policy, Precision, Recipe, Widen
+from quantizer.search.choosing import Candidates
+from quantizer.search.noise import Noise
+from quantizer.search.rounds import Goal, search
+from tosa_ref import Target
+
+INT = Policy(Target.parse("TOSA-1.0+INT"))
+AUTO = Goal(20, is_required=False)
+
+
+class Score(NamedTuple):
+    sqnrs: list
+    calls: int
+
+
+def wide(*names):
+    return frozenset(Widen("activations", name) for name in names)
+
+
+class MadeUp:
+    """A model whose layers each add some noise until they are widened. It costs 100 in all."""
+
+    def __init__(self, noises, costs=None, floor=1e-6, believed=None, calls=16):
+        self.noises, self.costs, self.floor = noises, costs or {}, floor
+        self.believed, self.calls, self.scored = believed or noises, calls, []
+
+    def sqnr(self, recipe):
+        left = (noise for name, noise in self.noises.items() if not wide(name) <= recipe.widened)
+        return -10 * math.log10(self.floor + sum(left))
+
+    def score(self, recipe, least_calls):
+        self.scored.append((recipe.widened, least_calls))
+        return Score([self.sqnr(recipe)], max(self.calls, least_calls))
+
+    def estimate(self, recipe, shapes, turn):
+        left = {wide(name) - recipe.widened: noise for name, noise in self.believed.items()}
+        cured_by = {cure: Noise(noise) for cure, noise in left.items() if cure}
+        costs = {min(wide(name)): self.costs.get(name, 1) for name in self.believed}
+        return Candidates({**cured_by, frozenset(): Noise(self.floor)}, costs, 100)
+
+    def searched(self, goal=AUTO, policy=INT, recipe=Recipe()):  # noqa: B008
+        return search(recipe, self.score, self.estimate, goal, policy)
+
+
+def test_a_recipe_that_is_good_enough_is_scored_once_and_kept():
+    model, recipe = MadeUp({"a": 1e-3}), Recipe()
+    assert model.searched(recipe=recipe).recipe is recipe
+    assert len(model.scored) == 1
+
+
+def test_only_the_layer_that_causes_the_error_is_widened():
+    model = MadeUp({"good": 1e-5, "bad": 0.1}, floor=1e-3)
+    trial = model.searched()
+    assert trial.recipe.widened == wide("bad")
+    assert trial.sqnr == pytest.approx(model.sqnr(trial.recipe))
+
+
+def test_of_two_equal_gains_the_cheaper_is_taken():
+    model = MadeUp({"dear": 0.004, "cheap": 0.004}, {"dear": 60, "cheap": 2}, floor=0.002)
+    assert model.searched().recipe.widened == wide("cheap")
+
+
+@pytest.mark.parametrize("harm", [0, 0.02])
+def test_a_widening_that_does_not_help_is_undone(harm):
+    model = MadeUp({"a": -harm}, floor=0.05, believed={"a": 0.05})
+    trial = model.searched()
+    assert (wide("a"), 0) in model.scored
+    assert not trial.recipe.widened and trial.sqnr == pytest.approx(model.sqnr(Recipe()))
+
+
+def test_a_goal_that_the_user_set_is_reached_at_any_cost():
+    model = MadeUp({"dear": 0.02}, {"dear": 10_000}, floor=1e-3)
+    assert not model.searched().recipe.widened
+    assert model.searched(Goal(25, is_required=True)).sqnr > 25
+
+
+def test_a_usable_model_keeps_to_the_devices_budget():
+    model = MadeUp(dict.fromkeys("abcdef", 0.004), dict.fromkeys("abcdef", 10))
+    frugal = Policy(INT.target, widening_budget=0.25, cheap_widening_rate=100)
+    assert len(model.searched(policy=frugal).recipe.widened) == 2
+    assert len(model.searched().recipe.widened) > 2
+
+
+def test_a_close_call_is_scored_again_on_more_calls():
+    model = MadeUp({}, floor=0.009, calls=4)
+    assert model.searched().score.calls == 16
+
+
+def test_the_worst_shape_is_the_one_that_is_estimated():
+    model, asked = MadeUp({"a": 0.1}), []
+
+    def estimate(recipe, shapes, turn):
+        asked.append(list(shapes))
+        return model.estimate(recipe, shapes, turn)
+
+    def score(recipe, _):
+        return Score([70, model.sqnr(recipe), 80], 16)
+
+    assert search(Recipe(), score, estimate, AUTO, INT).sqnr > 20
+    assert asked and all(shapes == [1] for shapes in asked)
+
+
+def test_the_search_keeps_the_rest_of_the_recipe():
+    recipe = Recipe({"linear": Precision(8)})
+    assert MadeUp({"a": 0.1}).searched(recipe=recipe).recipe.widths == recipe.widths
+    assert not recipe.widened
