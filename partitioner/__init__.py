@@ -11,7 +11,7 @@ from partitioner.regions import Partition, Region
 from tosa_ref import Target
 
 if TYPE_CHECKING:
-    from tosakit.runtime.program import Program
+    from tosakit.program import Program
 
 __all__ = ["Claims", "Partition", "Region", "host_module", "partition"]
 

@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from tosakit.compiling.claiming import DelegationError
     from tosakit.compiling.debugging import CompilerError
     from tosakit.deploy import DeployError
+    from tosakit.program import Program, load
     from tosakit.runtime.accuracy import Accuracy, AccuracyError, AccuracyWarning
     from tosakit.runtime.delegate import Delegate
     from tosakit.runtime.fallbacks import Fallback
     from tosakit.runtime.ports import Port
-    from tosakit.runtime.program import Program, load
 
 define_operator_with_torch()
 
@@ -34,7 +34,7 @@ _HOMES = {
     "tosakit.runtime.delegate": ("Delegate",),
     "tosakit.runtime.fallbacks": ("Fallback",),
     "tosakit.runtime.ports": ("Port",),
-    "tosakit.runtime.program": ("Program", "load"),
+    "tosakit.program": ("Program", "load"),
 }
 __all__ = [
     "Accuracy",

@@ -16,7 +16,7 @@ from tosakit.backends import Backend, Target
 from tosakit.compiling.arguments import checked_options, checked_target, source_of
 from tosakit.compiling.judging import MinSqnr
 from tosakit.compiling.options import PortScales
-from tosakit.runtime.program import Program
+from tosakit.program import Program
 from tosakit.training.student import Student
 
 

@@ -29,7 +29,7 @@ from tosakit.compiling.debugging import for_each_shape, naming_failures, run_pas
 from tosakit.compiling.kept_calls import kept_batches
 from tosakit.compiling.options import Options
 from tosakit.compiling.stages import Export, Finished, Prepared, Shape, Source
-from tosakit.runtime.program import Program
+from tosakit.program import Program
 
 
 def draft(source: Source) -> Finished:

@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -66,24 +66,47 @@ def comparable(leaf: Any) -> Any:
 
 
 @contextmanager
-def restoring(model: nn.Module) -> Iterator[None]:
-    """Afterwards, each attribute and container holds the objects that it held before."""
-    saved: list[tuple[Any, Any]] = []
+def restoring(model: nn.Module, *, tensor_values: bool = False) -> Iterator[None]:
+    """Afterwards, each attribute and container holds the objects that it held before.
+
+    With `tensor_values`, which costs a copy of the model, its tensors and generators are put back.
+    """
+    seen: set[int] = set()
 
     def save(holder: Any) -> None:
-        saved.append((holder, dict(holder) if isinstance(holder, dict) else list(holder)))
+        undo.callback(_restore, holder, dict(holder) if isinstance(holder, dict) else list(holder))
 
     def save_leaf(_: Path, leaf: Any) -> Any:
+        if id(leaf) in seen:
+            return leaf
+        seen.add(id(leaf))
         if isinstance(leaf, set | np.ndarray):
-            saved.append((leaf, copy(leaf)))
+            undo.callback(_restore, leaf, copy(leaf))
+        elif tensor_values and isinstance(leaf, torch.Generator):
+            undo.callback(leaf.set_state, leaf.get_state())
+        elif tensor_values and _has_plain_values(leaf):
+            undo.callback(_restore_tensor, leaf, leaf.data, leaf.data.to("cpu", copy=True))
         return leaf
 
-    _walk(model, save_leaf, save)
-    try:
+    with ExitStack() as undo:
+        _walk(model, save_leaf, save)
         yield
-    finally:
-        for holder, contents in saved:
-            _restore(holder, contents)
+
+
+def _has_plain_values(leaf: Any) -> bool:
+    """Subclasses of Tensor include those that have no values, such as a traced graph's."""
+    is_plain = type(leaf) in (torch.Tensor, nn.Parameter)
+    return is_plain and leaf.layout is torch.strided and not leaf.is_meta
+
+
+def _restore_tensor(tensor: torch.Tensor, memory: torch.Tensor, values: torch.Tensor) -> None:
+    now = memory.cpu()
+    if not torch.equal(now, values):
+        both_nan = (now != now) & (values != values)
+        if not ((now == values) | both_nan).all():
+            # Autograd does not see a write through `data`, so a pending backward pass still works.
+            memory.copy_(values)
+    tensor.data = memory
 
 
 def _restore(holder: Any, contents: Any) -> None:

@@ -227,7 +227,7 @@ def test_every_file_at_hand_inspects_and_runs(cli):
         summary = json.loads(cli("inspect", path, "--json").out)
         assert summary["inputs"]
         if "lstm" not in path.name:
-            dtypes = {"fp32": float, "fp16": float, "int8": int}
+            dtypes = {"fp32": float, "fp16": float, "int8": int, "int16": int}
             np.savez("x.npz", *(np.ones(p["shape"], dtypes[p["dtype"]]) for p in summary["inputs"]))
             cli("run", path, "x.npz", "-o", "y.npz")
             shapes = [list(array.shape) for array in np.load("y.npz").values()]

@@ -35,7 +35,7 @@ def test_loading_and_running_imports_no_compiler(tmp_path, target):
     )
     loaded = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).split()
     compiler = ("lowering.ops", "lowering.passes", "quantizer", "partitioner", "tosakit.compil")
-    assert "tosakit.runtime.program" in loaded
+    assert "tosakit.program" in loaded
     assert [name for name in loaded if name.startswith(compiler)] == []
 
 

@@ -77,7 +77,7 @@ def test_a_whole_program_is_a_manifest_and_a_tosa_file(whole, tmp_path):
     assert sorted(files) == ["delegate_0.tosa", "manifest.json"]
     assert files["delegate_0.tosa"] == whole.delegates[0].tosa
     manifest = json.loads(files["manifest.json"])
-    assert (manifest["version"], manifest["target"]) == (1, INT)
+    assert (manifest["version"], manifest["target"]) == (3, INT)
     assert manifest["delegates"][0]["inputs"][0]["scale"] == whole.delegates[0].inputs[0].scale
     assert loaded.delegates == whole.delegates
     assert loaded.error_report() == whole.error_report()
@@ -288,7 +288,7 @@ def test_a_save_that_is_killed_at_any_step_leaves_the_earlier_one(whole, split, 
         ("manifest.json", lambda data: data.replace(b'"x"', b'"y"'), "checksum does not match"),
         ("manifest.json", lambda data: data.replace(b'"files"', b'"f"'), "damaged"),
         ("manifest.json", lambda data: data.replace(b"tensors.bin", b"../x"), "no program has"),
-        ("manifest.json", lambda data: data.replace(b'"version": 1', b'"version": 3'), "newer"),
+        ("manifest.json", lambda data: data.replace(b'"version": 3', b'"version": 4'), "newer"),
     ],
 )
 def test_a_damaged_or_newer_folder_is_refused(split, tmp_path, name, damage, message):
@@ -328,6 +328,28 @@ def test_a_host_graph_can_only_name_tensor_operators(split, tmp_path, change):
     bundle.write(replace(saved, files=files), tmp_path)
     with pytest.raises(StorageError, match=r"damaged|not a tensor operator"):
         tosakit.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["v2_variants", "v2_npu"])
+def test_programs_saved_in_format_2_open_whole(name, tmp_path):
+    # The release that saved them also gave these results. Never regenerate either.
+    expected = np.load(FIXTURES / "v2_results.npz")[name]
+    manifest = json.loads((FIXTURES / name / "manifest.json").read_text())
+    old = tosakit.load(FIXTURES / name)
+    for program in (reloaded(old, tmp_path), old):
+        results = [program(ramp(rows, 4, phase=9)) for rows in (1, 3, 1)]
+        program.reset()
+        results.append(program(ramp(3, 4, phase=9)))
+        np.testing.assert_array_equal(torch.cat(results), expected)
+        shapes = (program, manifest), (program.variants["step"], manifest["variants"]["step"])
+        for shape, stored in shapes:
+            places = [{"node": row.node, "delegate": row.delegate} for row in shape.error_report()]
+            assert places and places == stored["error_places"]
+            assert shape.accuracy.calls == stored["accuracy"]["calls"]
+            assert [build.verified for build in shape.npu] == [True] * (name == "v2_npu")
+            assert len(shape.fallbacks) == (name == "v2_variants")
+            assert shape.delegate_targets == [program.target] * len(shape.delegates)
+        assert manifest["target"] in program.html()
 
 
 def test_programs_saved_by_the_first_release_still_open():

@@ -70,11 +70,10 @@ def test_another_shape_is_refused_with_those_compiled():
     assert "variant 'step'" in str(program)
 
 
-def test_only_variants_need_the_second_format(tmp_path):
+def test_saving_one_variant_over_its_program_removes_the_other_files(tmp_path):
     _, program = running()
-    for saved, version in ((program, 2), (program.variants["step"], 1)):
+    for saved in (program, program.variants["step"]):
         saved.save(tmp_path)
-        assert json.loads((tmp_path / "manifest.json").read_text())["version"] == version
     assert [path.name for path in tmp_path.glob("*.tosa")] == ["delegate_0.tosa"]
 
 

@@ -1,7 +1,18 @@
 """Back ends: what the compiler knows about each device. Importing this needs no torch."""
 
 import tosakit.backends.ethos_u  # noqa: F401  (makes its names known)
-from tosakit.backends.backend import Backend, Build, BuildError, Estimates, Refusal
+from tosakit.backends.backend import Backend, BuildError, Estimates, Refusal
+from tosakit.backends.build import Build, CommandStream, Firmware, Slot
 from tosakit.backends.target import Target
 
-__all__ = ["Backend", "Build", "BuildError", "Estimates", "Refusal", "Target"]
+__all__ = [
+    "Backend",
+    "Build",
+    "BuildError",
+    "CommandStream",
+    "Estimates",
+    "Firmware",
+    "Refusal",
+    "Slot",
+    "Target",
+]

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tosa_ref import Array, Graph, Node, Origin, Target, TargetError
+from tosakit.backends.build import Build
 
 if TYPE_CHECKING:
     import torch
@@ -30,13 +31,6 @@ class Refusal(BuildError):
         super().__init__(reason)
         self.culprits = culprits
         """The PyTorch nodes to blame, the likeliest first."""
-
-
-class Build(Protocol):
-    """What a device's own compiler made of one delegate."""
-
-    def pack(self, stem: str) -> tuple[dict[str, Any], dict[str, bytes]]:
-        """What to add to the delegate's entry in a manifest, and files named `stem.*` to save."""
 
 
 @dataclass(frozen=True)

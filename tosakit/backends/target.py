@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -24,10 +25,10 @@ class Target(tosa_ref.Target):
 
     @classmethod
     def parse(cls, text: str | tosa_ref.Target | Backend, **options: Any) -> Target:
-        """A target from its name or its back end. `options` go to a device's back end."""
+        """A target from its name or its back end. `options` go to the first device's back end."""
         # A device's name may hold the word TOSA too, but no version follows it.
         if isinstance(text, str) and not re.match(r"\s*TOSA-\d+\.", text, re.IGNORECASE):
-            return cls.parse(find_backend(text.strip(), **options))
+            return cls._of_devices(text.strip(), options)
         if options:
             option = next(iter(options))
             raise TargetError(f"{option} is for an NPU or another device given by name, not {text}")
@@ -36,6 +37,18 @@ class Target(tosa_ref.Target):
         if isinstance(text, Target):
             return text
         return cls(**vars(tosa_ref.Target.parse(text)))
+
+    @classmethod
+    def _of_devices(cls, name: str, options: dict[str, Any]) -> Target:
+        first, plus, others = name.partition("+")
+        try:
+            target = cls.parse(find_backend(first.strip(), **options))
+            return replace(target, companion=cls.parse(others)) if plus else target
+        except TargetError:
+            # One device's own name may hold a plus sign.
+            with suppress(TargetError):
+                return cls.parse(find_backend(name, **options))
+            raise
 
     @classmethod
     def ethos_u(
@@ -82,4 +95,5 @@ class Target(tosa_ref.Target):
         return self.backend.objection(node)
 
     def __str__(self) -> str:
-        return str(self.backend) or super().__str__()
+        own = str(self.backend) or super().__str__()
+        return f"{own}+{self.companion}" if self.companion else own

@@ -40,7 +40,7 @@ def deploy(
         raise click.UsageError("--name is only for --format c")
     if variant is not None and form in ("c", "pte"):
         raise click.UsageError(f"--format {form} holds every variant, so it takes no --variant")
-    from tosakit.runtime.program import load
+    from tosakit.program import load
 
     with working(f"Writing {output}"):
         given = [option for option in (name, variant) if option is not None]

@@ -119,8 +119,8 @@ def _run_file(path: Path, arguments: list[str], timed: bool) -> Results:
 
 def _run_program(path: Path, arguments: list[str], timed: bool) -> Results:
     from lowering.frontend.signature import Signature
+    from tosakit.program import load
     from tosakit.runtime.calls import arguments_of
-    from tosakit.runtime.program import load
 
     program = load(path)
     signatures = [member.signature for member in (program, *program.variants.values())]

@@ -12,8 +12,8 @@ from tosa_ref.ir.operators import CONVOLUTIONS, Op
 from tosakit.compiling.judging import judge
 from tosakit.compiling.measuring import float_model
 from tosakit.compiling.stages import Finished, Prepared, Shape, Source
+from tosakit.program import Program
 from tosakit.runtime.accuracy import AccuracyError, AccuracyWarning
-from tosakit.runtime.program import Program
 from tosakit.warning import warn
 
 

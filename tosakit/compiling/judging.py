@@ -4,8 +4,8 @@ import math
 from numbers import Real
 from typing import Literal, TypeAlias
 
+from tosakit.program import Program
 from tosakit.runtime.accuracy import POOR_SQNR_DB, Accuracy, AccuracyError, AccuracyWarning
-from tosakit.runtime.program import Program
 from tosakit.warning import warn
 
 MinSqnr: TypeAlias = float | Literal["auto"] | None

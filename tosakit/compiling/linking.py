@@ -17,10 +17,10 @@ from tosakit.compiling.debugging import naming_variant
 from tosakit.compiling.error_report import KeptRegions
 from tosakit.compiling.scoring import widened_layers
 from tosakit.compiling.stages import Finished, Part, Shape, Source
+from tosakit.program import Program
 from tosakit.runtime.contents import Contents
 from tosakit.runtime.delegate import Delegate, add_delegate_call
 from tosakit.runtime.ports import Port
-from tosakit.runtime.program import Program
 
 
 def program_of(finished: Finished) -> Program:
@@ -68,7 +68,8 @@ def contents_of(source: Source, shape: Shape) -> Contents:
         host_module(shape.partition, call),
         delegates,
         fallbacks(shape.partition),
-        [build for build in shape.builds if build],
+        [part.region.place for part in parts],
+        list(shape.builds) or [None] * len(delegates),
         classes=module_classes(shape.captured.graph),
     )
 

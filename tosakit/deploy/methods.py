@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from tosakit.backends.ethos_u import NpuBuild
+from tosakit.backends import CommandStream
 from tosakit.deploy import DeployError
 from tosakit.runtime.contents import Contents
-from tosakit.runtime.delegate import call_delegate
+from tosakit.runtime.delegate import Delegate, call_delegate
 from tosakit.runtime.integer_state import integer_ports, with_integer_state
 from tosakit.runtime.state import State
 
@@ -53,24 +53,26 @@ def require_wholly_delegated(methods: Iterable[Contents], form: str) -> None:
             raise DeployError(f"{form} needs a delegate, and the model computes nothing")
 
 
-def require_no_variables(method: Contents) -> None:
-    if any(delegate.variables for delegate in method.delegates):
+def require_no_variables(delegate: Delegate) -> None:
+    if delegate.variables:
         raise DeployError(
             "no device format holds TOSA variables: compile for a target without '+variable', "
             "whose state passes through ports"
         )
 
 
-def npu_builds(method: Contents) -> list[NpuBuild]:
-    return [build for build in method.builds if isinstance(build, NpuBuild)]
-
-
-def require_ethos_u(program: Contents, form: str) -> None:
-    if len(npu_builds(program)) != len(program.delegates):
-        raise DeployError(
-            f"{form} holds commands for an Ethos-U, and the program is for {program.target}: "
-            "compile it for a target such as 'ethos-u55-128'"
-        )
+def command_streams(method: Contents, form: str) -> list[CommandStream]:
+    """Each delegate's commands, for a format that can hold no other kind of code."""
+    streams = []
+    for index, target in enumerate(method.delegate_targets):
+        if not isinstance(stream := method.build_of(index).for_firmware(), CommandStream):
+            whole = f"delegate {index}" if method.target.companion else "the program"
+            raise DeployError(
+                f"{form} holds commands for an Ethos-U, and {whole} is for {target}: "
+                "compile it for a target such as 'ethos-u55-128'"
+            )
+        streams.append(stream)
+    return streams
 
 
 def running_forms(
@@ -84,8 +86,13 @@ def running_forms(
 
 
 def verified(methods: Mapping[str, Contents]) -> dict[str, Contents]:
-    """The methods, once any NPU commands that were saved unverified have passed their check."""
-    return {
-        name: replace(m, builds=[b.checked() if isinstance(b, NpuBuild) else b for b in m.builds])
-        for name, m in methods.items()
-    }
+    """The methods, once every build has passed its check."""
+
+    def checked(method: Contents) -> Contents:
+        builds = [
+            None if build is None else method.build_of(index).checked()
+            for index, build in enumerate(method.builds)
+        ]
+        return replace(method, builds=builds)
+
+    return {name: checked(method) for name, method in methods.items()}

@@ -8,7 +8,7 @@ from tosakit.deploy import DeployError
 from tosakit.deploy.files import write_file
 from tosakit.deploy.flatbuffer import Writer
 from tosakit.deploy.layout import aligned
-from tosakit.deploy.methods import MAIN, npu_builds, one_delegate, require_ethos_u, verified
+from tosakit.deploy.methods import MAIN, command_streams, one_delegate, verified
 from tosakit.deploy.plan import Buffer, Method, make_plan
 from tosakit.runtime.contents import Contents
 
@@ -21,7 +21,7 @@ _NOT_IN_ARENA = -1
 
 
 def write(program: Contents, path: str | os.PathLike[str], variant: str | None = None) -> None:
-    require_ethos_u(program, _FORM)
+    command_streams(program, _FORM)  # A wrong target is the first thing to report.
     methods = verified({MAIN: one_delegate(program, variant, _FORM)})
     write_file(path, _Model(make_plan(methods, own_types=False).methods[MAIN]).to_bytes())
 
@@ -45,7 +45,7 @@ def _ports(method: Method) -> tuple[list[tuple[str, Buffer]], list[tuple[str, Bu
 class _Model:
     def __init__(self, method: Method) -> None:
         self.method = method
-        self.stream = npu_builds(method.contents)[0].stream
+        self.stream = command_streams(method.contents, _FORM)[0]
         self.writer = Writer(len(self.stream.commands) + len(self.stream.weights))
         self.buffers = [self.writer.table()]  # Buffer 0 means "no data".
         self.tensors: list[int] = []

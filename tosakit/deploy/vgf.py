@@ -15,6 +15,7 @@ from tosakit.deploy.files import write_file
 from tosakit.deploy.methods import MAIN, one_delegate, require_no_variables
 from tosakit.deploy.plan import make_plan
 from tosakit.runtime.contents import Contents
+from tosakit.runtime.delegate import Delegate
 
 _FORM = "a VGF file"
 _LINES_OF_LOG = 8
@@ -23,7 +24,7 @@ _MOST_CHARACTERS_IN_A_LINE = 400  # A message may quote a constant in full.
 
 def write(program: Contents, path: str | os.PathLike[str], variant: str | None = None) -> None:
     method = one_delegate(program, variant, _FORM)
-    require_convertible(method)
+    require_convertible(method.delegates[0], method.delegate_targets[0])
     planned = make_plan({MAIN: method}, own_types=False).methods[MAIN]
     for name, buffer in planned.outputs:
         if buffer not in planned.steps[0].results:
@@ -33,11 +34,11 @@ def write(program: Contents, path: str | os.PathLike[str], variant: str | None =
     write_file(path, convert(method.delegates[0].tosa))
 
 
-def require_convertible(method: Contents) -> None:
-    require_no_variables(method)
-    if method.target.version != "1.0":
+def require_convertible(delegate: Delegate, target: tosa_ref.Target) -> None:
+    require_no_variables(delegate)
+    if target.version != "1.0":
         raise DeployError(
-            f"VGF is made from TOSA 1.0, and the program is for {method.target}: "
+            f"VGF is made from TOSA 1.0, and the program is for {target}: "
             "compile it for 'TOSA-1.0+FP' or 'TOSA-1.0+INT'"
         )
 

@@ -14,7 +14,7 @@ from tosakit.deploy import DeployError, vgf
 from tosakit.runtime.delegate import Delegate
 
 if TYPE_CHECKING:
-    from tosakit.runtime.program import Program
+    from tosakit.program import Program
 
 PREFIX_VARIABLE = "TOSAKIT_VULKAN"
 """Names the folder where Mesa's lavapipe and a Vulkan 1.4 loader are installed."""
@@ -35,7 +35,8 @@ def unavailable_reason() -> str | None:
 def run(program: "Program", *args: Any, **kwargs: Any) -> list[dict[str, Array]]:
     """Each delegate's outputs by port name, for the inputs that it gets in this call."""
     variant = program.variant_for(*args, **kwargs)
-    vgf.require_convertible(variant.contents)
+    for delegate, target in zip(variant.delegates, variant.delegate_targets):
+        vgf.require_convertible(delegate, target)
     feeds = zip(variant.delegates, program.delegate_inputs(*args, **kwargs))
     return [run_file(vgf.convert(delegate.tosa), delegate, arrays) for delegate, arrays in feeds]
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from tosa_ref import Target, TargetError
-from tosakit.backends.backend import Backend, find_backend
+from tosakit import backends
+from tosakit.backends import Backend
 from tosakit.inspection.summary import Inspected
 from tosakit.runtime.accuracy import Accuracy
 from tosakit.runtime.bundle import Bundle
@@ -18,15 +19,16 @@ class InspectedProgram:
         stored = manifest.get("accuracy")
         self.accuracy = Accuracy.from_json(stored) if stored else None
         self.widened = self.accuracy.widened if self.accuracy else []
-        backend = _backend(manifest)
-        self.compiler = backend.compiler
+        devices = [(name, _backend(name, options)) for name, options in saved.devices]
         self.files = []
-        for entry in manifest["delegates"]:
+        for entry, position in zip(manifest["delegates"], saved.delegate_devices, strict=True):
+            (device, backend), name = devices[position], entry["file"]
             build = backend.unpack(entry, saved.files)
-            estimates, name = backend.estimates(build) if build else None, entry["file"]
-            self.files.append(
-                Inspected.of(name, saved.files[name], target, entry, self.compiler, estimates)
-            )
+            estimates = None if build is None else backend.estimates(build)
+            about = entry, backend.compiler, estimates, device if len(devices) > 1 else None
+            self.files.append(Inspected.of(name, saved.files[name], target, *about))
+        self.devices = [self._device(position, *device) for position, device in enumerate(devices)]
+        """Each device's own totals, since one device's cycles are not another's."""
         self.variants = {name: InspectedProgram(v, target) for name, v in saved.variants.items()}
         self.summary = self._summary()
 
@@ -45,6 +47,7 @@ class InspectedProgram:
         unit = cost_unit(layers)
         summary = {
             **{key: manifest[key] for key in ("target", "npu", "fallbacks")},
+            "devices": self.devices,
             "totals": self._totals(),
             "accuracy": accuracy and accuracy_json(accuracy),
             "layers": sorted(layers, key=lambda layer: -layer[unit]),
@@ -55,20 +58,31 @@ class InspectedProgram:
         variants = {name: variant.summary for name, variant in self.variants.items()}
         return summary | ({"variants": variants} if variants else {})
 
+    def _device(self, position: int, name: str, backend: Backend) -> dict[str, Any]:
+        own = [i for i, device in enumerate(self.saved.delegate_devices) if device == position]
+        builds = [estimates for i in own if (estimates := self.files[i].estimates)]
+        figures = {
+            key: (max if key in builds[0].reused else sum)(b.figures[key] for b in builds)
+            for key in (builds[0].figures if builds else ())
+        }
+        return {
+            "name": name,
+            "compiler": backend.compiler,
+            "delegates": own,
+            "estimates": figures or None,
+            "verified": all(build.verified for build in builds) if builds else None,
+        }
+
     def _totals(self) -> dict[str, Any]:
         files = [file.summary for file in self.files]
         builds = [file.estimates for file in self.files if file.estimates]
-        estimates = {
-            name: (max if name in builds[0].reused else sum)(b.figures[name] for b in builds)
-            for name in (builds[0].figures if builds else ())
-        }
         return {
             "operators": sum(sum(file["operators"].values()) for file in files),
             "weight_bytes": sum(file["weight_bytes"] for file in files),
             "macs": sum(file["macs"] for file in files),
             # Delegates run one after another.
             "peak_live_bytes": max((file["peak_live_bytes"] for file in files), default=0),
-            "estimates": estimates or None,
+            "estimates": self.devices[0]["estimates"],
             "verified": all(build.verified for build in builds) if builds else None,
         }
 
@@ -89,10 +103,9 @@ def cost_unit(layers: list[dict[str, Any]]) -> str:
     return "cycles" if layers and all(row["cycles"] is not None for row in layers) else "macs"
 
 
-def _backend(manifest: dict[str, Any]) -> Backend:
-    options = dict(manifest["npu"] or {})
+def _backend(name: str, options: dict[str, Any]) -> Backend:
     try:
-        return find_backend(options.pop("name"), **options) if options else Backend()
+        return backends.Target.parse(name, **options).backend
     except TargetError:
         # The TOSA files can be inspected without a vendor's back end.
         return Backend()

@@ -20,16 +20,17 @@ def file_rows(file: Inspected) -> Rows:
         rows = [(name, f"{text} (partial)") for name, text in rows]
     if file.estimates:
         rows += _estimate_rows(file.compiler, file.estimates.figures, file.estimates.verified)
-    return [("needs", summary["needs"] or "unknown"), *rows]
+    device = [("device", file.device)] if file.device else []
+    return [*device, ("needs", summary["needs"] or "unknown"), *rows]
 
 
 def program_rows(program: InspectedProgram) -> Rows:
     summary, totals = program.summary, program.summary["totals"]
-    device = summary["npu"] or {}
+    npu = summary["npu"] or {}
     rows = [
-        (name, device[key])
+        (name, npu[key])
         for key, name in (("system_config", "system"), ("memory_mode", "memory"))
-        if key in device
+        if key in npu
     ]
     rows += [
         ("delegates", f"{len(program.files)}"),
@@ -40,8 +41,11 @@ def program_rows(program: InspectedProgram) -> Rows:
         state = [f"{len(state)} tensors"]
     rows += [("state", name) for name in state]
     rows += _size_rows(totals)
-    if totals["estimates"]:
-        rows += _estimate_rows(program.compiler, totals["estimates"], totals["verified"])
+    for device in program.devices:
+        if len(program.devices) > 1:
+            rows.append((f"delegates on {device['name']}", f"{len(device['delegates'])}"))
+        if device["estimates"]:
+            rows += _estimate_rows(device["compiler"], device["estimates"], device["verified"])
     return rows
 
 

@@ -14,6 +14,7 @@ from tosa_ref.ir.operators import BOOKKEEPING, CONSTANTS, Op
 from tosa_ref.ir.table import OPERATORS
 from tosa_ref.ir.text import all_graphs, describe, layer_name, modules_of
 from tosa_ref.spec.verifier import byte_size, everything, first_objection
+from tosakit import backends
 from tosakit.backends.backend import Estimates, known_backends
 
 _SHOWN_VALUES = 8
@@ -31,11 +32,19 @@ class Inspected:
     compiler: str = ""
     """The name of the device's own compiler, which made the `estimates`."""
     estimates: Estimates | None = None
+    device: str | None = None
+    """The name of the device that runs it, if its program has several."""
 
     @classmethod
-    def of(cls, name: str, data: bytes | memoryview, *rest: Any) -> "Inspected":
-        """`rest` are the fields after `file`."""
-        return cls(name, len(data), tosa_ref.read(data, level="none"), *rest)
+    def of(
+        cls, name: str, data: bytes | memoryview, target: Target | None = None, *rest: Any
+    ) -> "Inspected":
+        """`rest` are the fields after `target`. Of several devices, the best suited is checked."""
+        file = tosa_ref.read(data, level="none")
+        if not (isinstance(target, backends.Target) and target.companion):
+            return cls(name, len(data), file, target, *rest)
+        choices = (cls(name, len(data), file, own, *rest) for own in target.region_targets)
+        return min(choices, key=lambda choice: len(choice.objections))
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -89,6 +98,7 @@ class Inspected:
         counts = Counter(node.op for node in self.nodes if is_operator(node))
         return {
             "file": self.name,
+            **({"device": self.device} if self.device else {}),
             "bytes": self.size,
             "version": file.declared_version,
             "needs": needs and str(needs),

@@ -23,14 +23,9 @@ def borrowed(model: nn.Module) -> Iterator[None]:
     A copy would not do: a pruned model cannot be copied, and a closure leads to the original.
     """
     with ExitStack() as undo:
-        undo.enter_context(attributes.restoring(model))
-        for layer in model.modules():
+        undo.enter_context(attributes.restoring(model, tensor_values=True))
+        for layer in model.modules():  # A scripted module keeps its mode outside its attributes.
             undo.callback(setattr, layer, "training", layer.training)
-        for leaf in {id(leaf): leaf for leaf in attributes.leaves(model).values()}.values():
-            if isinstance(leaf, torch.Generator):
-                undo.callback(leaf.set_state, leaf.get_state())
-            elif _has_plain_values(leaf):
-                undo.callback(_restore_tensor, leaf, leaf.data, leaf.data.to("cpu", copy=True))
         undo.callback(torch.set_rng_state, torch.get_rng_state())
         for device in devices_of(model):
             backend: Any = getattr(torch, device.type, None)
@@ -68,19 +63,3 @@ def give_state(model: nn.Module, state: Mapping[str, torch.Tensor]) -> None:
 
 def _as_words(name: str) -> str:
     return re.sub(r"\W", "_", name).rstrip("_")
-
-
-def _has_plain_values(leaf: Any) -> bool:
-    """Subclasses of Tensor include those that have no values, such as a traced graph's."""
-    is_plain = type(leaf) in (torch.Tensor, nn.Parameter)
-    return is_plain and leaf.layout is torch.strided and not leaf.is_meta
-
-
-def _restore_tensor(tensor: torch.Tensor, memory: torch.Tensor, values: torch.Tensor) -> None:
-    now = memory.cpu()
-    if not torch.equal(now, values):
-        both_nan = (now != now) & (values != values)
-        if not ((now == values) | both_nan).all():
-            # Autograd does not see a write through `data`, so a pending backward pass still works.
-            memory.copy_(values)
-    tensor.data = memory

@@ -13,10 +13,9 @@ from typing import Any
 from tosa_ref import TargetError
 from tosakit.runtime.staging import staging_folder
 
-FORMAT, VERSION = "tosakit-program", 2
-# The second version only adds variants, so a program without them is saved in the first.
-_VERSION_WITHOUT_VARIANTS = 1
+FORMAT, VERSION = "tosakit-program", 3
 MANIFEST, HOST_GRAPH, TENSORS = "manifest.json", "host_graph.json", "tensors.bin"
+_SHARED_KEYS = ("target", "npu", "devices", "state")
 _OUR_NAMES = re.compile(r"(variant_\d+\.)?(delegate_\d+(\.\w+)+|host_graph\.json)|tensors\.bin")
 
 
@@ -37,15 +36,27 @@ class Bundle:
 
     @property
     def error_rows(self) -> list[dict[str, Any]]:
-        """The rows of the error report, each with its place, which the first release lacks."""
+        """The rows of the error report. Formats 1 and 2 keep any places in a list apart."""
         rows = self.manifest["errors"] or ()
         places = self.manifest.get("error_places") or [{}] * len(rows)
         return [row | place for row, place in zip(rows, places)]
 
     @property
+    def devices(self) -> list[tuple[str, dict[str, Any]]]:
+        """The name and options of each device. Formats 1 and 2 have only one."""
+        only = self.manifest["npu"] or {"name": self.manifest["target"]}
+        stored = map(dict, self.manifest.get("devices") or [only])
+        return [(options.pop("name"), options) for options in stored]
+
+    @property
+    def delegate_devices(self) -> list[int]:
+        """For each delegate, the position of its device."""
+        return list(self.manifest.get("delegate_devices") or [0] * len(self.manifest["delegates"]))
+
+    @property
     def variants(self) -> dict[str, "Bundle"]:
         """Each variant as a bundle of its own, with the program's target, state and files."""
-        shared = {key: self.manifest[key] for key in ("target", "npu", "state")}
+        shared = {key: self.manifest[key] for key in _SHARED_KEYS if key in self.manifest}
         entries = self.manifest.get("variants", {})
         return {name: Bundle(shared | entry, self.files) for name, entry in entries.items()}
 
@@ -89,8 +100,7 @@ def write(bundle: Bundle, folder: Path) -> None:
         if os.path.lexists(path) and not ours:
             raise StorageError(f"saving would overwrite '{path}', which is no part of a program")
     entries = {name: _entry(data) for name, data in bundle.files.items()}
-    version = VERSION if bundle.variants else _VERSION_WITHOUT_VARIANTS
-    manifest = {"format": FORMAT, "version": version, **bundle.manifest, "files": entries}
+    manifest = {"format": FORMAT, "version": VERSION, **bundle.manifest, "files": entries}
     contents = {**bundle.files, MANIFEST: to_json({**manifest, "sha256": _checksum(manifest)})}
     spares = {name: _spare(folder, name, entry) for name, entry in earlier.items()}
     added = [name for name in contents if not (folder / name).exists()]

@@ -7,6 +7,7 @@ from torch import fx
 
 from lowering.frontend.signature import Signature
 from tosakit.backends import Build, Target
+from tosakit.backends.build import as_build
 from tosakit.runtime.codec import PicklingEncoder, UnpicklingDecoder
 from tosakit.runtime.delegate import Delegate
 from tosakit.runtime.fallbacks import Fallback
@@ -20,8 +21,10 @@ class Contents:
     """The flat model that `signature` describes, with a call for each delegate."""
     delegates: list[Delegate]
     fallbacks: list[Fallback]
-    builds: list[Build] = field(default_factory=list)
-    """What the device's own compiler made of each delegate, if it has one."""
+    devices: list[int]
+    """For each delegate, the position of its target among `target.region_targets`."""
+    builds: list[Build | None]
+    """For each delegate, what its device's own compiler made of it, if anything."""
     variants: dict[str, "Contents"] = field(default_factory=dict)
     """The same model at other shapes, by name. All have the same state, and no variants."""
     classes: dict[str, str] = field(default_factory=dict)
@@ -35,7 +38,16 @@ class Contents:
         module = UnpicklingDecoder(b"", state["delegates"]).graph(state["module"])
         vars(self).update(state, module=module)
 
+    @property
+    def delegate_targets(self) -> list[Target]:
+        targets = self.target.region_targets
+        return [targets[device] for device in self.devices]
+
+    def build_of(self, index: int) -> Build:
+        """A delegate's build, with every member of `Build`. A missing build offers nothing."""
+        return as_build(self.builds[index])
+
     def inputs_read(self, index: int) -> list[str]:
         """The names of a delegate's inputs, less any that the device's compiler dropped."""
-        names = [port.name for port in self.delegates[index].inputs]
-        return list(getattr(self.builds[index], "inputs", names)) if self.builds else names
+        read = self.build_of(index).inputs_read()
+        return [port.name for port in self.delegates[index].inputs] if read is None else list(read)

@@ -117,10 +117,8 @@ class Port:
         return (tensor.permute(0, 3, 1, 2) if self.nhwc else tensor).contiguous()
 
     def to_json(self) -> dict[str, Any]:
-        fields = asdict(self)
-        if not self.holds_masks:
-            del fields["holds_masks"]
-        return {**fields, "dtype": self.dtype.name, "host_dtype": dtype_name(self.host_dtype)}
+        types = {"dtype": self.dtype.name, "host_dtype": dtype_name(self.host_dtype)}
+        return asdict(self) | types
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Port":

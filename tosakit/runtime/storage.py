@@ -1,6 +1,7 @@
 """A program's contents as a manifest and files, and back."""
 
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -16,9 +17,6 @@ from tosakit.runtime.delegate import Delegate
 from tosakit.runtime.fallbacks import Fallback, Source
 from tosakit.runtime.ports import dtype_name, dtype_named
 
-# The first release refuses a row with any other key, so a row's place is saved beside it.
-_ERROR_KEYS = ("name", "op", "sqnr", "own_sqnr", "clipped")
-
 
 def pack(
     program: Contents,
@@ -27,11 +25,13 @@ def pack(
     variant_errors: Mapping[str, ErrorReport | None],
     integers: Mapping[str, torch.Tensor],
 ) -> Bundle:
-    encoder, backend = Encoder(), program.target.backend
+    encoder, targets = Encoder(), program.target.region_targets
+    devices = [{"name": str(t), **(t.backend.options() if str(t.backend) else {})} for t in targets]
     files: dict[str, bytes] = {}
     manifest: dict[str, Any] = {
         "target": str(program.target),
-        "npu": {"name": str(backend), **backend.options()} if str(backend) else None,
+        "npu": devices[0] if str(program.target.backend) else None,
+        "devices": devices,
         "state": [
             {"name": name, "first": encoder.value(first), "now": encoder.value(state[name])}
             | ({"integers": encoder.value(integers[name])} if name in integers else {})
@@ -62,6 +62,7 @@ def _pack_shape(
         "delegates": [
             _pack_delegate(program, index, prefix, files) for index in range(len(program.delegates))
         ],
+        "delegate_devices": program.devices,
         "fallbacks": [
             {"op": fallback.op, "reason": fallback.reason, **fallback.source._asdict()}
             | {"file": PureWindowsPath(fallback.source.file).name}
@@ -79,8 +80,7 @@ def _pack_shape(
             "written_inputs": signature.written_inputs,
         },
         "errors": errors
-        and [{key: encoder.value(getattr(row, key)) for key in _ERROR_KEYS} for row in errors],
-        "error_places": [{"node": row.node, "delegate": row.delegate} for row in errors or ()],
+        and [{key: encoder.value(value) for key, value in asdict(row).items()} for row in errors],
         "classes": program.classes,
     }
     graph = encoder.graph(program.module)
@@ -97,8 +97,8 @@ def _pack_delegate(
     delegate, stem = program.delegates[index], f"{prefix}delegate_{index}"
     files[f"{stem}.tosa"] = delegate.tosa
     entry: dict[str, Any] = {"file": f"{stem}.tosa", **delegate.ports_json()}
-    if program.builds:
-        added, built = program.builds[index].pack(stem)
+    if program.builds[index] is not None:
+        added, built = program.build_of(index).pack(stem)
         entry |= added
         files |= {**built, f"{stem}.ports.json": to_json(delegate.ports_json())}
     return entry
@@ -123,10 +123,16 @@ def unpack_errors(saved: Bundle) -> ErrorReport | None:
     )
 
 
+def _unpack_target(saved: Bundle) -> Target:
+    *others, target = (Target.parse(name, **options) for name, options in saved.devices)
+    for earlier in reversed(others):
+        target = replace(earlier, companion=target)
+    return target
+
+
 def _unpack_contents(saved: Bundle, first_state: Mapping[str, torch.Tensor]) -> Contents:
     manifest, files = saved.manifest, saved.files
-    stored, options = manifest["signature"], dict(manifest["npu"] or {})
-    target = Target.parse(options.pop("name", manifest["target"]), **options)
+    stored, target, devices = manifest["signature"], _unpack_target(saved), saved.delegate_devices
     delegates = [Delegate.from_json(files[entry["file"]], entry) for entry in manifest["delegates"]]
     decoder = Decoder(files.get(TENSORS, b""), delegates)
     signature = Signature(
@@ -149,8 +155,12 @@ def _unpack_contents(saved: Bundle, first_state: Mapping[str, torch.Tensor]) -> 
         Fallback(row["op"], row["reason"], Source(row["module"], row["file"], row["line"]))
         for row in manifest["fallbacks"]
     ]
-    builds = [target.backend.unpack(entry, files) for entry in manifest["delegates"]]
+    builds = [
+        target.region_targets[device].backend.unpack(entry, files)
+        for device, entry in zip(devices, manifest["delegates"], strict=True)
+    ]
     variants = {name: _unpack_contents(v, first_state) for name, v in saved.variants.items()}
-    built = [build for build in builds if build]
     classes = manifest.get("classes", {})
-    return Contents(target, signature, module, delegates, fallbacks, built, variants, classes)
+    return Contents(
+        target, signature, module, delegates, fallbacks, devices, builds, variants, classes
+    )

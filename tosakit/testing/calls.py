@@ -7,7 +7,7 @@ import torch
 
 from lowering.frontend.signature import Signature
 from lowering.frontend.torch_private import pytree
-from tosakit.runtime.program import Program
+from tosakit.program import Program
 
 Effects: TypeAlias = dict[str, torch.Tensor]
 """Tensors by what a message calls them, such as "output 0", "input 1" or "state 'cache'"."""

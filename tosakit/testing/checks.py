@@ -9,8 +9,8 @@ from typing import Any
 from torch import fx
 
 from tosa_ref import DType, Node, Op
+from tosakit.program import Program
 from tosakit.runtime.delegate import call_delegate
-from tosakit.runtime.program import Program
 from tosakit.testing import names
 from tosakit.testing.stages import ExportStage, Stage, targets_in
 

@@ -10,8 +10,8 @@ import torch
 from tosa_ref import Array
 from tosa_ref.arm import check_profile, run_reference_model
 from tosakit.deploy import vulkan
+from tosakit.program import Program
 from tosakit.runtime.delegate import Delegate
-from tosakit.runtime.program import Program
 from tosakit.testing.compare import require_close
 
 

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 import tosakit
 from lowering.frontend.functionalize import functionalized, without_pytree_warnings
 from lowering.frontend.locks import one_trace
-from tosakit.runtime.program import Program
+from tosakit.program import Program
 from tosakit.testing.executorch_forms import as_executorch_has_them
 from tosakit.testing.quantized_graph import fingerprint
 

@@ -26,7 +26,7 @@ from tosakit.compiling.claiming import capture
 from tosakit.compiling.judging import MinSqnr, check_min_sqnr
 from tosakit.compiling.options import Options
 from tosakit.compiling.stages import Export, Finished, Shape, Source
-from tosakit.runtime.program import Program
+from tosakit.program import Program
 from tosakit.testing import checks, culprit, devices, stage_objects, stages
 from tosakit.testing.comparison import Comparison, Quantization, require_similar
 from tosakit.testing.judging import Tolerance

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tosa_ref import Array, Graph, Node, Target, TargetError
 from tosakit.backends.backend import Backend, Estimates
+from tosakit.backends.build import Build
 from tosakit.backends.ethos_u import board, limits
 from tosakit.backends.ethos_u.build import NpuBuild
 from tosakit.backends.ethos_u.vela import NpuWarning, require_numba
@@ -41,6 +42,8 @@ class EthosU(Backend):
     tosa: ClassVar[str] = "TOSA-1.0+INT+int16+int4+doubleround"
     compiler = "Vela"
     keeps_unread_inputs: ClassVar[bool] = False
+    default_accelerator: ClassVar[str] = ""
+    """The NPU that a subclass's own `name` stands for, such as "ethos-u55-128"."""
 
     accelerator: str
     system_config: str
@@ -61,8 +64,13 @@ class EthosU(Backend):
         config_text: str | None = None,
         sram_bytes: int | None = None,
         smallest: bool = False,
+        accelerator: str | None = None,
+        **subclass_options: Any,
     ) -> EthosU:
-        name = name.strip().lower()
+        """`name` is the NPU's, unless it is a subclass's own. `accelerator` then names the NPU."""
+        name = (
+            (accelerator or (name == cls.name and cls.default_accelerator) or name).strip().lower()
+        )
         if name not in NAMES:
             raise TargetError(f"unknown target {name!r}: the NPUs are {', '.join(NAMES)}")
         if sram_bytes is not None and not (isinstance(sram_bytes, Integral) and sram_bytes > 0):
@@ -77,17 +85,21 @@ class EthosU(Backend):
             config_text,
             sram_bytes and int(sram_bytes),
             bool(smallest),
+            **subclass_options,
         )
 
     @classmethod
     def named(cls, name: str, **options: Any) -> EthosU | None:
-        return cls.configured(name, **options) if name.lower().startswith("ethos") else None
+        is_own = name == cls.name != "" or name.lower().startswith("ethos")
+        return cls.configured(name, **options) if is_own else None
 
     def options(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value and key != "accelerator"}
+        implied = {own.name: own.default for own in fields(self)} | {"accelerator": str(self)}
+        return {key: value for key, value in asdict(self).items() if value != implied[key]}
 
     def __str__(self) -> str:
-        return self.accelerator
+        # A subclass that takes over one NPU's name may still be configured as another.
+        return self.name if self.name and self.name not in NAMES else self.accelerator
 
     @property
     def family(self) -> str:
@@ -111,6 +123,8 @@ class EthosU(Backend):
         from tosakit.backends.ethos_u.tuning import tune
         from tosakit.backends.ethos_u.workarounds import avoid_faults
 
+        # A subclass's rules come first, so that what they build avoids Vela's faults too.
+        graph = super().tune(graph, target)
         return avoid_faults(tune(graph, target, self.is_u85), self.accelerator)
 
     def fits(self, graph: Graph) -> bool:
@@ -148,15 +162,23 @@ class EthosU(Backend):
             message = f"the model is in training mode{example}: call model.eval() before compiling"
             warn(f"{message} for {self}", NpuWarning)
 
+    def build(self, delegate: Delegate) -> Build | None:
+        from tosakit.backends.ethos_u.repairing import checked_build
+
+        return checked_build(self, delegate)
+
     def build_and_check(
         self, delegate: Delegate, samples: Sequence[Mapping[str, Array]], state: Mapping[str, str]
-    ) -> tuple[Delegate, NpuBuild]:
-        from tosakit.backends.ethos_u.repairing import build_and_check
+    ) -> tuple[Delegate, Build | None]:
+        from tosakit.backends.ethos_u.repairing import SampledDelegate
 
-        return build_and_check(self, delegate, samples, state)
+        build = self.build(SampledDelegate(**vars(delegate), samples=samples, state=state))
+        if isinstance(build, NpuBuild):
+            delegate = replace(delegate, tosa=build.tosa)
+        return delegate, build
 
-    def unpack(self, entry: Mapping[str, Any], files: Mapping[str, bytes]) -> NpuBuild:
-        return NpuBuild.unpack(entry, files)
+    def unpack(self, entry: Mapping[str, Any], files: Mapping[str, bytes]) -> Build | None:
+        return NpuBuild.unpack(entry, files) if "vela" in entry else None
 
-    def estimates(self, build: NpuBuild) -> Estimates:
-        return build.estimates()
+    def estimates(self, build: Any) -> Estimates | None:
+        return build.estimates() if isinstance(build, NpuBuild) else None

@@ -13,11 +13,12 @@ import tosa_ref
 from tosa_ref import Array, Graph, Origin
 from tosa_ref.ir.text import layer_name, modules_of
 from tosakit.backends.backend import Estimates
+from tosakit.backends.build import Build, Runner, Slot
 from tosakit.backends.ethos_u import checking, executorch_blob
-from tosakit.backends.ethos_u.checking import PortDescription
 from tosakit.backends.ethos_u.schedules import Schedule
-from tosakit.backends.ethos_u.stream import Slot, Stream
+from tosakit.backends.ethos_u.stream import Stream
 from tosakit.backends.ethos_u.vela import Step, VelaError
+from tosakit.backends.random_inputs import PortDescription
 
 _FIGURES = ("cycles", "sram_bytes", "flash_bytes", "dram_bytes")
 
@@ -48,7 +49,7 @@ class Layer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class NpuBuild:
+class NpuBuild(Build):
     """One delegate's commands, with Vela's estimates for one inference."""
 
     cycles: int
@@ -148,9 +149,17 @@ class NpuBuild:
             raise VelaError(f"{fault}. Compile the model again, which avoids Vela's known faults")
         return replace(self, verified=True)
 
+    def inputs_read(self) -> list[str]:
+        return list(self.inputs)
+
     def for_executorch(self) -> tuple[str, bytes]:
-        """The name of ExecuTorch's back end for this build, and the bytes that it takes."""
         return executorch_blob.BACKEND_ID, executorch_blob.pack(self.stream)
+
+    def for_firmware(self) -> Stream:
+        return self.stream
+
+    def runner(self) -> Runner:
+        return self.run
 
     def __str__(self) -> str:
         memories = {"SRAM": self.sram_bytes, "flash": self.flash_bytes, "DRAM": self.dram_bytes}

@@ -1,7 +1,7 @@
 """Compares Vela's commands, run on the simulator, with the TOSA that they were made from."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -9,16 +9,13 @@ import tosa_ref
 from tosa_ref import Array, DType, Graph, Model, Op, UnpredictableError
 from tosakit.backends.ethos_u.stream import Stream
 from tosakit.backends.ethos_u.vela import require_numba
+from tosakit.backends.random_inputs import ORDINARY_RANGES, PortDescription, random_input
 
-PortDescription: TypeAlias = Mapping[str, Any]
-"""A port as a manifest has it."""
 Arrays: TypeAlias = Mapping[str, Array]
 
 _LIMITS = tosa_ref.Limits(tensor_bytes=1 << 62, live_bytes=1 << 62, work=1 << 62)
-# TOSA leaves overflow, bad indices and division by zero undefined. So an input that is not
-# quantized is drawn from the first of these ranges on which the file's result is defined.
+# These are tried before the ordinary ranges.
 _WIDE_RANGES = ((-(2**31), 2**31), (-(2**15), 2**15))
-_ORDINARY_RANGES = ((-99, 99), (0, 15), (1, 3), (0, 1), (0, 0))
 # One run says little about a graph with few outputs, and costs little if the graph is small.
 _RANDOM_TRIALS, _RANDOM_TRIALS_IF_SMALL, _SMALL_GRAPH_ELEMENTS = 1, 3, 1 << 17
 
@@ -52,13 +49,6 @@ def trials(
     if not found:
         raise CannotCheck("TOSA leaves the result undefined on every input that was tried")
     return found
-
-
-def ordinary_inputs(ports: Sequence[PortDescription]) -> Iterator[Arrays]:
-    """Random inputs, ever tamer. Quantized ports span their range, and others stay small."""
-    generator = np.random.default_rng(0)
-    for bounds in _ORDINARY_RANGES:
-        yield {p["name"]: _random(p, generator, None if p["scale"] else bounds) for p in ports}
 
 
 def fault(stream: Stream, graph: Graph, tried: Sequence[Trial]) -> str | None:
@@ -107,16 +97,16 @@ def _draws(
     narrowing: int,
 ) -> Iterator[Arrays]:
     """Random inputs, from the widest to the tamest. Quantized ports always span their range."""
-    quantized = {p["name"]: _random(p, generator) for p in ports if p["scale"] is not None}
+    quantized = {p["name"]: random_input(p, generator) for p in ports if p["scale"] is not None}
     plain = [port for port in ports if port["scale"] is None]
     if not plain:
         yield quantized
         return
-    for bounds in (*_WIDE_RANGES[narrowing:], *_ORDINARY_RANGES):
-        inputs = quantized | {port["name"]: _random(port, generator, bounds) for port in plain}
-        if bounds in _ORDINARY_RANGES or not _overflows(model, inputs):
+    for bounds in (*_WIDE_RANGES[narrowing:], *ORDINARY_RANGES):
+        inputs = quantized | {port["name"]: random_input(port, generator, bounds) for port in plain}
+        if bounds in ORDINARY_RANGES or not _overflows(model, inputs):
             yield inputs
-        if sample and bounds == _ORDINARY_RANGES[0]:
+        if sample and bounds == ORDINARY_RANGES[0]:
             yield {**sample, **quantized}
 
 
@@ -139,13 +129,3 @@ def _overflows(model: Model, inputs: Arrays) -> bool:
     known = {**inputs, **traced}
     operands = ([x.array if x.op == Op.CONST else known[x.name] for x in p] for p in products)
     return any(np.abs(a.astype(np.int64) * b).max() >= 2**31 for a, b in operands)
-
-
-def _random(
-    port: PortDescription, generator: np.random.Generator, bounds: tuple[int, int] | None = None
-) -> Array:
-    dtype = np.dtype(port["dtype"])
-    widest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    allowed = np.clip(port["limits"] or widest, *widest)
-    low, high = np.clip(bounds or widest, *allowed)
-    return np.asarray(generator.integers(low, high, port["shape"], endpoint=True), dtype)

@@ -3,7 +3,8 @@
 import struct
 from collections.abc import Sequence
 
-from tosakit.backends.ethos_u.stream import Slot, Stream
+from tosakit.backends.build import Slot
+from tosakit.backends.ethos_u.stream import Stream
 
 BACKEND_ID = "EthosUBackend"
 _BLOCK_HEADER = struct.Struct("<16sI12x")

@@ -10,7 +10,7 @@ import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 
@@ -34,10 +34,19 @@ _MAX_REPAIRS = 32
 _CAUTIOUS = tuple(f"--disable-{name}" for name in ("chaining", "cascading", "ifm-reuse", "fwd"))
 
 
-def build_and_check(
-    npu: EthosU, delegate: Delegate, samples: Sequence[Arrays], state: Mapping[str, str]
-) -> tuple[Delegate, NpuBuild]:
-    """The delegate, perhaps in a safer form, and its commands. Raises `Refusal` if all fail."""
+@dataclass(frozen=True, repr=False)
+class SampledDelegate(Delegate):
+    """Carries the arguments of `build_and_check` through a subclass's `build`."""
+
+    samples: Sequence[Arrays] = ()
+    state: Mapping[str, str] = field(default_factory=dict)
+
+
+def checked_build(npu: EthosU, delegate: Delegate) -> NpuBuild:
+    """The commands for the file, or for a safer form of it. Raises `Refusal` if all fail."""
+    if not isinstance(delegate, SampledDelegate):
+        delegate = SampledDelegate(**vars(delegate))
+    samples, state = delegate.samples, delegate.state
     ports, builder = delegate.ports_json(), _Builder(npu, delegate.tosa)
     try:
         builder.make_right(checking.trials(builder.model, ports["inputs"], samples))
@@ -50,7 +59,7 @@ def build_and_check(
     build = replace(build, verified=not doubts, warnings=(*doubts, *build.warnings))
     for message in build.warnings:
         warnings.warn(f"{npu}: {message}", NpuWarning, stacklevel=2)
-    return replace(delegate, tosa=builder.tosa), build
+    return build
 
 
 class _Builder:

@@ -1,11 +1,12 @@
 """What Vela makes of a TOSA file: commands, encoded weights, and where the ports lie in memory."""
 
 import io
-import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+
+from tosakit.backends.build import CommandStream, Slot
 
 # The NPU addresses memory as an offset into a region, and the driver gives each region's base.
 WEIGHTS_REGION = 0
@@ -14,31 +15,12 @@ FAST_ARENA_REGION = 2
 
 
 @dataclass(frozen=True)
-class Slot:
-    """Where one input or output lies. Vela pads its shape in front with ones, to rank 6."""
+class Stream(CommandStream):
+    """Everything that a driver needs to run one delegate.
 
-    region: int
-    offset: int
-    shape: tuple[int, ...]
-    item_size: int
-
-    @property
-    def size_bytes(self) -> int:
-        return math.prod(self.shape) * self.item_size
-
-
-@dataclass(frozen=True)
-class Stream:
-    """Everything that a driver needs to run one delegate."""
-
-    commands: bytes = field(repr=False)
-    """The driver's payload: a header that names the NPU, and then the commands."""
-    weights: bytes = field(repr=False)
-    arena_bytes: int
-    fast_arena_bytes: int
-    """The size of the second arena, which only the Dedicated_Sram memory modes use."""
-    inputs: tuple[Slot, ...]
-    outputs: tuple[Slot, ...]
+    Only the Dedicated_Sram memory modes use the fast arena. Vela pads each slot's shape in front
+    with ones, to rank 6.
+    """
 
     @classmethod
     def from_npz(cls, data: bytes) -> Self:

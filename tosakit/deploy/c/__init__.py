@@ -4,22 +4,21 @@ import os
 from pathlib import Path
 
 from tosakit.deploy import DeployError
-from tosakit.deploy.c.bundle import Bundle
+from tosakit.deploy.c.bundle import FORM, Bundle
 from tosakit.deploy.c.header import header
 from tosakit.deploy.c.source import source
 from tosakit.deploy.c.text import NOTICE, model_identifier
 from tosakit.deploy.files import write_whole
-from tosakit.deploy.methods import methods_of, require_ethos_u, require_wholly_delegated, verified
+from tosakit.deploy.methods import command_streams, methods_of, require_wholly_delegated, verified
 from tosakit.deploy.plan import make_plan
 from tosakit.runtime.contents import Contents
-
-_FORM = "the C format"
 
 
 def write(program: Contents, folder: str | os.PathLike[str], name: str | None = None) -> None:
     folder, methods = Path(folder), methods_of(program)
-    require_ethos_u(program, _FORM)
-    require_wholly_delegated(methods.values(), _FORM)
+    for method in methods.values():
+        command_streams(method, FORM)  # A wrong target is the first thing to report.
+    require_wholly_delegated(methods.values(), FORM)
     stem = model_identifier(Path(os.path.abspath(folder)).name if name is None else name)
     for path in (folder / f"{stem}.h", folder / f"{stem}.c"):
         if path.is_file() and not path.read_bytes().startswith(NOTICE.encode()):

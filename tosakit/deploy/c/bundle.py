@@ -1,13 +1,16 @@
 """Where each buffer lies in C's memory, and what each port and function is called."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from tosakit.backends.ethos_u import NpuBuild
+from tosakit.backends import CommandStream, Firmware
 from tosakit.deploy.c.text import Identifiers, identifier
 from tosakit.deploy.layout import aligned, extent, shared_offsets
-from tosakit.deploy.methods import MAIN, npu_builds
+from tosakit.deploy.methods import MAIN, command_streams
 from tosakit.deploy.plan import Buffer, Method, Plan, Step
+
+FORM = "the C format"
 
 
 @dataclass(frozen=True)
@@ -23,14 +26,12 @@ class Function:
     outputs: dict[str, Buffer]
     offsets: dict[Buffer, int]
     """Where each buffer lies in the arena, apart from state and constants."""
-
-    @property
-    def builds(self) -> list[NpuBuild]:
-        return npu_builds(self.method.contents)
+    firmware: Sequence[CommandStream]
+    """The code of each delegate."""
 
     @property
     def arena_bytes(self) -> int:
-        return max(_npu_bytes(self.method), extent(self.offsets))
+        return max(_working_bytes(self.firmware), extent(self.offsets))
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Bundle:
 
     @property
     def fast_arena_bytes(self) -> int:
-        return max(build.stream.fast_arena_bytes for f in self.functions for build in f.builds)
+        return max(code.fast_arena_bytes for f in self.functions for code in f.firmware)
 
     def address(self, function: Function, buffer: Buffer) -> str:
         return self.lasting.get(buffer) or f"{self.name}_arena + {function.offsets[buffer]}"
@@ -62,6 +63,7 @@ def _function(model: str, variant: str, method: Method, names: Identifiers) -> F
     suffix = "" if variant == MAIN else f"_{identifier(variant)}"
     steps, stem = method.steps_with_updates(), model + suffix
     outputs = [(f"output_{n.removeprefix('output_')}", buffer) for n, buffer in method.outputs]
+    firmware = command_streams(method.contents, FORM)
     return Function(
         names.new(f"{model}_run{suffix}"),
         variant,
@@ -69,31 +71,31 @@ def _function(model: str, variant: str, method: Method, names: Identifiers) -> F
         steps,
         {names.new(f"{stem}_input_{identifier(b.name)}"): b for b in method.inputs},
         {names.new(f"{stem}_{identifier(name)}"): buffer for name, buffer in outputs},
-        _offsets(method, steps),
+        _offsets(method, steps, firmware),
+        firmware,
     )
 
 
-def _npu_bytes(method: Method) -> int:
-    return aligned(max(build.stream.arena_bytes for build in npu_builds(method.contents)))
+def _working_bytes(firmware: Sequence[Firmware]) -> int:
+    return aligned(max(code.arena_bytes for code in firmware))
 
 
-def _offsets(method: Method, steps: list[Step]) -> dict[Buffer, int]:
-    """A port stays where the NPU has it if no other delegate's run would destroy it.
+def _offsets(method: Method, steps: list[Step], firmware: Sequence[Firmware]) -> dict[Buffer, int]:
+    """A port stays where its delegate has it if no other delegate's run would destroy it.
 
-    All other buffers lie beyond the part of the arena that the NPU uses.
+    All other buffers lie beyond the part of the arena that the delegates work in.
     """
-    builds = npu_builds(method.contents)
     calls, outputs = [s for s in steps if s.delegate is not None], [b for _, b in method.outputs]
     read_later = {*outputs, *(buffer for step in steps[1:] for buffer in step.operands)}
     in_place = {
         buffer: slot.offset
-        for buffer, slot in zip(calls[0].operands, builds[0].stream.inputs)
+        for buffer, slot in zip(calls[0].operands, firmware[0].inputs)
         if buffer in method.inputs and buffer not in read_later
     }
-    last = zip(calls[-1].results, builds[-1].stream.outputs)
+    last = zip(calls[-1].results, firmware[-1].outputs)
     in_place |= {buffer: slot.offset for buffer, slot in last if buffer.initial is None}
     others = [
         Step(step.operands, tuple(b for b in step.results if b not in in_place)) for step in steps
     ]
     beyond = shared_offsets(others, [b for b in method.inputs if b not in in_place], outputs)
-    return in_place | {buffer: _npu_bytes(method) + at for buffer, at in beyond.items()}
+    return in_place | {buffer: _working_bytes(firmware) + at for buffer, at in beyond.items()}

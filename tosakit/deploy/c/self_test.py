@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tosa_ref import Array, Model, UnpredictableError
-from tosakit.backends.ethos_u import checking
+from tosakit.backends.random_inputs import ordinary_inputs
 from tosakit.deploy import DeployError
 from tosakit.deploy.c.bundle import Bundle, Function
 from tosakit.deploy.c.text import byte_array
@@ -62,12 +62,12 @@ int {name}_self_test(void) {{
 def _recorded_call(function: Function, state: Mapping[Buffer, Array]) -> tuple[Values, Values]:
     """Random inputs on which the result is defined, and the value of every buffer for them."""
     buffers, generator = function.method.inputs, np.random.default_rng(0)
-    models = [checking.load(delegate.tosa) for delegate in function.method.contents.delegates]
+    models = [delegate.load() for delegate in function.method.contents.delegates]
     # An input is in floats only if it is handed back as it is.
     floats = {b: generator.normal(size=b.form.shape) for b in buffers if b.form.dtype.kind == "f"}
     drawn = {str(index): b for index, b in enumerate(buffers) if b not in floats}
     ports = [buffer.form.to_json() | {"name": key} for key, buffer in drawn.items()]
-    for arrays in checking.ordinary_inputs(ports):
+    for arrays in ordinary_inputs(ports):
         inputs = {buffer: arrays[key] for key, buffer in drawn.items()}
         inputs |= {buffer: array.astype(buffer.form.dtype) for buffer, array in floats.items()}
         try:
@@ -81,11 +81,11 @@ def _run(function: Function, models: list[Model], values: Values) -> Values:
     for step in function.method.steps:
         operands = [values[buffer] for buffer in step.operands]
         if step.delegate is not None:
-            build, model = function.builds[step.delegate], models[step.delegate]
-            ports = function.method.contents.delegates[step.delegate].inputs
-            unread = {port.name: np.zeros(port.shape, port.dtype) for port in ports}
-            outputs = model.run(unread | dict(zip(build.inputs, operands)))
-            values |= zip(step.results, (outputs[name] for name in build.outputs))
+            contents = function.method.contents
+            delegate, read = contents.delegates[step.delegate], contents.inputs_read(step.delegate)
+            unread = {port.name: np.zeros(port.shape, port.dtype) for port in delegate.inputs}
+            outputs = models[step.delegate].run(unread | dict(zip(read, operands)))
+            values |= zip(step.results, (outputs[port.name] for port in delegate.outputs))
         elif step.converts:
             tensor = step.operands[0].form.to_tensor(operands[0])
             values[step.results[0]] = step.results[0].form.to_array(tensor)

@@ -73,9 +73,9 @@ def _state(bundle: Bundle) -> list[str]:
 
 def _run(bundle: Bundle, number: int, function: Function) -> list[str]:
     arrays = []
-    for index, build in enumerate(function.builds):
-        for kind in ("commands", "weights"):
-            data, placed = getattr(build.stream, kind), _placed(bundle, kind.upper())
+    for index, stream in enumerate(function.firmware):
+        for kind, data in (("commands", stream.commands), ("weights", stream.weights)):
+            placed = _placed(bundle, kind.upper())
             arrays.append(byte_array(f"{kind}_{number}_{index}", data, placed))
     lines = ["int status;", f"if (!started) {bundle.name}_reset();"]
     for step in function.steps:
@@ -94,7 +94,7 @@ def _run(bundle: Bundle, number: int, function: Function) -> list[str]:
 
 def _call(bundle: Bundle, function: Function, step: Step, suffix: str) -> list[str]:
     assert step.delegate is not None
-    stream = function.builds[step.delegate].stream
+    stream = function.firmware[step.delegate]
 
     def copy(buffer: Buffer, offset: int, inwards: bool) -> list[str]:
         ends = [bundle.address(function, buffer), f"{bundle.name}_arena + {offset}"]

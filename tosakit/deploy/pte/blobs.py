@@ -14,12 +14,15 @@ class Blob(NamedTuple):
 
 def blobs_of(method: Contents) -> list[Blob]:
     """A device with a compiler of its own packs its builds. Plain TOSA goes to Vulkan."""
-    if not method.builds:
-        vgf.require_convertible(method)
-        return [Blob("VgfBackend", vgf.convert(delegate.tosa)) for delegate in method.delegates]
     blobs = []
-    for build in method.builds:
-        if not hasattr(build, "for_executorch"):
-            raise DeployError(f"ExecuTorch has no back end that we know of for {method.target}")
-        blobs.append(Blob(*build.for_executorch()))
+    for index, (delegate, target) in enumerate(zip(method.delegates, method.delegate_targets)):
+        # Vulkan is no stand-in for a named device that shares a program with another.
+        is_plain = not (method.target.companion and str(target.backend))
+        if method.builds[index] is None and is_plain:
+            vgf.require_convertible(delegate, target)
+            blobs.append(Blob("VgfBackend", vgf.convert(delegate.tosa)))
+        elif packed := method.build_of(index).for_executorch():
+            blobs.append(Blob(*packed))
+        else:
+            raise DeployError(f"ExecuTorch has no back end that we know of for {target}")
     return blobs

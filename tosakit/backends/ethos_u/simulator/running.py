@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from tosa_ref.ir.dtypes import Array
+from tosakit.backends.build import Slot
 from tosakit.backends.ethos_u.simulator.errors import MemoryFault
 from tosakit.backends.ethos_u.simulator.machine import Machine
 from tosakit.backends.ethos_u.simulator.memory import Region, View
@@ -15,7 +16,6 @@ from tosakit.backends.ethos_u.stream import (
     ARENA_REGION,
     FAST_ARENA_REGION,
     WEIGHTS_REGION,
-    Slot,
     Stream,
 )
 

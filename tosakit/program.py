@@ -1,4 +1,4 @@
-"""A compiled model."""
+"""A compiled model, with the methods that run, save, inspect and deploy it."""
 
 import operator
 import os
@@ -44,8 +44,12 @@ class Program:
         self.contents, self._measurable = contents, measurable
         self.target, self.signature = contents.target, contents.signature
         self.delegates, self.fallbacks = contents.delegates, contents.fallbacks
-        self.npu: list[Any] = contents.builds
-        """For a device with a compiler of its own, what that made of each delegate."""
+        self.delegate_targets = contents.delegate_targets
+        """For each delegate, the target of the one device that runs it."""
+        self.builds: list[Any] = contents.builds
+        """For each delegate, what its device's own compiler made of it, or None."""
+        self.npu: list[Any] = [build for build in self.builds if build is not None]
+        """The builds alone, in the delegates' order."""
         self.accuracy: Accuracy | None = None
         """How close a quantized program is to its float model, on calibration data."""
         self.errors: ErrorReport | None = None
@@ -214,12 +218,15 @@ class Program:
         ]
         for index, delegate in enumerate(self.delegates):
             work = sum(node.op not in BOOKKEEPING for node in delegate.graph().nodes)
+            device = f" on {self.delegate_targets[index]}" if self.target.companion else ""
             lines.append(
-                f"delegate {index}: {_count(work, 'operator')}, {len(delegate.tosa):,} bytes"
+                f"delegate {index}{device}: "
+                f"{_count(work, 'operator')}, {len(delegate.tosa):,} bytes"
             )
             for kind in ("inputs", "outputs", "variables"):
                 lines += [f"  {kind[:-1]} {_describe(port)}" for port in getattr(delegate, kind)]
-            lines += [f"  {build}" for build in self.npu[index : index + 1]]
+            if (build := self.builds[index]) is not None:
+                lines.append(f"  {build}")
         lines += [f"host: {fallback}" for fallback in self.fallbacks]
         if self.accuracy:
             lines.append(str(self.accuracy))
