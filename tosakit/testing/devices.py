@@ -39,17 +39,18 @@ def require_arm_agrees(program: Program, inputs: Sequence[Any], atol: float, rto
         raise ValueError(
             f"Arm's reference model reads TOSA 1.0, and the target is {program.target}"
         )
-    for delegate, arrays in _feeds(program, inputs):
-        check_profile(delegate.tosa, program.target)
+    for (delegate, arrays), target in zip(_feeds(program, inputs), program.delegate_targets):
+        check_profile(delegate.tosa, target)
         theirs = run_reference_model(delegate.tosa, arrays)
         _require_same(delegate, arrays, theirs, "Arm's reference model", atol, rtol)
 
 
 def require_builds_agree(program: Program, inputs: Sequence[Any]) -> None:
     """What a device's own compiler built gives the TOSA's bits, if the back end can run it."""
-    runnable = [build for build in program.npu if hasattr(build, "run")]
-    for build, (delegate, arrays) in zip(runnable, _feeds(program, inputs) if runnable else ()):
-        _require_same(delegate, arrays, build.run(arrays), "the device's commands")
+    runners = [program.contents.build_of(i).runner() for i in range(len(program.delegates))]
+    for run, (delegate, arrays) in zip(runners, _feeds(program, inputs) if any(runners) else ()):
+        if run:
+            _require_same(delegate, arrays, run(arrays), "the device's commands")
 
 
 def require_vulkan_agrees(
