@@ -8,15 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tosakit.backends.ethos_u.simulator import execute
+from examples.firmware import run_on_qemu
+from examples.firmware.run_on_qemu import simulated_npu
 
 HERE = Path(__file__).parent
-CPU = ["-mcpu=cortex-m55", "-mfloat-abi=soft"]
+EXAMPLE = Path(run_on_qemu.__file__).parent
+DRIVER = EXAMPLE / "simulated_npu"
+CPU = ["-mcpu=cortex-m55", "-mfloat-abi=hard"]
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Wshadow", "-Wcast-align", "-Werror"]
-QEMU = (
-    "timeout 120 qemu-system-arm -M mps3-an547 -display none -serial none -monitor none -nic none "
-    "-semihosting-config enable=on,target=native -kernel"
-).split()
 _MAIN = """\
 {includes}
 void report(const void *data, uint32_t size);
@@ -65,50 +64,36 @@ def functions_of(header):
 
 def build(folder, statements, flags=()):
     """Links every source in a folder with a main() of these statements."""
-    sources, includes = sorted(folder.glob("*.c")), ["-I", HERE, "-I", folder]
+    sources, includes = sorted(folder.glob("*.c")), ["-I", DRIVER, "-I", folder]
     headers = "\n".join(f'#include "{source.stem}.h"' for source in sources)
     (work := folder / "build").mkdir(exist_ok=True)
     (work / "main.c").write_text(_MAIN.format(includes=headers, body="\n".join(statements)))
     compiler = ["arm-none-eabi-gcc", *CPU, "-std=c99", "-Os", *includes, *flags]
     subprocess.run([*compiler, *STRICT, "-c", *sources], cwd=work, check=True)
     placing = ["--specs=rdimon.specs", "-Wl,--section-start=.vectors=0,-Ttext-segment=0x60000000"]
-    parts = ["main.c", HERE / "board.c", *(f"{source.stem}.o" for source in sources)]
+    parts = [
+        "main.c",
+        HERE / "board.c",
+        DRIVER / "driver.c",
+        *(f"{source.stem}.o" for source in sources),
+    ]
     subprocess.run([*compiler, *placing, *parts, "-lm", "-o", "firmware"], cwd=work, check=True)
     return work / "firmware"
 
 
-def simulated_npu(commands, regions):
-    execute(commands, dict(enumerate(regions)))
-    return 0
-
-
 def run(firmware, inputs=(), npu=simulated_npu):
     """What the firmware reports, given the bytes for each `read_input`."""
-    reports, regions, inputs = [], [], iter(inputs)
-    with subprocess.Popen(
-        [*QEMU, firmware], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as board:
-        try:
-            while header := board.stdout.read(8):
-                kind, size = struct.unpack("<II", header)
-                data = board.stdout.read(size)
-                match chr(kind):
-                    case "R":
-                        reports.append(data)
-                    case "I":
-                        board.stdin.write(given := next(inputs))
-                        assert struct.pack("<I", len(given)) == data
-                    case "M":
-                        regions.append(np.frombuffer(data, np.uint8).copy())
-                    case "C":
-                        status = npu(data, regions)
-                        board.stdin.write(regions[1].tobytes() + struct.pack("<i", status))
-                        regions = []
-                board.stdin.flush()
-        except BaseException:
-            board.terminate()
-            raise
-    assert board.returncode == 0
+    reports, inputs = [], iter(inputs)
+
+    def answer(kind, data):
+        if kind == "R":
+            reports.append(data)
+            return b""
+        given = next(inputs)
+        assert struct.pack("<I", len(given)) == data
+        return given
+
+    assert run_on_qemu.run(firmware, npu, answer) == 0
     return reports
 
 

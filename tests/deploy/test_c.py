@@ -128,9 +128,9 @@ def test_the_header_describes_the_ports_that_the_npu_has(tmp_path):
 def test_names_never_leave_their_comments(tmp_path):
     hostile_program().to_c(tmp_path, HOSTILE)
     for path in tmp_path.iterdir():
-        text = path.read_text()
-        assert text.isascii() and "??" not in text and re.fullmatch(r"[a-z]\w*\.[ch]", path.name)
-        assert "#error" not in re.sub(r"/\*.*?\*/", "", text, flags=re.S)
+        text = "" if path.suffix == ".bin" else path.read_text()
+        assert text.isascii() and "??" not in text and re.fullmatch(r"[a-z]\w*\.\w+", path.name)
+        assert not re.search(r"#error ..?x", re.sub(r"/\*.*?\*/", "", text, flags=re.S))
     [header] = tmp_path.glob("*.h")
     accessors = [p.accessor for _, inputs, _ in qemu.functions_of(header) for p in inputs]
     assert len(set(accessors)) == 15
@@ -143,12 +143,13 @@ def test_any_name_gives_its_own_identifier():
     assert len(set(found)) == len(names) and "math" not in found
 
 
-def test_only_generated_files_are_replaced(tmp_path):
+@pytest.mark.parametrize("file", ["main.c", "main.ld", "main_weights.bin"])
+def test_only_generated_files_are_replaced(file, tmp_path):
     program, _ = programs.recurrent()
     program.to_c(tmp_path, "net")
     program.to_c(tmp_path, "net")
-    (tmp_path / "main.c").write_text("int main(void) {}")
-    with pytest.raises(tosakit.DeployError, match=r"overwrite .*main\.c"):
+    (tmp_path / file).write_text("the user's")
+    with pytest.raises(tosakit.DeployError, match=f"overwrite .*{file}"):
         program.to_c(tmp_path, "main")
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["main.c", "net.c", "net.h"]
-    assert (tmp_path / "main.c").read_text() == "int main(void) {}"
+    assert [path.name for path in tmp_path.glob("main*")] == [file]
+    assert (tmp_path / file).read_text() == "the user's"

@@ -107,7 +107,7 @@ def test_the_command(cli):  # noqa: F811
     assert "one step" in cli("deploy", "saved", "-o", "m.tflite", status=1).err
     cli("deploy", "saved", "-o", "m.tflite", "--variant", "one step")
     assert sorted(os.listdir()) == ["firmware", "m.pte", "m.tflite", "saved"]
-    assert sorted(os.listdir("firmware")) == ["net.c", "net.h"]
+    assert sorted(os.listdir("firmware")) == "net.c net.cmake net.h net.ld net_weights.bin".split()
     assert "--format" in cli("deploy", "saved", "-o", "m.bin", status=2).err
     assert "--name" in cli("deploy", "saved", "-o", "m.pte", "--name", "n", status=2).err
     assert "Is a directory" in cli("deploy", "saved", "-f", "pte", "-o", "saved", status=1).err

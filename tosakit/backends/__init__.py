@@ -2,7 +2,7 @@
 
 import tosakit.backends.ethos_u  # noqa: F401  (makes its names known)
 from tosakit.backends.backend import Backend, BuildError, Estimates, Refusal
-from tosakit.backends.build import Build, CommandStream, Firmware, Slot
+from tosakit.backends.build import Build, CommandStream, Driver, Firmware, Slot
 from tosakit.backends.target import Target
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Build",
     "BuildError",
     "CommandStream",
+    "Driver",
     "Estimates",
     "Firmware",
     "Refusal",

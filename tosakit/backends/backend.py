@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tosa_ref import Array, Graph, Node, Origin, Target, TargetError
-from tosakit.backends.build import Build
+from tosakit.backends.build import Build, Driver
 
 if TYPE_CHECKING:
     import torch
@@ -129,6 +129,10 @@ class Backend:
 
     def estimates(self, build: Any) -> Estimates | None:
         """The costs of one of this back end's builds."""
+        return None
+
+    def driver(self, build: Any) -> Driver | None:
+        """How firmware is set up for one of this back end's builds, if that is a command stream."""
         return None
 
 

@@ -4,11 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from tosa_ref import Array
 
 Runner: TypeAlias = Callable[[Mapping[str, Array]], Mapping[str, Array]]
+Memory: TypeAlias = Literal["SRAM", "flash", "DRAM"]
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,20 @@ class CommandStream(Firmware):
     @property
     def constant_bytes(self) -> int:
         return len(self.commands) + len(self.weights)
+
+
+@dataclass(frozen=True)
+class Driver:
+    """What Arm's Ethos-U driver and the linker must be told, to run a command stream."""
+
+    family: str
+    """Such as "u55"."""
+    macs: int
+    memory_mode: str
+    settings: Mapping[str, int]
+    """The driver's macros that choose a bus port for each region, such as NPU_REGIONCFG_0."""
+    memories: Mapping[str, Memory]
+    """The memory that holds the "constants", the "arena" and the "fast_arena"."""
 
 
 class Build:

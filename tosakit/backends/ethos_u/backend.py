@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tosa_ref import Array, Graph, Node, Target, TargetError
 from tosakit.backends.backend import Backend, Estimates
-from tosakit.backends.build import Build
+from tosakit.backends.build import Build, Driver
 from tosakit.backends.ethos_u import board, limits
 from tosakit.backends.ethos_u.build import NpuBuild
 from tosakit.backends.ethos_u.vela import NpuWarning, require_numba
@@ -182,3 +182,10 @@ class EthosU(Backend):
 
     def estimates(self, build: Any) -> Estimates | None:
         return build.estimates() if isinstance(build, NpuBuild) else None
+
+    def driver(self, build: Any) -> Driver:
+        # A build keeps its board, so that a saved program deploys where Vela is not installed.
+        saved = build.vela_config if isinstance(build, NpuBuild) else ""
+        own = board.Board.from_ini(self.family, saved) if saved else self.board
+        macs = int(self.accelerator.rpartition("-")[2])
+        return Driver(self.family, macs, self.memory_mode, own.driver_settings, own.memories)

@@ -10,12 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from tosakit.backends.build import Memory
 from tosakit.backends.ethos_u.vela import NpuWarning, VelaError, vela_folder
 
 SYSTEM, MEMORY_MODE = "System_Config", "Memory_Mode"
 ARM_CONFIG = "Arm/vela.ini"
 _NOUNS = {SYSTEM: "system", MEMORY_MODE: "memory mode"}
-_MEMORIES = ("Sram", "Dram", "OnChipFlash", "OffChipFlash")
+_MEMORIES: dict[str, Memory] = {
+    "Sram": "SRAM",
+    "Dram": "DRAM",
+    "OnChipFlash": "flash",
+    "OffChipFlash": "flash",
+}
 _MEMORY_COUNTS = (
     "burst_length",
     "read_latency",
@@ -104,6 +110,12 @@ class Board:
             system.setdefault(f"{system[port]}_clock_scale", _positive("1"))
         return cls(family, system, _options(sections, MEMORY_MODE, memory_mode))
 
+    @classmethod
+    def from_ini(cls, family: str, text: str) -> Self:
+        """The board whose `ini()` this is."""
+        sections = _sections(text)
+        return cls(family, *(_options(sections, k, _names(sections, k)[0]) for k in _NOUNS))
+
     def memory_for(self, use: str) -> str:
         """The memory that holds "const" (weights and commands), the "arena" or the "cache"."""
         return self.system[f"{self.memory_mode[f'{use}_mem_area'].lower()}_port"]
@@ -111,6 +123,27 @@ class Board:
     @property
     def arena_in_sram(self) -> bool:
         return self.memory_for("arena") == "Sram"
+
+    @property
+    def memories(self) -> dict[str, Memory]:
+        uses = {"constants": "const", "arena": "arena", "fast_arena": "cache"}
+        return {name: _MEMORIES[self.memory_for(use)] for name, use in uses.items()}
+
+    @property
+    def driver_settings(self) -> dict[str, int]:
+        """The macros that send the commands, the weights and each arena through their bus port.
+
+        0 and 1 mean AXI0, which a U85 calls AXI_SRAM, and 2 and 3 mean AXI1 or AXI_EXT. The two
+        values of a port differ only in which limit on open transactions they count against.
+        """
+        const, arena, cache = (
+            self.memory_mode[f"{use}_mem_area"] == "Axi1" for use in ("const", "arena", "cache")
+        )
+        if (const, arena, cache) == (True, False, False):
+            values = 2, 3, 0, 1  # These are the U55's and U85's defaults.
+        else:
+            values = 3 if const else 1, 3 if const else 1, 3 if arena else 0, 2 if cache else 0
+        return dict(zip(("NPU_QCONFIG", *(f"NPU_REGIONCFG_{n}" for n in range(3))), values))
 
     @property
     def name(self) -> str:

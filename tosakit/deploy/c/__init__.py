@@ -1,29 +1,36 @@
-"""A header and a source file that run a program on Arm's Ethos-U driver, with no runtime."""
+"""C that runs a program with no runtime, and the files that build it into firmware."""
 
 import os
 from pathlib import Path
 
 from tosakit.deploy import DeployError
-from tosakit.deploy.c.bundle import FORM, Bundle
+from tosakit.deploy.c.build_files import cmake_file, linker_fragment
+from tosakit.deploy.c.bundle import Bundle
 from tosakit.deploy.c.header import header
 from tosakit.deploy.c.source import source
-from tosakit.deploy.c.text import NOTICE, model_identifier
+from tosakit.deploy.c.text import NOTICE_TEXT, model_identifier
 from tosakit.deploy.files import write_whole
-from tosakit.deploy.methods import command_streams, methods_of, require_wholly_delegated, verified
-from tosakit.deploy.plan import make_plan
+from tosakit.deploy.methods import methods_of, verified
 from tosakit.runtime.contents import Contents
 
 
 def write(program: Contents, folder: str | os.PathLike[str], name: str | None = None) -> None:
-    folder, methods = Path(folder), methods_of(program)
-    for method in methods.values():
-        command_streams(method, FORM)  # A wrong target is the first thing to report.
-    require_wholly_delegated(methods.values(), FORM)
+    folder = Path(folder)
     stem = model_identifier(Path(os.path.abspath(folder)).name if name is None else name)
-    for path in (folder / f"{stem}.h", folder / f"{stem}.c"):
-        if path.is_file() and not path.read_bytes().startswith(NOTICE.encode()):
-            raise DeployError(f"deploying would overwrite '{path}', which tosakit did not write")
-    bundle = Bundle.of(stem, make_plan(verified(methods), own_types=False))
-    write_whole(
-        folder, {f"{stem}.h": header(bundle).encode(), f"{stem}.c": source(bundle).encode()}
-    )
+    bundle = Bundle.of(stem, verified(methods_of(program)))
+    writers = {"h": header, "c": source, "cmake": cmake_file, "ld": linker_fragment}
+    files = {f"{stem}.{suffix}": writer(bundle).encode() for suffix, writer in writers.items()}
+    if bundle.weights:
+        files[bundle.weights_file] = bundle.weights
+    for file in files:
+        # The weights have no room for a notice, so the header vouches for them.
+        witness = f"{stem}.h" if file == bundle.weights_file else file
+        if (folder / file).is_file() and not _is_generated(folder / witness):
+            raise DeployError(
+                f"deploying would overwrite '{folder / file}', which tosakit did not write"
+            )
+    write_whole(folder, files)
+
+
+def _is_generated(path: Path) -> bool:
+    return path.is_file() and NOTICE_TEXT.encode() in path.read_bytes().partition(b"\n")[0]

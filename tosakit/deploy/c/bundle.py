@@ -1,14 +1,20 @@
-"""Where each buffer lies in C's memory, and what each port and function is called."""
+"""Where everything lies in C's memory, and what each port and function is called."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from typing import Self
 
-from tosakit.backends import CommandStream, Firmware
+from tosakit.backends import CommandStream, Driver, Firmware
+from tosakit.backends.build import Memory
+from tosakit.deploy import DeployError
+from tosakit.deploy.c.arena import arena_offsets
 from tosakit.deploy.c.text import Identifiers, identifier
-from tosakit.deploy.layout import aligned, extent, shared_offsets
-from tosakit.deploy.methods import MAIN, command_streams
-from tosakit.deploy.plan import Buffer, Method, Plan, Step
+from tosakit.deploy.layout import aligned, extent
+from tosakit.deploy.methods import MAIN, command_streams, require_wholly_delegated
+from tosakit.deploy.plan import Buffer, Method, Step, make_plan
+from tosakit.runtime.contents import Contents
 
 FORM = "the C format"
 
@@ -18,6 +24,10 @@ class Function:
     """One method as a C function."""
 
     name: str
+    starter: str
+    """The name of the function that starts it and does not wait."""
+    stages: str
+    """The name of the function that does its work, one delegate at a time."""
     variant: str
     method: Method
     steps: list[Step]
@@ -26,12 +36,12 @@ class Function:
     outputs: dict[str, Buffer]
     offsets: dict[Buffer, int]
     """Where each buffer lies in the arena, apart from state and constants."""
-    firmware: Sequence[CommandStream]
+    firmware: Sequence[Firmware]
     """The code of each delegate."""
 
     @property
     def arena_bytes(self) -> int:
-        return max(_working_bytes(self.firmware), extent(self.offsets))
+        return max(extent(self.offsets), *(aligned(code.arena_bytes) for code in self.firmware))
 
 
 @dataclass(frozen=True)
@@ -40,62 +50,114 @@ class Bundle:
     functions: list[Function]
     lasting: dict[Buffer, str]
     """The array that holds each state and each constant."""
+    converters: dict[str, str]
+    """The function that quantizes or dequantizes one value of a port, by the port's accessor."""
+    driver: Driver | None
+    """None if no delegate is for an NPU."""
 
     @classmethod
-    def of(cls, name: str, plan: Plan) -> Self:
-        names = Identifiers()
-        functions = [_function(name, *entry, names) for entry in plan.methods.items()]
-        return cls(name, functions, {b: f"kept_{i}" for i, b in enumerate(plan.lasting)})
+    def of(cls, name: str, methods: Mapping[str, Contents]) -> Self:
+        firmware = {variant: command_streams(method, FORM) for variant, method in methods.items()}
+        require_wholly_delegated(methods.values(), FORM)
+        plan, names = make_plan(methods, own_types=False), Identifiers()
+        functions = [
+            _function(name, f"stages{number}", variant, method, firmware[variant], names)
+            for number, (variant, method) in enumerate(plan.methods.items())
+        ]
+        converters = {
+            accessor: names.new(f"{name}_{verb}{accessor.removeprefix(name)}")
+            for function in functions
+            for verb, ports in (("quantize", function.inputs), ("dequantize", function.outputs))
+            for accessor, buffer in ports.items()
+            if buffer.form.scale is not None
+        }
+        lasting = {buffer: f"kept{index}" for index, buffer in enumerate(plan.lasting)}
+        return cls(name, functions, lasting, converters, _driver(methods, firmware))
 
     @property
     def macro(self) -> str:
         return self.name.upper()
 
     @property
+    def arena_bytes(self) -> int:
+        return max(function.arena_bytes for function in self.functions)
+
+    @property
     def fast_arena_bytes(self) -> int:
         return max(code.fast_arena_bytes for f in self.functions for code in f.firmware)
 
+    @property
+    def memories(self) -> Mapping[str, Memory]:
+        """The memory that holds the "constants", the "arena" and the "fast_arena"."""
+        usual: Mapping[str, Memory] = {"constants": "flash", "arena": "SRAM", "fast_arena": "SRAM"}
+        return self.driver.memories if self.driver else usual
+
+    @property
+    def streams(self) -> list[CommandStream]:
+        return [c for f in self.functions for c in f.firmware if isinstance(c, CommandStream)]
+
+    @cached_property
+    def commands(self) -> dict[bytes, str]:
+        """The array that holds each distinct stream's commands."""
+        distinct = dict.fromkeys(stream.commands for stream in self.streams)
+        return {data: f"commands{index}" for index, data in enumerate(distinct)}
+
+    @cached_property
+    def weight_offsets(self) -> dict[bytes, int]:
+        """Where each stream's weights lie in `weights`. Equal ones are stored once."""
+        distinct = dict.fromkeys(stream.weights for stream in self.streams)
+        return dict(zip(distinct, accumulate(map(aligned, map(len, distinct)), initial=0)))
+
+    @cached_property
+    def weights(self) -> bytes:
+        """All of the NPU's weights, as one block that can be flashed apart."""
+        return b"".join(data.ljust(aligned(len(data)), b"\0") for data in self.weight_offsets)
+
+    @property
+    def weights_file(self) -> str:
+        return f"{self.name}_weights.bin"
+
     def address(self, function: Function, buffer: Buffer) -> str:
-        return self.lasting.get(buffer) or f"{self.name}_arena + {function.offsets[buffer]}"
+        return self.lasting.get(buffer) or f"arena + {function.offsets[buffer]}"
 
 
-def _function(model: str, variant: str, method: Method, names: Identifiers) -> Function:
+def _function(
+    model: str,
+    stages: str,
+    variant: str,
+    method: Method,
+    firmware: Sequence[Firmware],
+    names: Identifiers,
+) -> Function:
     suffix = "" if variant == MAIN else f"_{identifier(variant)}"
     steps, stem = method.steps_with_updates(), model + suffix
     outputs = [(f"output_{n.removeprefix('output_')}", buffer) for n, buffer in method.outputs]
-    firmware = command_streams(method.contents, FORM)
     return Function(
         names.new(f"{model}_run{suffix}"),
+        names.new(f"{model}_start{suffix}"),
+        stages,
         variant,
         method,
         steps,
         {names.new(f"{stem}_input_{identifier(b.name)}"): b for b in method.inputs},
         {names.new(f"{stem}_{identifier(name)}"): buffer for name, buffer in outputs},
-        _offsets(method, steps, firmware),
+        arena_offsets(method, steps, firmware),
         firmware,
     )
 
 
-def _working_bytes(firmware: Sequence[Firmware]) -> int:
-    return aligned(max(code.arena_bytes for code in firmware))
-
-
-def _offsets(method: Method, steps: list[Step], firmware: Sequence[Firmware]) -> dict[Buffer, int]:
-    """A port stays where its delegate has it if no other delegate's run would destroy it.
-
-    All other buffers lie beyond the part of the arena that the delegates work in.
-    """
-    calls, outputs = [s for s in steps if s.delegate is not None], [b for _, b in method.outputs]
-    read_later = {*outputs, *(buffer for step in steps[1:] for buffer in step.operands)}
-    in_place = {
-        buffer: slot.offset
-        for buffer, slot in zip(calls[0].operands, firmware[0].inputs)
-        if buffer in method.inputs and buffer not in read_later
-    }
-    last = zip(calls[-1].results, firmware[-1].outputs)
-    in_place |= {buffer: slot.offset for buffer, slot in last if buffer.initial is None}
-    others = [
-        Step(step.operands, tuple(b for b in step.results if b not in in_place)) for step in steps
+def _driver(
+    methods: Mapping[str, Contents], firmware: Mapping[str, Sequence[Firmware]]
+) -> Driver | None:
+    drivers = [
+        target.backend.driver(build)
+        for name, method in methods.items()
+        for target, build, code in zip(method.delegate_targets, method.builds, firmware[name])
+        if isinstance(code, CommandStream)
     ]
-    beyond = shared_offsets(others, [b for b in method.inputs if b not in in_place], outputs)
-    return in_place | {buffer: _working_bytes(firmware) + at for buffer, at in beyond.items()}
+    if any(driver is None or driver != drivers[0] for driver in drivers):
+        raise DeployError(
+            f"{FORM} is set up for one NPU, which its back end must describe in `driver`, and "
+            f"{methods[MAIN].target} does not have exactly one"
+        )
+    return drivers[0] if drivers else None

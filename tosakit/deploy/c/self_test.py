@@ -1,6 +1,14 @@
-"""A function that checks a board against outputs that were recorded from the TOSA."""
+"""A function that checks a board against results that were recorded from the TOSA.
 
-from collections.abc import Mapping
+The board makes up the inputs by the same formula as this module, and compares checksums of the
+outputs, so the test takes no flash for its tensors.
+"""
+
+import math
+import warnings
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,49 +16,99 @@ from tosa_ref import Array, Model, UnpredictableError
 from tosakit.backends.random_inputs import ordinary_inputs
 from tosakit.deploy import DeployError
 from tosakit.deploy.c.bundle import Bundle, Function
-from tosakit.deploy.c.text import byte_array
+from tosakit.deploy.c.text import braced
+from tosakit.deploy.forms import size_bytes
 from tosakit.deploy.plan import Buffer
+from tosakit.runtime.accuracy import AccuracyWarning
 
 Values = dict[Buffer, Array]
 _FILLER = "0x5a"
+_MIXERS = 0x9E3779B1, 0x85EBCA6B
+_FLOAT_STEPS = 1024  # A made-up float is a whole number of 1/1024ths, which C and NumPy agree on.
+
+_HELPERS = f"""\
+/* Writes `count` numbers from `low` to `low + span - 1`. Floats are those divided by \
+{_FLOAT_STEPS}. */
+static inline void fill(uint8_t *to, uint32_t count, size_t size, bool real, uint32_t seed,
+                        int64_t low, uint64_t span) {{
+    for (uint32_t i = 0; i < count; i++, to += size) {{
+        uint32_t mixed = (i + seed) * {_MIXERS[0]:#x}u;
+        mixed = (mixed ^ (mixed >> 15)) * {_MIXERS[1]:#x}u;
+        int64_t number = low + (int64_t)(mixed * span >> 32);
+        memcpy(to, &number, size);
+        if (real) {{
+            float value = (float)(int32_t)number / {_FLOAT_STEPS};
+            memcpy(to, &value, sizeof value);
+        }}
+    }}
+}}
+
+/* This is the CRC-32 of zlib. */
+static inline uint32_t checksum(const uint8_t *data, size_t bytes) {{
+    uint32_t sum = 0xffffffffu;
+    for (size_t i = 0; i < bytes; i++) {{
+        sum ^= data[i];
+        for (int bit = 0; bit < 8; bit++) sum = (sum >> 1) ^ (sum & 1 ? 0xedb88320u : 0);
+    }}
+    return ~sum;
+}}"""
+
+
+class _Fill(NamedTuple):
+    """One made-up input."""
+
+    buffer: Buffer
+    seed: int
+    low: int
+    high: int
+
+    @property
+    def is_real(self) -> bool:
+        return self.buffer.form.dtype == np.float32
+
+    def array(self) -> Array:
+        """What `fill` writes. A double is only ever copied, so it gets an integer's bits."""
+        form = self.buffer.form
+        mixed = (np.arange(math.prod(form.shape), dtype=np.uint32) + self.seed) * _MIXERS[0]
+        mixed = (mixed ^ (mixed >> 15)) * _MIXERS[1]
+        numbers = (mixed.astype(np.uint64) * (self.high - self.low + 1) >> 32).astype(np.int64)
+        numbers = numbers.reshape(form.shape) + self.low
+        if self.is_real:
+            return np.asarray(numbers / _FLOAT_STEPS, np.float32)
+        return np.asarray(numbers).astype(f"i{form.dtype.itemsize}").view(form.dtype)
+
+    def statement(self, address: str) -> str:
+        form, real = self.buffer.form, str(self.is_real).lower()
+        numbers = f"{self.seed}u, {self.low}, {self.high - self.low + 1}u"
+        return (
+            f"fill({address}, {math.prod(form.shape)}, {form.dtype.itemsize}, {real}, {numbers});"
+        )
 
 
 def self_test(bundle: Bundle) -> str:
-    name, arrays, lines = bundle.name, dict[bytes, str](), list[str]()
-
-    def stored(array: Array) -> str:
-        return arrays.setdefault(array.tobytes(), f"recorded_{len(arrays)}")
-
+    name, lines = bundle.name, list[str]()
     state = {b: b.initial for b in bundle.lasting if b.initial is not None}
     # A second round shows that the state carries over.
     rounds = 2 if any(function.method.updates for function in bundle.functions) else 1
     for function in bundle.functions * rounds:
-        inputs, values = _recorded_call(function, state)
+        fills, values = _recorded_call(function, state)
         state |= {old: values[new] for old, new in function.method.updates.items()}
-        lines.append(f"memset({name}_arena, {_FILLER}, sizeof {name}_arena);")
-        for accessor, buffer in function.inputs.items():
-            lines.append(
-                f"memcpy({accessor}(), {stored(inputs[buffer])}, {accessor.upper()}_BYTES);"
-            )
+        lines.append(f"memset(arena, {_FILLER}, {bundle.macro}_ARENA_BYTES);")
+        lines += [fill.statement(bundle.address(function, fill.buffer)) for fill in fills]
         lines.append(f"if ((status = {function.name}()) != 0) return status;")
-        for accessor, buffer in function.outputs.items():
-            compared = f"{accessor}(), {stored(values[buffer])}, {accessor.upper()}_BYTES"
-            lines.append(f"if (memcmp({compared}) != 0) return 1;")
-    data = "\n\n".join(byte_array(array, content) for content, array in arrays.items())
-    body = "\n    ".join(lines)
+        for buffer in function.outputs.values():
+            found = f"checksum({bundle.address(function, buffer)}, {size_bytes(buffer.form)})"
+            lines.append(f"if ({found} != {zlib.crc32(values[buffer].tobytes()):#x}u) return 1;")
     return f"""\
 #ifndef {bundle.macro}_NO_SELF_TEST
-{data}
+{_HELPERS}
 
 /* The arena is filled before each run, so that an idle NPU cannot pass on earlier results. */
-static int replay(void) {{
-    int status;
-    {body}
-    return 0;
-}}
+{braced("static int replay(void)", ["int status;", *lines, "return 0;"])}
 
 int {name}_self_test(void) {{
-    int status;
+    int status = unready();
+    if (status != 0) return status;
     {name}_reset();
     status = replay();
     {name}_reset();
@@ -59,22 +117,32 @@ int {name}_self_test(void) {{
 #endif"""
 
 
-def _recorded_call(function: Function, state: Mapping[Buffer, Array]) -> tuple[Values, Values]:
-    """Random inputs on which the result is defined, and the value of every buffer for them."""
-    buffers, generator = function.method.inputs, np.random.default_rng(0)
+def _recorded_call(function: Function, state: Mapping[Buffer, Array]) -> tuple[list[_Fill], Values]:
+    """Inputs on which the result is defined, and the value of every buffer for them."""
     models = [delegate.load() for delegate in function.method.contents.delegates]
-    # An input is in floats only if it is handed back as it is.
-    floats = {b: generator.normal(size=b.form.shape) for b in buffers if b.form.dtype.kind == "f"}
-    drawn = {str(index): b for index, b in enumerate(buffers) if b not in floats}
-    ports = [buffer.form.to_json() | {"name": key} for key, buffer in drawn.items()]
-    for arrays in ordinary_inputs(ports):
-        inputs = {buffer: arrays[key] for key, buffer in drawn.items()}
-        inputs |= {buffer: array.astype(buffer.form.dtype) for buffer, array in floats.items()}
+    for fills in _ever_tamer(function.method.inputs):
+        inputs = {fill.buffer: fill.array() for fill in fills}
         try:
-            return inputs, _run(function, models, {**state, **inputs})
+            # Made-up inputs are unlike the calibration data, and may saturate a port.
+            with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
+                return fills, _run(function, models, {**state, **inputs})
         except (UnpredictableError, ValueError) as error:
             cause = error
     raise DeployError(f"no input for the self-test was found on which the model runs: {cause}")
+
+
+def _ever_tamer(buffers: list[Buffer]) -> Iterator[list[_Fill]]:
+    """Integers keep to the ranges of `ordinary_inputs`. Floats lose their signs after a failure."""
+    integers = [b for b in buffers if b.form.dtype.kind != "f" and size_bytes(b.form)]
+    ports = [b.form.to_json() | {"name": index} for index, b in enumerate(integers)]
+    for attempt, arrays in enumerate(ordinary_inputs(ports)):
+        ranges = {b: (int(a.min()), int(a.max())) for b, a in zip(integers, arrays.values())}
+        reals = 1 if attempt else -_FLOAT_STEPS, _FLOAT_STEPS
+        # Each input takes its numbers from its own stretch of the sequence.
+        yield [
+            _Fill(buffer, zlib.crc32(str(index).encode()), *ranges.get(buffer, reals))
+            for index, buffer in enumerate(buffers)
+        ]
 
 
 def _run(function: Function, models: list[Model], values: Values) -> Values:

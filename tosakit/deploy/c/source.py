@@ -1,59 +1,42 @@
-"""The source file: the arrays, and the functions that call the driver."""
+"""The source file: the arrays, and the functions that run each delegate in turn."""
 
+from tosakit.backends import CommandStream
+from tosakit.deploy.c import driver, memories
 from tosakit.deploy.c.bundle import Bundle, Function
 from tosakit.deploy.c.conversion import conversion
 from tosakit.deploy.c.self_test import self_test
-from tosakit.deploy.c.text import NOTICE, byte_array, quoted
+from tosakit.deploy.c.text import NOTICE, braced, byte_array, indented, quoted
 from tosakit.deploy.forms import size_bytes
-from tosakit.deploy.layout import ALIGNMENT
-from tosakit.deploy.plan import Buffer, Step
-
-_SECTIONS = {"COMMANDS": ".rodata", "WEIGHTS": ".rodata", "ARENA": ".bss", "FAST_ARENA": ".bss"}
+from tosakit.deploy.plan import Buffer
 
 
 def source(bundle: Bundle) -> str:
-    name, macro = bundle.name, bundle.macro
-    rounds = any(step.converts for function in bundle.functions for step in function.steps)
-    includes = [f'"{name}.h"', *["<math.h>"] * rounds, "<string.h>", '"ethosu_driver.h"']
-    sections = (
-        f"#ifndef {macro}_{kind}_SECTION\n"
-        f'#define {macro}_{kind}_SECTION "{usual}.ethosu_{kind.lower()}.{name}"\n#endif'
-        for kind, usual in _SECTIONS.items()
-    )
-    arenas = [f"uint8_t {name}_arena[{macro}_ARENA_BYTES] {_placed(bundle, 'ARENA')};"]
-    if bundle.fast_arena_bytes:
-        placed = _placed(bundle, "FAST_ARENA")
-        arenas.append(f"static uint8_t fastarena[{macro}_FAST_ARENA_BYTES] {placed};")
+    npu, macro = bundle.driver, bundle.macro
+    includes = [
+        f'"{bundle.name}.h"',
+        "<stdbool.h>",
+        "<string.h>",
+        *['"ethosu_driver.h"'] * bool(npu),
+    ]
+    progress = f"""\
+/* A run is a row of stages, each of which ends with a delegate. A stage returns 0 to go on,
+ * {macro}_RUNNING if it has left the NPU at work, FINISHED, or an error. */
+enum {{ FINISHED = 2 }};
+static int (*running)(int stage);
+static int upcoming, outcome = {macro}_ERROR_ORDER;
+static bool blocking, started;"""
     parts = [
         "\n".join([NOTICE, *(f"#include {file}" for file in includes)]),
-        "\n".join(["/* The NPU must be able to reach these sections. */", *sections]),
-        "\n".join(arenas),
-        _invoke(bundle),
+        *([driver.checks(bundle, npu)] if npu else ()),
+        progress,
+        *memories.definitions(bundle),
+        *(driver.definitions(bundle, npu) if npu else ()),
         *_state(bundle),
-        *(part for at, f in enumerate(bundle.functions) for part in _run(bundle, at, f)),
+        _scheduler(bundle),
+        *(part for function in bundle.functions for part in _run(bundle, function)),
         self_test(bundle),
     ]
     return "\n\n".join(parts) + "\n"
-
-
-def _placed(bundle: Bundle, kind: str) -> str:
-    return f"__attribute__((aligned({ALIGNMENT}), section({bundle.macro}_{kind}_SECTION)))"
-
-
-def _invoke(bundle: Bundle) -> str:
-    fast = "(uintptr_t)fastarena" if bundle.fast_arena_bytes else "0"
-    return f"""\
-static int invoke(const uint8_t *commands, int command_bytes, const uint8_t *weights,
-                  size_t weight_bytes, size_t arena_bytes, size_t fast_arena_bytes) {{
-    uint64_t bases[3] = {{(uintptr_t)weights, (uintptr_t){bundle.name}_arena, {fast}}};
-    size_t sizes[3] = {{weight_bytes, arena_bytes, fast_arena_bytes}};
-    struct ethosu_driver *driver = ethosu_reserve_driver();
-    int status;
-    if (driver == NULL) return -1;
-    status = ethosu_invoke_v3(driver, commands, command_bytes, bases, sizes, 3, NULL);
-    ethosu_release_driver(driver);
-    return status > 0 ? -status : status;
-}}"""
 
 
 def _state(bundle: Bundle) -> list[str]:
@@ -63,52 +46,71 @@ def _state(bundle: Bundle) -> list[str]:
         size, first = size_bytes(buffer.form), buffer.initial.tobytes()
         parts.append(f"/* {quoted(buffer.name)} */\nstatic uint8_t {array}[{max(size, 1)}];")
         if any(first):
-            parts.append(byte_array(f"first_{array}", first))
-            resets.append(f"    memcpy({array}, first_{array}, {size});")
+            parts.append(byte_array(f"first{array}", first))
+            resets.append(f"memcpy({array}, first{array}, {size});")
         else:
-            resets.append(f"    memset({array}, 0, {size});")
-    reset = [f"void {bundle.name}_reset(void) {{", *resets, "    started = 1;", "}"]
-    return [*parts, "static int started;", "\n".join(reset)]
+            resets.append(f"memset({array}, 0, {size});")
+    return [*parts, braced(f"void {bundle.name}_reset(void)", [*resets, "started = true;"])]
 
 
-def _run(bundle: Bundle, number: int, function: Function) -> list[str]:
-    arrays = []
-    for index, stream in enumerate(function.firmware):
-        for kind, data in (("commands", stream.commands), ("weights", stream.weights)):
-            placed = _placed(bundle, kind.upper())
-            arrays.append(byte_array(f"{kind}_{number}_{index}", data, placed))
-    lines = ["int status;", f"if (!started) {bundle.name}_reset();"]
-    for step in function.steps:
-        if step.delegate is not None:
-            lines += _call(bundle, function, step, f"{number}_{step.delegate}")
-            continue
-        (source,), (result,) = step.operands, step.results
-        to, start = bundle.address(function, result), bundle.address(function, source)
-        if step.converts:
-            lines += conversion(source, result, start, to)
-        else:
-            lines.append(f"memcpy({to}, {start}, {size_bytes(result.form)});")
-    body = "".join(f"    {line}\n" for line in [*lines, "return 0;"])
-    return [*arrays, f"int {function.name}(void) {{\n{body}}}"]
+def _scheduler(bundle: Bundle) -> str:
+    name, macro = bundle.name, bundle.macro
+    missing = " || ".join(f"{block.pointer} == NULL" for block in memories.suppliables(bundle))
+    collecting = driver.collecting(bundle) if bundle.driver else ["(void)block;"]
+    return f"""\
+static int unready(void) {{
+    if (outcome == {macro}_RUNNING) return {macro}_ERROR_ORDER;
+    return {missing} ? {macro}_ERROR_MEMORY : 0;
+}}
+
+static int advance(int status) {{
+    while (status == 0) status = running(upcoming++);
+    return outcome = status == FINISHED ? 0 : status;
+}}
+
+static int begin(int (*stages)(int), bool block) {{
+    int status = unready();
+    if (status == {macro}_ERROR_ORDER) return status;
+    if (!started) {name}_reset();
+    running = stages;
+    upcoming = 0;
+    blocking = block;
+    return advance(status) < 0 ? outcome : 0;
+}}
+
+{braced("static int collect(bool block)", [*collecting, "return outcome;"])}
+
+int {name}_wait(void) {{ return collect(true); }}
+int {name}_poll(void) {{ return collect(false); }}"""
 
 
-def _call(bundle: Bundle, function: Function, step: Step, suffix: str) -> list[str]:
-    assert step.delegate is not None
-    stream = function.firmware[step.delegate]
-
+def _run(bundle: Bundle, function: Function) -> list[str]:
     def copy(buffer: Buffer, offset: int, inwards: bool) -> list[str]:
-        ends = [bundle.address(function, buffer), f"{bundle.name}_arena + {offset}"]
+        ends = [bundle.address(function, buffer), f"arena + {offset}"]
         to, start = reversed(ends) if inwards else ends
         return [f"memcpy({to}, {start}, {size_bytes(buffer.form)});"] * (to != start)
 
-    lines = []
-    for buffer, slot in zip(step.operands, stream.inputs, strict=True):
-        lines += copy(buffer, slot.offset, inwards=True)
-    lines += [
-        f"status = invoke(commands_{suffix}, {len(stream.commands)}, weights_{suffix}, "
-        f"{len(stream.weights)}, {stream.arena_bytes}, {stream.fast_arena_bytes});",
-        "if (status != 0) return status;",
+    stages: list[list[str]] = [[]]
+    for step in function.steps:
+        if step.delegate is None:
+            (source,), (result,) = step.operands, step.results
+            to, start = bundle.address(function, result), bundle.address(function, source)
+            plain = [f"memcpy({to}, {start}, {size_bytes(result.form)});"]
+            stages[-1] += conversion(source, result, start, to) if step.converts else plain
+            continue
+        code = function.firmware[step.delegate]
+        for buffer, slot in zip(step.operands, code.inputs, strict=True):
+            stages[-1] += copy(buffer, slot.offset, inwards=True)
+        assert isinstance(code, CommandStream)
+        stages[-1].append(f"return {driver.invocation(bundle, code)};")
+        stages.append([])
+        for buffer, slot in zip(step.results, code.outputs, strict=True):
+            stages[-1] += copy(buffer, slot.offset, inwards=False)
+    stages[-1].append("return FINISHED;")
+    labels = [*(f"case {number}:" for number in range(len(stages) - 1)), "default:"]
+    cases = [line for label, lines in zip(labels, stages) for line in (label, *indented(lines))]
+    return [
+        braced(f"static int {function.stages}(int stage)", ["switch (stage) {", *cases, "}"]),
+        f"int {function.name}(void) {{ return begin({function.stages}, true); }}\n"
+        f"int {function.starter}(void) {{ return begin({function.stages}, false); }}",
     ]
-    for buffer, slot in zip(step.results, stream.outputs, strict=True):
-        lines += copy(buffer, slot.offset, inwards=False)
-    return lines
