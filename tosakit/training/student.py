@@ -1,6 +1,7 @@
 """The module that `prepare_qat` gives, and how its program comes to compute what it does."""
 
-from collections.abc import Callable, Hashable, Sequence
+import copy
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -8,15 +9,18 @@ import torch
 from torch import Tensor, fx, nn
 
 from lowering.frontend.capture import Captured
+from lowering.frontend.devices import on_cpu
 from lowering.frontend.identity import align_names
 from lowering.frontend.signature import Signature, in_exported_order, matching
 from lowering.frontend.torch_private import pytree
 from tosakit.compiling.claiming import chosen_precision
 from tosakit.compiling.kept_calls import kept_batches
+from tosakit.compiling.options import Options
 from tosakit.compiling.quantizing import whole_recipe
 from tosakit.compiling.stages import Finished, Source
 from tosakit.runtime.calls import arguments_of
 from tosakit.training.batching import batch_sizes, in_batches
+from tosakit.training.copying import for_copy, overridden
 from tosakit.training.graphs import RoundingGraph, insert_weight_rounding
 from tosakit.training.rounding import WeightRounding
 
@@ -100,6 +104,14 @@ class Student(nn.Module):
                 outputs = pytree.tree_leaves(self.model(*args, **kwargs))
             self._output_shapes[index, sizes] = [getattr(v, "shape", None) for v in outputs]
         return in_batches(run, signature, tensors, self._output_shapes[index, sizes])
+
+    def snapshot(self, options: Options, flags: Container[str]) -> tuple[Self, Options]:
+        """A copy to compile, on the CPU, with its options overridden by those of `compile`."""
+        copies: dict[int, Any] = {}
+        with on_cpu(self):
+            twin = copy.deepcopy(self, copies)
+        twin._options = for_copy(overridden(self._options, options, flags), copies)
+        return twin, twin._options
 
     def trained_source(self, source: Source) -> Source:
         """The source of `self.model`, with the rounded weights and the recipe of the training."""
