@@ -1,7 +1,7 @@
 """Claiming: each PyTorch node is lowered to IR, folded to a constant, or refused with a reason."""
 
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -38,7 +38,8 @@ class Claims:
     `rehearse` takes float IR through the later passes, and raises if one of them refuses it. It is
     tried on each node's own IR, with the node's `precision` and its operands' pinned scales, so a
     node that is claimed cannot fail later. `precision` is None unless the model will be quantized.
-    `vetoes` gives the nodes to leave on the host, with the reasons.
+    `vetoes` gives the nodes to leave on the host, with the reasons. The nodes in `passed_on` are
+    offered to the last target alone.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Claims:
         rehearse: Callable[[SomeTarget, Graph, Precision | None], object],
         precision: Mapping[fx.Node, Precision] | None = None,
         vetoes: Mapping[fx.Node, str] = {},
+        passed_on: Collection[fx.Node] = (),
     ) -> None:
         self.captured = captured
         self.values: dict[fx.Node, Any] = {}
@@ -56,7 +58,7 @@ class Claims:
         self.places: dict[fx.Node, int] = {}
         """For each claimed operator, the index of its target."""
         self._rehearsals = [partial(rehearse, target) for target in targets]
-        self._precision = precision
+        self._precision, self._passed_on = precision, passed_on
         self._pins: dict[Node, Node] = {}
         self._importer = Importer(targets[0])
         self._importers = [self._importer.for_target(target) for target in targets]
@@ -72,6 +74,7 @@ class Claims:
 
     def _claim(self, node: fx.Node, veto: str | None) -> None:
         places: Sequence[int] = range(len(self._importers))
+        places = places[-1:] if node in self._passed_on else places
         if node.target is operator.getitem:
             source = node.all_input_nodes[0]
             veto, places = self.refusals.get(source), [self.places.get(source, 0)]
