@@ -1,6 +1,5 @@
 """`tosakit.compile` and `tosakit.prepare_qat`."""
 
-import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from lowering.frontend.devices import on_cpu
 from partitioner.selection import Selector
 from quantizer import Precision
 from tosakit import pipeline
@@ -17,6 +15,7 @@ from tosakit.compiling.arguments import checked_options, checked_target, source_
 from tosakit.compiling.judging import MinSqnr
 from tosakit.compiling.options import PortScales
 from tosakit.program import Program
+from tosakit.training.copying import trainable_copy
 from tosakit.training.student import Student
 
 
@@ -29,10 +28,10 @@ def compile(
     variants: Mapping[str, Any] | None = None,
     calibration: Iterable[Any] | None = None,
     keep_on_host: Sequence[Selector] = (),
-    whole: bool = False,
+    whole: bool | None = None,
     precision: Mapping[Selector, Precision | int | str] | None = None,
-    integer_io: bool = False,
-    nhwc_io: bool = False,
+    integer_io: bool | None = None,
+    nhwc_io: bool | None = None,
     port_scales: PortScales | None = None,
     min_sqnr: MinSqnr = "auto",
 ) -> Program:
@@ -40,7 +39,8 @@ def compile(
 
     Args:
         model: A module, or an exported program. Its dynamic dimensions take the example's sizes.
-            A module from `prepare_qat` keeps the options and the scales that it was given there.
+            A module from `prepare_qat` keeps the options and the scales that it was given there,
+            but for the options that are given here.
         example_inputs: Positional arguments, which fix every shape and dtype.
         target: Such as "TOSA-1.0+FP", "TOSA-1.0+INT+int16", "TOSA-0.80+BI" or "ethos-u55-128".
         example_kwargs: Keyword arguments.
@@ -59,18 +59,20 @@ def compile(
             "auto" aims at 20, warns below that and raises below 10. None widens no layer and
             refuses nothing.
     """
-    student = model if isinstance(model, Student) else None
+    flags: dict[str, Any] = {"whole": whole, "integer_io": integer_io, "nhwc_io": nhwc_io}
+    flags = {name: flag for name, flag in flags.items() if flag is not None}
     options = checked_options(
-        keep_on_host, whole, precision, integer_io, nhwc_io, min_sqnr, port_scales
+        keep_on_host, precision=precision, min_sqnr=min_sqnr, port_scales=port_scales, **flags
     )
-    model = student.model if student else model
-    # A student is run while it is compiled. Any other model is only exported.
-    with on_cpu(student):
-        source = source_of(
-            model, example_inputs, target, example_kwargs, variants, calibration, options
-        )
-        source = student.trained_source(source) if student else source
-        return pipeline.complete(pipeline.draft(source))
+    student = None
+    if isinstance(model, Student):
+        student, options = model.snapshot(options, flags)
+        model = student.model
+    source = source_of(
+        model, example_inputs, target, example_kwargs, variants, calibration, options
+    )
+    source = student.trained_source(source) if student else source
+    return pipeline.complete(pipeline.draft(source))
 
 
 def prepare_qat(
@@ -85,17 +87,13 @@ def prepare_qat(
 ) -> Student:
     """A trainable copy of a model, which rounds where its integer program will.
 
-    It takes the arguments of `compile`, and is on the CPU wherever the model is. After training,
+    It takes the arguments of `compile`, and is on the model's own device. After training,
     compile it for the same target.
     """
     if not isinstance(model, torch.nn.Module) or isinstance(model, Student):
         raise TypeError(f"expected a float nn.Module, got {type(model).__name__}")
     if not checked_target(target).has_integer or calibration is None:
         raise ValueError("prepare_qat needs an integer target and calibration data")
-    # Options may name submodules, so they are copied along with the model.
-    with on_cpu(model):
-        model, chosen = copy.deepcopy((model, checked_options(**options)))
-    source = source_of(
-        model.eval(), example_inputs, target, example_kwargs, variants, calibration, chosen
-    )
+    model, chosen = trainable_copy(model, checked_options(**options))
+    source = source_of(model, example_inputs, target, example_kwargs, variants, calibration, chosen)
     return Student(pipeline.draft(replace(source, for_training=True))).train()

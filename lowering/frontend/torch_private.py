@@ -107,3 +107,8 @@ def with_graph(
 def packet_of(node: fx.Node) -> Any:
     """The node's operator without its overload: `aten.add` for `aten.add.Tensor`, or else None."""
     return getattr(node.target, "overloadpacket", None)
+
+
+def current_saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The functions with which autograd now packs and unpacks what it saves, if there are any."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
