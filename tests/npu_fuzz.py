@@ -4,6 +4,7 @@ python -m tests.npu_fuzz --count 1000 --field-cases
 """
 
 import argparse
+import gc
 import logging
 import sys
 import warnings
@@ -17,7 +18,9 @@ import tosa_ref
 import tosakit
 from tests.cases.field_cases import CASES, INT8_OK
 from tests.cases.npu_graphs import graph
+from tests.simulator.editing import without
 from tosakit.backends.ethos_u import NAMES
+from tosakit.backends.ethos_u.simulator import MemoryFault, simulate
 
 FAMILIES = ("u55", "u65", "u85")
 PROGRESS_EVERY = 50
@@ -35,8 +38,25 @@ def commands_agree(program, args):
     return True
 
 
-def outcome(exported, calls, target, **options):
-    """A verdict, and what the back end logged or raised on the way to it."""
+def need_of_waits(build):
+    """What the simulator says of the commands once their waits are taken out."""
+    racing = without(build.stream, "DMA_WAIT", "KERNEL_WAIT")
+    if racing == build.stream:
+        return "has no waits"
+    try:
+        simulate(racing, [np.zeros(port.shape, port.dtype) for port in build.inputs.values()])
+    except MemoryFault as fault:
+        if "WAIT is missing" in str(fault):
+            return "fails without its waits"
+        raise
+    return "needs none of its waits"
+
+
+def outcome(exported, calls, target, streams=None, **options):
+    """A verdict, and what the back end logged or raised on the way to it.
+
+    `streams` is a `Counter`, which takes `need_of_waits` of each build.
+    """
     log, handler = logging.getLogger("tosakit.backends.ethos_u"), BufferingHandler(sys.maxsize)
     log.setLevel(logging.INFO)
     log.addHandler(handler)
@@ -48,6 +68,8 @@ def outcome(exported, calls, target, **options):
             return "not verified", str(program)
         if not commands_agree(program, calls[0]):
             return "WRONG", ""
+        if streams is not None:
+            streams.update(map(need_of_waits, program.npu))
     except Exception as error:
         return "CRASH", f"{type(error).__name__}: {error}"
     finally:
@@ -76,9 +98,10 @@ def cases(seeds, with_field_cases):
         yield f"seed {seed} {case}", *case, seed
 
 
-def show(tally):
+def show(tally, streams):
     for family, counts in tally.items():
-        print(f"{family}, of {counts.total()}: {dict(counts)}", flush=True)
+        print(f"{family}, of {counts.total()}: {dict(counts)}")
+        print(f"    streams: {dict(streams[family])}", flush=True)
 
 
 def main():
@@ -90,21 +113,24 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    # Otherwise the collector spends its time on PyTorch's own objects.
+    gc.freeze()
     seeds, tally = range(options.first, options.first + options.count), defaultdict(Counter)
+    streams = defaultdict(Counter)
     for done, (label, model, calls, settings, seed) in enumerate(cases(seeds, options.field_cases)):
         if done and done % PROGRESS_EVERY == 0:
-            show(tally)
+            show(tally, streams)
         exported = torch.export.export(model, calls[1])
         if getattr(model, "state", None) is not None:
             # Otherwise each of the compiles would trace the writes to state again.
             exported = exported.run_decompositions({})
         for family in options.families:
             target = target_for(family, seed)
-            verdict, notes = outcome(exported, calls, target, **settings)
+            verdict, notes = outcome(exported, calls, target, streams[family], **settings)
             tally[family][verdict] += 1
             if verdict != GOOD[0]:
                 print(f"{target} {verdict}: {notes}\n    {label}", flush=True)
-    show(tally)
+    show(tally, streams)
     sys.exit(any(verdict not in GOOD for counts in tally.values() for verdict in counts))
 
 

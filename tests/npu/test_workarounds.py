@@ -42,15 +42,15 @@ def table(x, seed=0):
     return x.apply(Op.TABLE, table=random.integers(-9999, 9999, 513, np.int16))
 
 
-def convolve(x, pad=(0, 0, 0, 0), dilation=(1, 1), input_zp=0):
-    weight = constant(np.random.default_rng(0).integers(-99, 99, (4, 3, 3, x.shape[3])), I8)
+def convolve(x, pad=(0, 0, 0, 0), dilation=(1, 1), input_zp=0, kernel=(3, 3)):
+    weight = constant(np.random.default_rng(0).integers(-99, 99, (4, *kernel, x.shape[3])), I8)
     window = {"pad": pad, "stride": (1, 1), "dilation": dilation, "input_zp": input_zp}
-    sums = operator(Op.CONV2D, x, weight, constant(np.zeros(4), I32), **window)
-    return rescale(sums, 1 / 999, I8)
+    bias = constant(np.zeros(4), I32 if x.dtype is I8 else DType.INT48)
+    return rescale(operator(Op.CONV2D, x, weight, bias, **window), 1 / 999, x.dtype)
 
 
-def max_pool(x):
-    return x.apply(Op.MAX_POOL2D, kernel=(2, 2), stride=(2, 2), pad=(0, 0, 0, 0))
+def max_pool(x, kernel=(2, 2)):
+    return x.apply(Op.MAX_POOL2D, kernel=kernel, stride=(2, 2), pad=(0, 0, 0, 0))
 
 
 def halves_added(x):
@@ -65,7 +65,15 @@ def transposed_twice(x):
     return (first := x.permute(0, 2, 1, 3)), first.permute(0, 1, 3, 2)
 
 
+def third_times_another(x):
+    return operator(Op.MATMUL, x.narrow(0, 2, 1).reshape(2, 8, 8), port(I8, 2, 8, 8, name="y"))
+
+
 FAULTS = {
+    "reverse_of_int32": (U55, lambda: port(I32, 1, 4, 6, 8).apply(Op.REVERSE, axis=1)),
+    "tall_kernel": (U55, lambda: convolve(port(I8, 1, 80, 5, 3), (2, 1, 1, 0), kernel=(70, 3))),
+    "slice_of_high_rank": (U85, lambda: third_times_another(port(I8, 3, 1, 2, 8, 8))),
+    "sum_of_bricks": ("ethos-u65-512", lambda: rescale(table(planes(I8)), 1, I32).sum(3)),
     "shift_that_rounds": (
         U55,
         lambda: elementwise(Op.ARITHMETIC_RIGHT_SHIFT, port(I32, 64), 2, round=False),
@@ -91,7 +99,7 @@ FAULTS = {
     ),
     "transposed_table_into_a_slice": (
         U55,
-        lambda: table(image().permute(0, 2, 1, 3)).pad([(0, 0), (1, 1), (1, 1), (0, 0)]),
+        lambda: table(image().permute(0, 1, 3, 2)).pad([(0, 0), (1, 1), (1, 1), (0, 0)]),
     ),
     "zero_padding_before_a_convolution": (
         U85,
@@ -106,10 +114,22 @@ FAULTS = {
         U55,
         lambda: image().apply(Op.REDUCE_MAX, axis=1).pad([(0, 0), (0, 0), (1, 1), (1, 1)]),
     ),
-    "table_after_a_transpose": (SMALL_U55, lambda: table(image().permute(0, 2, 1, 3))),
+    "table_after_a_transpose": (SMALL_U55, lambda: table(image().permute(0, 1, 3, 2))),
+    "activation_after_swapped_rows": (
+        U55,
+        lambda: table(image().permute(0, 2, 1, 3)).pad([(0, 0), (1, 1), (1, 1), (0, 0)]),
+    ),
+    "product_of_a_slice": (U55, lambda: third_times_another(port(I8, 3, 2, 8, 8))),
     "transpose_of_an_output": (U55, lambda: transposed_twice(image())),
     "widening_after_a_narrow_result": (U85, lambda: rescale(max_pool(image()), 300.3, I32)),
     "tables_around_a_transpose": (U85, lambda: table(table(planes(I8)).permute(0, 2, 3, 1), 1)),
+}
+
+BEYOND_BARRIERS = {
+    "reverse_of_int32": "does not allow AVERAGE pooling of 32-bit values",
+    "tall_kernel": "does not allow a kernel of 70x3",
+    "shift_that_rounds": "other results than the TOSA",
+    "product_that_rounds_twice": "other results than the TOSA",
 }
 
 
@@ -170,12 +190,22 @@ def test_without_its_workaround_a_fault_is_caught(name, log, monkeypatch):
     npu, make = FAULTS[name]
     graph = graph_of(make())
     monkeypatch.delitem(WORKAROUNDS, name)
-    if name in ("shift_that_rounds", "product_that_rounds_twice"):
-        with pytest.raises(Refusal, match="other results than the TOSA"):
+    if name in BEYOND_BARRIERS:
+        with pytest.raises(Refusal, match=BEYOND_BARRIERS[name]):
             built(avoid_faults(graph, npu), npu)
     else:
         assert_computes(built(avoid_faults(graph, npu), npu), graph)
         assert "mended" in log.text
+
+
+def test_one_repair_mends_every_place_of_its_form_and_no_other(log):
+    x = port(I8, 1, 12, 8, 4)
+    faulty = [x.narrow(1, 3, rows).apply(Op.REDUCE_MIN, axis=3) for rows in (3, 4, 5, 6)]
+    graph = graph_of((*faulty, x.apply(Op.REDUCE_MIN, axis=3)))
+    build = built(graph, U85)
+    assert_computes(build, graph)
+    assert log.text.count("mended") == 1
+    assert sum(node.op == Op.CLAMP for node in tosa_ref.read(build.tosa).graph.nodes) == 4
 
 
 def wide_tables():
@@ -202,6 +232,15 @@ def reshaped_output():
         (U55, lambda: rescale(planes(I16).apply(Op.REDUCE_MIN, axis=3), 1, I32)),
         (U85, lambda: rescale(planes(I8).narrow(2, 2, 3), 1, I32).sum(3)),
         (U55, lambda: rescale(image().tile(1, 1, 2, 1), 3.3, I32)),
+        (U55, lambda: port(I32, 1, 2, 307, 3).apply(Op.REVERSE, axis=2)),
+        (U55, lambda: port(I32, 1, 1, 5, 1).apply(Op.REVERSE, axis=1)),
+        (U55, lambda: max_pool(port(I8, 1, 300, 4, 2), kernel=(260, 2))),
+        (U55, lambda: convolve(port(I16, 1, 80, 5, 3), kernel=(70, 3))),
+        (U55, lambda: third_times_another(port(I8, 3, 1, 1, 2, 8, 8))),
+        (U85, lambda: third_times_another(port(I8, 3, 1, 1, 2, 8, 8))),
+        (U85, lambda: port(I8, 3, 4, 5, 2, 6).narrow(0, 1, 1).narrow(1, 1, 2).narrow(4, 2, 3)),
+        ("ethos-u65-512", lambda: table(planes(I8)).cast(I32).sum(3)),
+        ("ethos-u65-512", lambda: rescale(table(planes(I8)), 1, I32).sum(1)),
     ],
 )
 def test_other_forms_of_the_same_faults(npu, make, log):

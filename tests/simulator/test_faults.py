@@ -11,6 +11,7 @@ from ethosu import mlw_codec
 from numba.core import caching
 
 import tosa_ref
+from tests.simulator.editing import with_registers
 from tests.simulator.layers import I32, Layers
 from tests.simulator.plain_vela import compile_stream
 from tests.tosa_ref.building import countdown, graph_of, tensor
@@ -18,15 +19,11 @@ from tosakit.backends.ethos_u.simulator import (
     MemoryFault,
     NotModelled,
     SimulationError,
-    commands,
     execute,
-    opcodes,
     program,
     simulate,
     weight_codecs,
 )
-
-HEADER_BYTES = 32
 
 
 @pytest.fixture(scope="module", params=["u55-128", "u85-256"])
@@ -35,19 +32,6 @@ def convolution(request):
     y = layers.conv(layers.input(1, 8, 8, 4), 4, (3, 3), (1, 1), (1, 1), "normal")
     tosa, inputs, _ = layers.finish(y)
     return compile_stream(tosa, request.param), inputs
-
-
-def with_registers(stream, operation="CONV", **values):
-    """The stream, with commands that set these registers put just before an operation."""
-    npu, steps = commands.decode(stream.commands)
-    names = opcodes.U85_REGISTERS if npu.is_u85 else opcodes.U55_REGISTERS
-    codes, added = {name: code for code, name in names.items()}, []
-    for name, value in values.items():
-        added += [codes[name], value] if codes[name] & opcodes.LONG else [codes[name] | value << 16]
-    at = (HEADER_BYTES + next(step.position for step in steps if step.name == operation)) // 4
-    words = np.insert(np.frombuffer(stream.commands, "<u4"), at, added)
-    words[HEADER_BYTES // 4 - 1] += len(added) << 16
-    return replace(stream, commands=words.tobytes())
 
 
 @pytest.mark.parametrize(
@@ -63,7 +47,7 @@ def with_registers(stream, operation="CONV", **values):
         ({"SCALE0_LENGTH": 16}, MemoryFault, "16 bytes of scales, and needs 40"),
         ({"WEIGHT0_LENGTH": 32}, SimulationError, "weight stream does not hold"),
         ({"IFM_UPSCALE": 3}, NotModelled, "upscale mode 3"),
-        ({"ACTIVATION": 3}, NotModelled, "tanh|activation function 3"),
+        ({"ACTIVATION": 2}, NotModelled, "activation function 2"),
         ({"KERNEL_STRIDE": 32}, NotModelled, "4x4"),
     ],
     ids=lambda each: "+".join(each) if isinstance(each, dict) else "",

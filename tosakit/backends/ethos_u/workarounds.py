@@ -1,5 +1,6 @@
 """The forms that Vela 5.2 compiles wrongly, without a warning, and an equal form for each.
 
+The commands for such a form give wrong results, or are ones that the hardware does not allow.
 This is the whole list. Each function's docstring states the fault, and names the place in Vela's
 source (under ethosu/regor) where that is known. The tests remove each entry of `WORKAROUNDS` in
 turn, and show that the check on the simulator then catches the fault.
@@ -7,14 +8,15 @@ turn, and show that the check on the simulator then catches the fault.
 Vela removes every RESHAPE before it does anything else, so patterns look through them.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from lowering.build import behind, cast, rebuilt
-from lowering.value import Value, elementwise, maximum, minimum
-from tosa_ref import DType, Graph, Node, Op, originating, placeholder
+from lowering.build import behind, cast, rebuilt, reshape, transpose
+from lowering.value import Value, concat, elementwise, maximum, minimum
+from tosa_ref import DType, Graph, Node, Op, const, originating, placeholder
 from tosa_ref.ir.operators import BROADCASTING, CONVOLUTIONS, POOLS, REDUCTIONS, VIEWS
 from tosakit.backends.ethos_u.barriers import copied, idle
 from tosakit.backends.ethos_u.limits import MAX_DILATION, MAX_STRIDE
@@ -25,11 +27,16 @@ Rewrite: TypeAlias = Callable[[Node, Readers], Node | None]
 # The U65 has the U55's operators, and Vela treats the two alike.
 _U55, _U85 = ("ethos-u55", "ethos-u65"), ("ethos-u85",)
 _WITHOUT_TABLE_RAM = ("ethos-u55-32", "ethos-u55-64")
+_TWO_CORES = ("ethos-u65-512",)
 _WRITE_SLICES = (Op.CONCAT, Op.PAD)
 # Vela may write the results of these with several operations.
 _IN_PIECES = (*_WRITE_SLICES, Op.TILE, Op.RESIZE)
 # Vela splits a window that is larger than this into several.
 _MAX_KERNEL = 8
+_TALLEST_KERNEL: dict[str, int] = {Op.CONV2D: 64, Op.TRANSPOSE_CONV2D: 64, Op.MAX_POOL2D: 256}
+_SIDEWAYS = (0, 2, 1, 3)
+_NATIVE_RANK = 4
+_MOST_SLICES = 16
 _LONGEST_SHIFT = 31
 _REDUCING = (*REDUCTIONS, Op.ARGMAX)
 _FUSED_AWAY = (Op.RESHAPE, Op.RESCALE)
@@ -92,12 +99,12 @@ def _with_barriers(node: Node, needs_one: Callable[[Node], bool]) -> Node:
     return rebuilt(node, tuple(idle(x) if needs_one(_source(x)) else x for x in node.inputs))
 
 
-def _before_movement(table: Node) -> Node:
-    """A TABLE, moved to before the operators that only reorder its operand."""
-    moves = [table.inputs[0]]
+def _before_movement(activation: Node) -> Node:
+    """An activation, moved to before the operators that only reorder its operand."""
+    moves = [activation.inputs[0]]
     while moves[-1].op in _REORDERING:
         moves.append(moves[-1].inputs[0])
-    result = rebuilt(table, (moves.pop(),))
+    result = rebuilt(activation, (moves.pop(),))
     for move in reversed(moves):
         result = rebuilt(move, (result,))
     return result
@@ -107,10 +114,91 @@ def _is_wide_rescale(node: Node) -> bool:
     return node.op == Op.RESCALE and DType.INT32 in (node.dtype, node.inputs[0].dtype)
 
 
+def _widens_to_int32(node: Node) -> bool:
+    return node.op in (Op.RESCALE, Op.CAST) and node.inputs[0].dtype.bits < 32
+
+
 def _ends_a_convolution(rescale: Node, readers: Readers) -> bool:
     """Whether a RESCALE is sure to be fused into the operator before it, and so is safe."""
     producer = rescale.inputs[0]
     return producer.op in CONVOLUTIONS and len(readers[producer]) == 1
+
+
+# These three come first, because they add movement that the others may have to guard.
+@_fault(_U55, Op.REVERSE)
+def reverse_of_int32(node: Node, _: Readers) -> Node | None:
+    """A REVERSE becomes a pooling, which the hardware lacks for int32 (see SUPPORTED_OPS.md)."""
+    if node.dtype is not DType.INT32:
+        return None
+    x, axis = Value(node.inputs[0]), node.attrs["axis"]
+    rows = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
+    return _reversed_by_slices(rows).reshape(*x.shape).node
+
+
+def _reversed_by_slices(x: Value) -> Value:
+    """Reverses the middle of three axes. A long one is cut into runs, which are all reversed."""
+    outer, length, inner = x.shape
+    run = -(-length // _MOST_SLICES)
+    runs, rest = divmod(length, run)
+    body = x.narrow(1, 0, runs * run)
+    if run > 1:
+        body = _reversed_by_slices(body.reshape(outer * runs, run, inner)).reshape(outer, -1, inner)
+    parts = [body.narrow(1, index * run, run) for index in reversed(range(runs))]
+    ends = [_reversed_by_slices(x.narrow(1, runs * run, rest))] if rest else []
+    return concat([*ends, *parts], 1)
+
+
+@_fault(_U55, Op.MAX_POOL2D, Op.RESCALE)
+def tall_kernel(node: Node, _: Readers) -> Node | None:
+    """Vela passes on a kernel that is taller than SUPPORTED_OPS.md allows. It may be wider.
+
+    A convolution is turned together with its RESCALE, because an int48 cannot be transposed.
+    """
+    layer = node.inputs[0] if node.op == Op.RESCALE else node
+    if layer.op not in _TALLEST_KERNEL:
+        return None
+    (x, *constants), attrs = layer.inputs, layer.attrs
+    height, width = attrs.get("kernel") or constants[0].shape[1:3]
+    if not width <= _TALLEST_KERNEL[layer.op] < height:
+        return None
+    pairs = {key: attrs[key][::-1] for key in ("kernel", "stride", "dilation") if key in attrs}
+    pads = {key: attrs[key][2:] + attrs[key][:2] for key in ("pad", "out_pad") if key in attrs}
+    if constants:
+        constants[0] = const(constants[0].array.transpose(_SIDEWAYS), constants[0].dtype)
+    turned = rebuilt(layer, (transpose(x, _SIDEWAYS), *constants), **pairs, **pads)
+    return transpose(turned if layer is node else rebuilt(node, (turned,)), _SIDEWAYS)
+
+
+@_fault(_U85, Op.SLICE)
+def slice_of_high_rank(node: Node, _: Readers) -> Node | None:
+    """A MATMUL that takes over a SLICE of more than four axes forgets its offset in the first.
+
+    See DecomposeMatmul in compiler/scheduler_decompose.cpp. Merging axes costs nothing.
+    """
+    x = node.inputs[0]
+    axes = list(zip(x.shape, node.attrs["start"], node.shape))
+    at = 0
+    while len(axes) > _NATIVE_RANK and at + 1 < len(axes):
+        (whole, start, size), (inner_whole, inner_start, inner_size) = axes[at : at + 2]
+        if size == 1 or inner_size == inner_whole:
+            merged = (whole * inner_whole, start * inner_whole + inner_start, size * inner_size)
+            axes[at : at + 2] = [merged]
+        else:
+            at += 1
+    if len(axes) == x.rank:
+        return None
+    shape, starts, sizes = zip(*axes)
+    return reshape(rebuilt(node, (reshape(x, shape),), start=starts, size=sizes), node.shape)
+
+
+@_fault(_TWO_CORES, Op.REDUCE_SUM)
+def sum_of_bricks(node: Node, _: Readers) -> Node | None:
+    """Two cores cannot sum channels that are stored in bricks, but Vela avoids that only for int32.
+
+    See UpdateSchedulerTensor in compiler/scheduler.cpp. The barrier keeps it from fusing the
+    operator that widens the values.
+    """
+    return _with_barriers(node, _widens_to_int32)
 
 
 @_fault(_U55, Op.ARITHMETIC_RIGHT_SHIFT)
@@ -273,6 +361,29 @@ def table_after_a_transpose(node: Node, _: Readers) -> Node | None:
     if behind(node.inputs[0], (Op.RESHAPE, Op.TRANSPOSE, Op.RESCALE)).op == Op.MATMUL:
         return rebuilt(node, (copied(node.inputs[0]),))
     return _before_movement(node) if _source(node.inputs[0]).op == Op.TRANSPOSE else None
+
+
+@_fault(_U55, *_ACTIVATIONS)
+def activation_after_swapped_rows(node: Node, readers: Readers) -> Node | None:
+    """With an activation fused into it, a swap of rows and columns is taken for a plain copy.
+
+    The next operation then starts before the blocks that it reads are written. See CalcBlockDep in
+    architecture/ethosu55/ethos_u55_register_cs_generator.cpp.
+    """
+    swap = _source(node.inputs[0])
+    if swap.op != Op.TRANSPOSE or swap.dtype is not DType.INT8 or len(readers[swap]) > 1:
+        return None
+    return _before_movement(node) if swap.attrs["perms"][-1] == swap.rank - 1 else None
+
+
+@_fault(_U55, Op.MATMUL)
+def product_of_a_slice(node: Node, _: Readers) -> Node | None:
+    """The MULs that stand for a MATMUL ignore most of a SLICE of its first operand.
+
+    See InsertMatMulCommand in architecture/ethosu55/ethos_u55_register_cs_generator.cpp.
+    """
+    a, b = node.inputs
+    return rebuilt(node, (idle(a), b)) if _source(a).op == Op.SLICE else None
 
 
 @_fault(_U55 + _U85, Op.TRANSPOSE)

@@ -27,9 +27,8 @@ def finish(
     """Combines the results with the accumulators' starting values, scales them and stores them."""
     if (start := starting_values(machine, op)) is not None:
         results = combine(start, results)
-    results = machine.accumulators = scaling.wrap(results, _bits(op))
-    # A U85 runs a large kernel in parts, and stores nothing until the last of them.
-    if op.npu.is_u85 and op.bits("ACC_FORMAT", 6):
+    results = machine.accumulators = scaling.wrap(results, width(op))
+    if keeps_results(op):
         machine.pending_reads.clear()
         return
     if has_global_scale(op):
@@ -38,6 +37,15 @@ def finish(
         bias, scale = _channel_scales(machine, op)
         results = results + bias
     output.store(machine, op, scale.apply(results))
+
+
+def keeps_results(op: Operation) -> bool:
+    """A U85 runs a large kernel in parts, and stores nothing until the last of them."""
+    return op.npu.is_u85 and uses_accumulators(op) and bool(op.bits("ACC_FORMAT", 6))
+
+
+def uses_accumulators(op: Operation) -> bool:
+    return op.name in ("CONV", "DEPTHWISE", "POOL")
 
 
 def has_global_scale(op: Operation) -> bool:
@@ -57,7 +65,8 @@ def starting_values(machine: Machine, op: Operation) -> Array | None:
     return machine.accumulators
 
 
-def _bits(op: Operation) -> int:
+def width(op: Operation) -> int:
+    """The bits of one accumulator."""
     widths = {0: 32, 1: 48 if op.npu.is_u85 else 40}
     return choose(widths, op.bits("ACC_FORMAT", 0, 2), "accumulator format")
 
@@ -73,10 +82,11 @@ def _channel_scales(machine: Machine, op: Operation) -> tuple[Array, Scale]:
         if length < part.size:
             raise MemoryFault(f"core {index} has {length} bytes of scales, and needs {part.size}")
         view = View.flat(op[f"SCALE{index}_BASE"], part.size)
-        part[...] = machine.region(op["SCALE_REGION"]).read(view).reshape(part.shape)
+        region = machine.region(op["SCALE_REGION"])
+        part[...] = machine.read(region, view, "scales").reshape(part.shape)
 
     if op.npu.is_u85:
-        bias_bytes, multiplier_bytes = _U85_RECORDS[_bits(op)]
+        bias_bytes, multiplier_bytes = _U85_RECORDS[width(op)]
         rounding = scaling.from_register(op, "OFM_SCALE").rounding
     else:
         bias_bytes, multiplier_bytes = _U55_RECORD

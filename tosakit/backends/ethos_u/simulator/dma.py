@@ -10,7 +10,7 @@ from tosa_ref.ir.dtypes import Array
 from tosakit.backends.ethos_u.simulator.commands import Operation, choose
 from tosakit.backends.ethos_u.simulator.errors import MemoryFault, NotModelled
 from tosakit.backends.ethos_u.simulator.machine import Machine
-from tosakit.backends.ethos_u.simulator.memory import Region, View
+from tosakit.backends.ethos_u.simulator.memory import Access, Region, View
 
 _SIDES = ("SRC", "DST")
 _INDEX = np.dtype("<i4")
@@ -21,6 +21,10 @@ def transfer(machine: Machine, op: Operation) -> None:
     if not op.npu.is_u85 and any(op.bits(f"DMA_{side}_REGION", 9, 2) for side in _SIDES):
         raise NotModelled("strided DMA is modelled for the U85 only")
     reads, writes = (_view(op, side) for side in _SIDES)
+    machine.accesses += [
+        Access(source, _reach(op, "SRC", reads), "DMA"),
+        Access(target, _reach(op, "DST", writes), "DMA", writes=True),
+    ]
     if any(_is_indexed(op, side) for side in _SIDES):
         for read, write in zip(_rows(machine, op, "SRC", reads), _rows(machine, op, "DST", writes)):
             target.write(write, *source.peek(read))
@@ -47,6 +51,18 @@ def _is_indexed(op: Operation, side: str) -> bool:
     return bool(op.bits(f"DMA_{side}_REGION", 11))
 
 
+def _reach(op: Operation, side: str, view: View) -> View:
+    """All that one side may touch, whatever the indices are."""
+    if not _is_indexed(op, side):
+        return view
+    planes, _, length = view.shape
+    return view._replace(shape=(planes, _last_index(op) + 1, length))
+
+
+def _last_index(op: Operation) -> int:
+    return op.bits("DMA_IDX_MAX", 0, 31)
+
+
 def _rows(machine: Machine, op: Operation, side: str, view: View) -> list[View]:
     """The rows of one side of a gather or scatter, in the order in which they are copied."""
     planes, rows, length = view.shape
@@ -58,8 +74,8 @@ def _rows(machine: Machine, op: Operation, side: str, view: View) -> list[View]:
 def _indices(machine: Machine, op: Operation, planes: int, rows: int) -> Array:
     plane_stride = rows * _INDEX.itemsize + (op["DMA_IDX_SKIP1"] if planes > 1 else 0)
     view = View(op["DMA_IDX"], (planes, rows), (plane_stride, _INDEX.itemsize), _INDEX)
-    indices = machine.region(op["DMA_IDX_REGION"]).read(view).astype(np.int64)
-    last = op.bits("DMA_IDX_MAX", 0, 31)
+    indices = machine.read(machine.region(op["DMA_IDX_REGION"]), view, "DMA").astype(np.int64)
+    last = _last_index(op)
     if (outside := indices[(indices < 0) | (indices > last)]).size:
         raise MemoryFault(f"has the index {outside[0]}, which is not between 0 and {last}")
     return indices

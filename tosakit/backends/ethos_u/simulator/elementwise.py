@@ -12,7 +12,7 @@ from tosakit.backends.ethos_u.simulator.machine import Machine
 from tosakit.backends.ethos_u.simulator.opcodes import numbered
 from tosakit.backends.ethos_u.simulator.scaling import Rounding, Scale
 
-_U55_MODES = numbered(0, "MUL ADD SUB MIN MAX - ABS CLZ SHR SHL")
+_U55_MODES = numbered(0, "MUL ADD SUB MIN MAX LRELU ABS CLZ SHR SHL")
 _U85_MODES = {
     **_U55_MODES,
     **numbered(10, "LSR DIV"),
@@ -55,10 +55,20 @@ def compute(machine: Machine, op: Operation) -> None:
     output.store(machine, op, np.broadcast_to(results, op.output_shape))
 
 
+def mode_of(op: Operation) -> str:
+    return choose(_U85_MODES if op.npu.is_u85 else _U55_MODES, op.mode, "elementwise mode")
+
+
+def is_binary(op: Operation) -> bool:
+    return mode_of(op) not in (*_UNARY, "LRELU")
+
+
 def _on_u55(machine: Machine, op: Operation) -> Array:
-    mode = choose(_U55_MODES, op.mode, "elementwise mode")
+    mode = mode_of(op)
     scale = _output_scale(op, mode)
     a = feature_maps.read(machine, op, "IFM", op.output_shape)
+    if mode == "LRELU":
+        return np.where(a < 0, scale.apply(a), a)
     if mode in _UNARY:
         return scale.apply(_UNARY[mode](a))
 
@@ -88,8 +98,13 @@ def _scale_u55_summands(op: Operation, a: Array, b: Array) -> tuple[Array, Array
 
 
 def _on_u85(machine: Machine, op: Operation) -> Array:
-    mode = choose(_U85_MODES, op.mode, "elementwise mode")
+    mode = mode_of(op)
     scale = _output_scale(op, mode)
+    if mode == "LRELU":
+        # The second operand's scale is the slope below zero.
+        x = _read_broadcast(machine, op, "IFM")
+        above, below = (scaling.from_register(op, name) for name in ("IFM_SCALE", "IFM2_SCALE"))
+        return scale.apply(np.where(x < 0, below.apply(x), above.apply(x)))
     a = _u85_operand(machine, op, mode, "IFM")
     if mode in _UNARY:
         return scale.apply(_UNARY[mode](a))

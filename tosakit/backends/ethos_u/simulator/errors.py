@@ -6,7 +6,11 @@ class SimulationError(Exception):
 
 
 class MemoryFault(SimulationError):
-    """The commands reach outside a region, or read memory that nothing wrote."""
+    """The commands reach outside a region, read memory that nothing wrote, or race for memory."""
+
+
+class IllegalCommand(SimulationError):
+    """An operation has a type, layout, alignment or block size that the hardware forbids."""
 
 
 class NotModelled(SimulationError):

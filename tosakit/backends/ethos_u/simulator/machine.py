@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tosa_ref.ir.dtypes import Array
 from tosakit.backends.ethos_u.simulator.errors import MemoryFault
-from tosakit.backends.ethos_u.simulator.memory import Region, View
+from tosakit.backends.ethos_u.simulator.memory import Access, Region, View
 
 
 @dataclass
@@ -22,6 +22,14 @@ class Machine:
     last_result: Array | None = None
     pending_reads: list[tuple[Region, View]] = field(default_factory=list)
     """What the operation under way has read, or the whole chain of them on a U85."""
+    accesses: list[Access] = field(default_factory=list)
+    """All the memory that the operation under way has used."""
+    input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The feature maps that it has read from memory, by name."""
+
+    def read(self, region: Region, view: View, use: str) -> Array:
+        self.accesses.append(Access(region, view, use))
+        return region.read(view)
 
     def region(self, number: int) -> Region:
         if number not in self.regions:

@@ -73,8 +73,11 @@ class Region:
 
     def clash(self, one: View, other: View) -> bool:
         """Whether the views share bytes without being the same elements in the same order."""
+        return self.overlap(one, other) and one.geometry != other.geometry
+
+    def overlap(self, one: View, other: View) -> bool:
         (start, end), (other_start, other_end) = one.span, other.span
-        if end <= other_start or other_end <= start or one.geometry == other.geometry:
+        if end <= other_start or other_end <= start:
             return False
         return np.shares_memory(self.peek(one)[0], self.peek(other)[0])
 
@@ -92,3 +95,13 @@ class Region:
             np.ndarray(view.shape, view.dtype, self._data, view.offset, view.strides),
             np.ndarray(view.shape, view.dtype, self._unwritten, view.offset, view.strides),
         )
+
+
+class Access(NamedTuple):
+    """Memory that an operation reads or writes."""
+
+    region: Region
+    view: View
+    use: str
+    """The name of a feature map, or "weights", "scales", "table", "buffers" or "DMA"."""
+    writes: bool = False

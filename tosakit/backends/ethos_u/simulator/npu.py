@@ -6,14 +6,13 @@ from typing import Self
 from tosakit.backends.ethos_u.simulator.errors import NotModelled
 
 TABLE_RAM_BYTES = 2048
-_U55, _U65, _U85 = range(3)
-_SIZES = {_U55: (32, 64, 128, 256), _U65: (256, 512), _U85: (128, 256, 512, 1024, 2048)}
+_FAMILIES = {0: "U55", 1: "U65", 2: "U85"}
+_SIZES = {"U55": (32, 64, 128, 256), "U65": (256, 512), "U85": (128, 256, 512, 1024, 2048)}
 
 
 @dataclass(frozen=True)
 class Npu:
-    is_u85: bool
-    """The U55 and U65 share one instruction set, and the U85 has another."""
+    family: str
     macs: int
     """Multiply-accumulates per cycle."""
     weight_streams: int
@@ -25,12 +24,21 @@ class Npu:
     def from_config(cls, word: int) -> Self:
         """Reads the value that the driver expects in the NPU's CONFIG register."""
         product, macs = word >> 28, 1 << (word & 15)
-        if macs not in _SIZES.get(product, ()):
+        family = _FAMILIES.get(product, "")
+        if macs not in _SIZES.get(family, ()):
             raise NotModelled(f"an unknown NPU: product {product} with {macs} MACs")
-        if product == _U85:
-            return cls(True, macs, 1 << (word >> 12 & 3), TABLE_RAM_BYTES)
+        if family == "U85":
+            return cls(family, macs, 1 << (word >> 12 & 3), TABLE_RAM_BYTES)
         cores = 2 if macs == 512 else 1
-        return cls(False, macs, cores, (word >> 8 & 255) * 1024 // cores)
+        return cls(family, macs, cores, (word >> 8 & 255) * 1024 // cores)
+
+    def __str__(self) -> str:
+        return f"{self.family}-{self.macs}"
+
+    @property
+    def is_u85(self) -> bool:
+        """The U55 and U65 share one instruction set, and the U85 has another."""
+        return self.family == "U85"
 
     @property
     def tables_share_buffers(self) -> bool:

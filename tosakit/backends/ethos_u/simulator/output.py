@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tosa_ref.ir.dtypes import Array
-from tosakit.backends.ethos_u.simulator import feature_maps
+from tosakit.backends.ethos_u.simulator import feature_maps, sigmoid
 from tosakit.backends.ethos_u.simulator.commands import Operation, choose
 from tosakit.backends.ethos_u.simulator.errors import NotModelled
 from tosakit.backends.ethos_u.simulator.machine import Machine
-from tosakit.backends.ethos_u.simulator.memory import View
+from tosakit.backends.ethos_u.simulator.memory import Access, View
 from tosakit.backends.ethos_u.simulator.npu import TABLE_RAM_BYTES
 
 _U8, _I8, _I16, _I32 = (np.dtype(name) for name in ("u1", "i1", "<i2", "<i4"))
@@ -31,7 +31,12 @@ _U85_TABLES = {
     8: _TableType(_I16, _I16),
     9: _TableType(_I16, _I32),
 }
-_U85_TRANSPOSES = {0: "HWC", 1: "WHC", 2: "HCW", 3: "WCH", 6: "CHW", 7: "CWH"}
+_U85_TRANSPOSES = {
+    code: tuple(map("HWC".index, axes))
+    for code, axes in {0: "HWC", 1: "WHC", 2: "HCW", 3: "WCH", 6: "CHW", 7: "CWH"}.items()
+}
+_U85_SIGMOIDS = {10: sigmoid.tanh, 11: sigmoid.logistic}
+_U55_SIGMOIDS = {3: sigmoid.tanh, 4: sigmoid.logistic}
 _U55_FIRST_TABLE = 16
 _U55_TABLE_SLOT_BYTES = 256
 
@@ -42,8 +47,27 @@ def store(machine: Machine, op: Operation, values: Array) -> None:
     feature_maps.write(machine, op, finish(machine, op, values))
 
 
+def uses_u55_table(op: Operation) -> bool:
+    return op.bits("ACTIVATION", 0, 5) >= _U55_FIRST_TABLE
+
+
+def stored_order(op: Operation) -> tuple[int, ...]:
+    """For each axis of the output in memory, the axis of the results that it holds."""
+    code = op.bits("OFM_PRECISION", 11, 3) if op.npu.is_u85 else 0
+    return choose(_U85_TRANSPOSES, code, "transpose")
+
+
+def reversed_axis(op: Operation) -> int | None:
+    code = op.bits("OFM_PRECISION", 9, 2) if op.npu.is_u85 else 0
+    return code - 1 if code else None
+
+
 def _finish_on_u55(machine: Machine, op: Operation, values: Array) -> Array:
-    stored = feature_maps.dtype(op, "OFM")
+    stored, function = feature_maps.dtype(op, "OFM"), op.bits("ACTIVATION", 0, 5)
+    if function and not uses_u55_table(op):
+        built_in = choose(_U55_SIGMOIDS, function, "activation function")
+        _require_16_bits(op)
+        values = built_in(values, sigmoid.built_in_table())
     clip_ranges = {0: stored, 2: _U8, 3: _I8, 5: _I16}
     clipped = choose(clip_ranges, op.bits("ACTIVATION", 12, 3), "clip range")
     # The zero point and the bounds have 16 bits, and a 32-bit result bypasses them.
@@ -51,19 +75,23 @@ def _finish_on_u55(machine: Machine, op: Operation, values: Array) -> Array:
         values = _clamp(op, values + feature_maps.zero_point(op, "OFM"), clipped)
     values = _saturate(values, clipped)
 
-    function = op.bits("ACTIVATION", 0, 5)
-    if function >= _U55_FIRST_TABLE:
+    if uses_u55_table(op):
         offset = (function - _U55_FIRST_TABLE) * _U55_TABLE_SLOT_BYTES
         return _look_up(machine, op, values, _TableType(clipped, stored), offset)
-    if function:
-        raise NotModelled("the built-in tanh and sigmoid are not modelled")
     if op.npu.tables_share_buffers:
+        tables = View.flat(op.npu.internal_bytes - TABLE_RAM_BYTES, TABLE_RAM_BYTES)
+        machine.accesses.append(Access(machine.internal, tables, "buffers", writes=True))
         machine.internal.forget()
     return values
 
 
 def _finish_on_u85(machine: Machine, op: Operation, values: Array) -> Array:
-    table = choose(_U85_TABLES, op.bits("ACTIVATION", 0, 5), "activation function")
+    function, table = op.bits("ACTIVATION", 0, 5), None
+    if function in _U85_SIGMOIDS:
+        _require_16_bits(op)
+        values = _U85_SIGMOIDS[function](values, _segments(machine, 0))
+    else:
+        table = choose(_U85_TABLES, function, "activation function")
     values = values + feature_maps.zero_point(op, "OFM")
     # With clipping off, a result that is too wide loses its high bits.
     if not op.bits("ACTIVATION", 12):
@@ -72,10 +100,14 @@ def _finish_on_u85(machine: Machine, op: Operation, values: Array) -> Array:
         size = 256 * table.result.itemsize if table.key.itemsize == 1 else TABLE_RAM_BYTES
         values = _look_up(machine, op, values, table, op.bits("ACTIVATION", 5, 3) * size)
 
-    if reversed_axis := op.bits("OFM_PRECISION", 9, 2):
-        values = np.flip(values, reversed_axis - 1)
-    order = choose(_U85_TRANSPOSES, op.bits("OFM_PRECISION", 11, 3), "transpose")
-    return values.transpose(["HWC".index(axis) for axis in order])
+    if (axis := reversed_axis(op)) is not None:
+        values = np.flip(values, axis)
+    return values.transpose(stored_order(op))
+
+
+def _require_16_bits(op: Operation) -> None:
+    if feature_maps.dtype(op, "OFM") != _I16:
+        raise NotModelled("tanh and sigmoid are modelled for 16-bit results only")
 
 
 def _clamp(op: Operation, values: Array, kind: np.dtype[Any]) -> Array:
@@ -97,13 +129,19 @@ def _look_up(
     address = op.npu.internal_bytes - TABLE_RAM_BYTES + offset
     index: Array = values.astype(table.key).astype(np.int64) - np.iinfo(table.key).min
     if table.key.itemsize == 1:
-        return machine.internal.read(View.flat(address, 256, table.result)).take(index)
+        return machine.read(machine.internal, View.flat(address, 256, table.result), "table")[index]
     if table.key != _I16:
         raise NotModelled(f"a table that is indexed by {table.key} is not modelled")
-    entries = machine.internal.read(View.flat(address, 2 * _SEGMENTS, _I16)).astype(np.int64)
-    bases, slopes = entries[0::2], entries[1::2]
+    bases, slopes = _segments(machine, address)
     segment, fraction = index >> _FRACTION_BITS, index & (1 << _FRACTION_BITS) - 1
     exact: Array = (bases[segment] << _FRACTION_BITS) + slopes[segment] * fraction
     if table.result == _I32:
         return exact
     return _saturate(exact + (1 << _FRACTION_BITS - 1) >> _FRACTION_BITS, _I16)
+
+
+def _segments(machine: Machine, address: int) -> tuple[Array, Array]:
+    """The value at the start of each segment of a 16-bit table, and its rise over the segment."""
+    view = View.flat(address, 2 * _SEGMENTS, _I16)
+    entries = machine.read(machine.internal, view, "table").astype(np.int64)
+    return entries[0::2], entries[1::2]

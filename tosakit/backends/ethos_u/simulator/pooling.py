@@ -3,7 +3,7 @@
 import numpy as np
 
 from tosa_ref.ir.dtypes import Array
-from tosakit.backends.ethos_u.simulator import accumulators, scaling, windows
+from tosakit.backends.ethos_u.simulator import accumulators, output, scaling, windows
 from tosakit.backends.ethos_u.simulator.commands import Operation, choose
 from tosakit.backends.ethos_u.simulator.errors import NotModelled
 from tosakit.backends.ethos_u.simulator.machine import Machine
@@ -17,7 +17,7 @@ _ARGMAX_INDEX_SHIFT = 16  # The accumulator holds the index above the value.
 
 
 def pool(machine: Machine, op: Operation) -> None:
-    mode = choose(_U85_MODES if op.npu.is_u85 else _U55_MODES, op.mode, "pooling mode")
+    mode = mode_of(op)
     if mode == "NONE":
         # The accumulators pass on their starting values, which is how wide inputs are rescaled.
         accumulators.finish(machine, op, np.zeros(op.output_shape, np.int64))
@@ -26,8 +26,16 @@ def pool(machine: Machine, op: Operation) -> None:
     depth = op.size("IFM_DEPTH" if mode == "REDUCE_SUM" else "OFM_DEPTH")
     values = windows.read_input(machine, op, kernel, depth)
 
-    divides = mode == "AVERAGE" and (op.npu.is_u85 or any(windows.padding(op)))
-    if divides or (mode == "MAX" and not op.npu.is_u85):
+    if not op.npu.is_u85 and (divides(op) or mode == "MAX"):
+        # These bypass the scale, so older releases of Vela leave its registers unset or stale.
+        if accumulators.has_global_scale(op):
+            scaling.from_register(op, "OFM_SCALE").require_unit(f"this {mode} pooling")
+        if mode == "MAX":
+            output.store(machine, op, windows.slide(op, kernel, values, _LEAST).max(_TAPS))
+        else:
+            output.store(machine, op, _average(op, kernel, values))
+        return
+    if divides(op):
         scaling.from_register(op, "OFM_SCALE").require_unit(f"this {mode} pooling")
 
     if mode == "MAX":
@@ -43,11 +51,20 @@ def pool(machine: Machine, op: Operation) -> None:
             raise NotModelled("a sum over channels is modelled for one output channel only")
         sums = windows.slide(op, kernel, values.sum(2, keepdims=True)).sum(_TAPS)
         accumulators.finish(machine, op, sums)
-    elif divides:
+    elif divides(op):
         accumulators.finish(machine, op, _average(op, kernel, values), _cannot_continue)
     else:
         # Without padding a U55 only sums, and Vela puts the division in the output's scale.
         accumulators.finish(machine, op, windows.slide(op, kernel, values).sum(_TAPS))
+
+
+def mode_of(op: Operation) -> str:
+    return choose(_U85_MODES if op.npu.is_u85 else _U55_MODES, op.mode, "pooling mode")
+
+
+def divides(op: Operation) -> bool:
+    """Whether the hardware itself divides by the size of the window."""
+    return mode_of(op) == "AVERAGE" and (op.npu.is_u85 or any(windows.padding(op)))
 
 
 def _average(op: Operation, kernel: Kernel, values: Array) -> Array:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 
 from tosa_ref.ir.dtypes import Array
-from tosakit.backends.ethos_u.simulator import convolution, dma, elementwise, pooling, resize
+from tosakit.backends.ethos_u.simulator import convolution, dma, elementwise, pooling, resize, rules
 from tosakit.backends.ethos_u.simulator.commands import Operation, Step, decode
 from tosakit.backends.ethos_u.simulator.errors import NotModelled, SimulationError
+from tosakit.backends.ethos_u.simulator.hazards import Pipeline
 from tosakit.backends.ethos_u.simulator.machine import Machine
 from tosakit.backends.ethos_u.simulator.memory import Region
 
@@ -29,13 +30,16 @@ class Program:
         self._npu, self._steps = decode(commands)
         self._index_at = {step.start: index for index, step in enumerate(self._steps)}
         self._weights: dict[object, Array] = {}
+        self._is_straight = all(step.name != "BRANCH" for step in self._steps)
+        self._passed_checks = False
 
     def machine(self, regions: Mapping[int, Region]) -> Machine:
         internal = Region.blank("the table RAM", self._npu.internal_bytes)
         return Machine(regions, internal, self._weights)
 
     def run(self, machine: Machine) -> None:
-        """Each operation finishes before the next starts, so commands that wait do nothing."""
+        """Each operation finishes before the next starts. A `Pipeline` checks that it may."""
+        checks = None if self._passed_checks else (rules.Checker(), Pipeline(self._npu))
         registers: dict[str, int] = {}
         index = branches = 0
         while index < len(self._steps):
@@ -44,14 +48,21 @@ class Program:
             index += 1
             try:
                 if step.name in _UNITS:
-                    operation = Operation(self._npu, step.name, step.parameter, registers)
+                    operation = Operation(self._npu, step.name, step.parameter, dict(registers))
+                    machine.accesses, machine.input_shapes = [], {}
                     _UNITS[step.name](machine, operation)
+                    for checker in checks or ():
+                        checker.check(operation, machine.accesses, machine.input_shapes)
+                elif step.name in ("DMA_WAIT", "KERNEL_WAIT") and checks:
+                    checks[1].wait(step)
                 elif step.name == "BRANCH" and _is_taken(step, machine):
                     index = self._target(step)
                     branches += 1
                     if branches > MOST_BRANCHES:
                         raise SimulationError(f"gave up after {MOST_BRANCHES:,} branches")
                 elif step.name == "STOP":
+                    # The checks depend on the data only through the branches that it takes.
+                    self._passed_checks = self._is_straight
                     return
             except SimulationError as error:
                 raise type(error)(f"{step.name} at {step.position:#x}: {error}") from None

@@ -15,10 +15,21 @@ class Rounding(Enum):
     """As if the result were rounded after 31 bits of the shift, and again after the rest."""
     HALF_UP = auto()
     DOWN = auto()
+    DOUBLE_HALF_UP = auto()
+    """As `DOUBLE`, but both roundings take halves up, whatever their sign."""
+    HALF_AWAY = auto()
+    TO_ZERO = auto()
 
 
-_U55_ROUNDINGS = {0: Rounding.DOUBLE, 2: Rounding.HALF_UP}
-_U85_ROUNDINGS = {0: Rounding.DOUBLE, 1: Rounding.HALF_UP, 5: Rounding.DOWN}
+_U55_ROUNDINGS = {0: Rounding.DOUBLE, 1: Rounding.TO_ZERO, 2: Rounding.HALF_UP}
+_U85_ROUNDINGS = {
+    0: Rounding.DOUBLE,
+    1: Rounding.HALF_UP,
+    2: Rounding.DOUBLE_HALF_UP,
+    3: Rounding.HALF_AWAY,
+    4: Rounding.TO_ZERO,
+    5: Rounding.DOWN,
+}
 
 
 class Scale(NamedTuple):
@@ -31,9 +42,7 @@ class Scale(NamedTuple):
     @property
     def is_unit(self) -> bool:
         multiplier, shift = self.multiplier, self.shift
-        return (
-            isinstance(multiplier, int) and isinstance(shift, int) and (multiplier, shift) == (1, 0)
-        )
+        return isinstance(multiplier, int) and isinstance(shift, int) and multiplier == 1 << shift
 
     def require_unit(self, of_what: str) -> None:
         """For the places where Vela says that the hardware cannot scale."""
@@ -54,13 +63,17 @@ class Scale(NamedTuple):
     def _rounded(self, values: Array, multiplier: Array | int, shift: Array | int) -> Array:
         product = values * multiplier
         half = (1 << shift) >> 1
-        if self.rounding is Rounding.DOUBLE:
+        if self.rounding in (Rounding.DOUBLE, Rounding.DOUBLE_HALF_UP):
             first_half = (shift > 31 - self.folded_shift) * (1 << 30 - self.folded_shift)
             product += half + first_half
-            if np.any(first_half):
+            if self.rounding is Rounding.DOUBLE and np.any(first_half):
                 product -= (values < 0) * (2 * first_half)
         elif self.rounding is Rounding.HALF_UP:
             product += half
+        elif self.rounding is Rounding.HALF_AWAY:
+            product += half - ((values < 0) & (half > 0))
+        elif self.rounding is Rounding.TO_ZERO:
+            product += np.where(values < 0, (1 << shift) - 1, 0)
         product >>= shift
         return product
 

@@ -14,13 +14,12 @@ import numpy as np
 
 from tosa_ref.ir.dtypes import Array
 from tosakit.backends.ethos_u.simulator import feature_maps
-from tosakit.backends.ethos_u.simulator.commands import Operation, choose
+from tosakit.backends.ethos_u.simulator.blocks import microblock
+from tosakit.backends.ethos_u.simulator.commands import Operation
 from tosakit.backends.ethos_u.simulator.npu import Npu
-from tosakit.backends.ethos_u.simulator.windows import Kernel
+from tosakit.backends.ethos_u.simulator.windows import LARGEST_SUBKERNEL, Kernel
 
-_LARGEST_SUBKERNEL = 8
 _INPUT_GROUP = 8  # The input channels that are multiplied at once.
-_U85_MICROBLOCK_PIXELS = {0: 1, 1: 2, 2: 4, 3: 4, 4: 8, 5: 16}
 _U85_INTERLEAVE = 4  # A U85's streams take turns at this many output channels.
 _U85_DEPTHWISE_TAPS = 10  # The taps that a U85's depthwise convolution takes at once.
 
@@ -49,18 +48,13 @@ class Layout:
     @classmethod
     def of(cls, op: Operation, kernel: Kernel) -> Self:
         npu, depthwise = op.npu, op.name == "DEPTHWISE"
-        if npu.is_u85:
-            pixels = choose(_U85_MICROBLOCK_PIXELS, op.bits("ACC_FORMAT", 8, 3), "microblock")
-            microblock = npu.macs // (pixels * _INPUT_GROUP)
-        else:
-            microblock = 4 if npu.macs == 32 else 8
         return cls(
             npu,
             kernel,
             outputs=op.size("OFM_DEPTH"),
             inputs=1 if depthwise else op.size("IFM_DEPTH"),
             output_block=op.size("OFM_BLK_DEPTH"),
-            output_microblock=microblock,
+            output_microblock=microblock(op)[2],
             depthwise=depthwise,
             kernel_first=bool(op.bits("KERNEL_STRIDE", 2)) and not depthwise,
             wide_input=feature_maps.dtype(op, "IFM").itemsize == 2,
@@ -191,7 +185,7 @@ def _u85_taps(layout: Layout, subkernel: Array, tap_round: int) -> Array:
 def _subkernels(layout: Layout) -> list[list[Array]]:
     """The kernel's tap numbers, cut into rows and columns of parts."""
     height, width = layout.kernel.taps
-    down, across = (_LARGEST_SUBKERNEL // dilation for dilation in layout.kernel.dilation)
+    down, across = (LARGEST_SUBKERNEL // dilation for dilation in layout.kernel.dilation)
     taps = np.arange(height * width).reshape(height, width)
     return [
         [taps[y : y + down, x : x + across] for x in range(0, width, across)]

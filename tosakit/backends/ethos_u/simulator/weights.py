@@ -16,7 +16,7 @@ def read(machine: Machine, op: Operation, kernel: Kernel) -> Array:
     layout = Layout.of(op, kernel)
     region = machine.region(op["WEIGHT_REGION"])
     streams = tuple(
-        region.read(View.flat(op[f"WEIGHT{index}_BASE"], length)).tobytes()
+        machine.read(region, View.flat(op[f"WEIGHT{index}_BASE"], length), "weights").tobytes()
         if (length := op.bits(f"WEIGHT{index}_LENGTH", 0, 32))
         else b""
         for index in range(1 if layout.fast else op.npu.weight_streams)

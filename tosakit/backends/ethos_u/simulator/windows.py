@@ -12,6 +12,8 @@ from tosakit.backends.ethos_u.simulator.commands import Operation, choose
 from tosakit.backends.ethos_u.simulator.errors import NotModelled, SimulationError
 from tosakit.backends.ethos_u.simulator.machine import Machine
 
+LARGEST_SUBKERNEL = 8  # The hardware takes a kernel in parts of at most this many rows and columns.
+
 
 @dataclass(frozen=True)
 class Kernel:
