@@ -1,21 +1,22 @@
 """Builds a delegate, checks its commands, and mends a graph that Vela gets wrong.
 
 A search finds the first operator at which the commands go wrong, and barriers then keep Vela from
-fusing it with its neighbours. If that fails, Vela's scheduling features are switched off. If that
+fusing it with its neighbours. Every later operator of the same form gets the same barriers, since a
+model repeats its blocks. If barriers fail, Vela's scheduling features are switched off. If that
 fails too, the operator is refused, and the compiler leaves it on the host.
 """
 
 import logging
 import warnings
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import tosa_ref
-from lowering.build import rebuilt
+from lowering.build import behind, rebuilt
 from tosa_ref import DType, Graph, Node, Op, originating, placeholder
 from tosa_ref.ir.operators import CONSTANTS
 from tosakit.backends.backend import Refusal
@@ -31,6 +32,9 @@ from tosakit.runtime.delegate import Delegate
 _log = logging.getLogger(__name__)
 _VERSION = "1.0"
 _MAX_REPAIRS = 32
+# An operator's form takes in this many levels of operators, counting itself. Vela's faults come
+# from fusing neighbours, so what lies further back matters little.
+_FORM_DEPTH = 2
 _CAUTIOUS = tuple(f"--disable-{name}" for name in ("chaining", "cascading", "ifm-reuse", "fwd"))
 
 
@@ -80,8 +84,10 @@ class _Builder:
         repairs = 0
         while fault := self._build():
             graph = replace(self.model.graph, effects=())
-            culprits = self._culprits(graph)
-            safer = self._mended(graph, culprits) if repairs < _MAX_REPAIRS else None
+            steps = _steps(graph)
+            first = self._first_wrong(graph, steps)
+            culprits = steps[first] if steps else []
+            safer = self._mended(graph, steps, first) if steps and repairs < _MAX_REPAIRS else None
             _log.info("%s at %s: %s", "mended" if safer else "not mended", _forms(culprits), fault)
             if safer:
                 self.tosa, repairs = tosa_ref.write(safer, _VERSION), repairs + 1
@@ -121,50 +127,51 @@ class _Builder:
         except (VelaFailure, CannotCheck):
             return True
 
-    def _culprits(self, graph: Graph) -> list[Node]:
-        """The operators with which a prefix of the graph that was right becomes wrong."""
-        operators = _operators(graph)
-        # An int48 cannot be an output, so no prefix ends between it and its RESCALE.
-        opened = [
-            (node.dtype is DType.INT48) * len(graph.users[node])
-            - sum(x.dtype is DType.INT48 and x.op not in CONSTANTS for x in node.inputs)
-            for node in operators
-        ]
-        ends = [end for end, count in enumerate(accumulate(opened), 1) if not count]
-        if not ends:
-            return []
+    def _first_wrong(self, graph: Graph, steps: list[list[Node]]) -> int:
+        """The step with which a prefix of the graph that was right becomes wrong."""
         # The whole graph is known to be wrong.
-        first = bisect_left(
-            ends[:-1], True, key=lambda end: self._is_wrong(_prefix(graph, operators[:end]))
-        )
-        return operators[ends[first - 1] if first else 0 : ends[first]]
+        lengths = range(1, len(steps))
+        return bisect_left(lengths, True, key=lambda n: self._is_wrong(_prefix(graph, steps[:n])))
 
-    def _mended(self, graph: Graph, culprits: list[Node]) -> Graph | None:
-        """The graph with the cheapest barriers that make it right as far as the culprits."""
-        if not culprits:
-            return None
-        operators = _operators(graph)
-        prefix = _prefix(graph, operators[: operators.index(culprits[-1]) + 1])
-        for form in _safer_forms(culprits):
-            if not self._is_wrong(prefix.mapped(form)):
-                return graph.mapped(form)
+    def _mended(self, graph: Graph, steps: list[list[Node]], first: int) -> Graph | None:
+        """The graph with the cheapest barriers that make it right as far as that step."""
+        prefix, form = _prefix(graph, steps[: first + 1]), _forms(steps[first])
+        places = [step for step in steps[first:] if _forms(step) == form]
+        for safer in _safer_forms(places):
+            if not self._is_wrong(prefix.mapped(safer)):
+                return graph.mapped(safer)
         return None
 
 
-def _operators(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if node.inputs]
+def _steps(graph: Graph) -> list[list[Node]]:
+    """The operators in order, in the shortest runs after which a prefix of the graph may end."""
+    operators = [node for node in graph.nodes if node.inputs]
+    # An int48 cannot be an output, so no prefix ends between it and its RESCALE.
+    opened = [
+        (node.dtype is DType.INT48) * len(graph.users[node])
+        - sum(x.dtype is DType.INT48 and x.op not in CONSTANTS for x in node.inputs)
+        for node in operators
+    ]
+    ends = [end for end, count in enumerate(accumulate(opened), 1) if not count]
+    return [operators[start:end] for start, end in pairwise([0, *ends])]
 
 
-def _forms(nodes: list[Node], depth: int = 3) -> str:
-    """The operators with a few of those before them, as in `PAD int8(TABLE int8(...))`."""
-    if not depth:
-        return "..." if nodes else ""
-    shown = (node for node in nodes if node.op != Op.CONST)
-    return ", ".join(f"{n.op} {n.dtype}({_forms(list(n.inputs), depth - 1)})" for n in shown)
+def _forms(nodes: Sequence[Node], depth: int = _FORM_DEPTH) -> str:
+    """The operators with a few of those before them, as in `PAD int8[4](TABLE int8[4](...))`.
+
+    The number is the rank. Sizes are left out, and so are RESHAPEs, which Vela removes.
+    """
+    sources = (behind(node, (Op.RESHAPE,)) if depth < _FORM_DEPTH else node for node in nodes)
+    return ", ".join(
+        f"{x.op} {x.dtype}[{x.rank}]({_forms(x.inputs, depth - 1) if depth > 1 else '...'})"
+        for x in sources
+        if x.op != Op.CONST
+    )
 
 
-def _prefix(graph: Graph, operators: list[Node]) -> Graph:
+def _prefix(graph: Graph, steps: list[list[Node]]) -> Graph:
     """These operators alone. Whatever the rest of the graph needs from them is an output."""
+    operators = [node for step in steps for node in step]
     inside = set(operators)
     outputs = tuple(
         node
@@ -174,19 +181,20 @@ def _prefix(graph: Graph, operators: list[Node]) -> Graph:
     return Graph(Graph(graph.inputs, outputs).read_inputs, outputs)
 
 
-def _safer_forms(culprits: list[Node]) -> Iterator[Callable[[Node, tuple[Node, ...]], Node]]:
-    """Transforms with ever more barriers: before the culprits, after them, and further back."""
-    producers = [x for node in culprits for x in node.inputs]
+def _safer_forms(places: list[list[Node]]) -> Iterator[Callable[[Node, tuple[Node, ...]], Node]]:
+    """Transforms with ever more barriers: before each place, after it, and further back."""
+    culprits = {node for place in places for node in place}
+    producers = {x for node in culprits for x in node.inputs}
     for barrier in (idle, copied):
-        yield partial(_with_barriers, barrier, culprits, [])
-        yield partial(_with_barriers, barrier, culprits, culprits[-1:])
-        yield partial(_with_barriers, barrier, [*culprits, *producers], [])
+        yield partial(_with_barriers, barrier, culprits, ())
+        yield partial(_with_barriers, barrier, culprits, {place[-1] for place in places})
+        yield partial(_with_barriers, barrier, culprits | producers, ())
 
 
 def _with_barriers(
     barrier: Callable[[Node], Node],
-    before: list[Node],
-    after: list[Node],
+    before: Collection[Node],
+    after: Collection[Node],
     node: Node,
     inputs: tuple[Node, ...],
 ) -> Node:
