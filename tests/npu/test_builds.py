@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ import tosakit
 from tests.cases.npu_graphs import graph
 from tests.npu_fuzz import FAMILIES, GOOD, commands_agree, outcome, target_for
 from tests.support import U55, U85, Net, check_integer, module_of, sqnr
-from tosakit.backends.ethos_u import NpuWarning, VelaError, checking, simulator, vela
+from tosakit.backends.ethos_u import NpuBuild, NpuWarning, VelaError, checking, simulator, vela
 from tosakit.backends.ethos_u.workarounds import WORKAROUNDS
 
 
@@ -90,6 +91,44 @@ def test_an_unverified_build_can_be_checked_later():
     assert replace(left, verified=False).checked().verified
     with pytest.raises(VelaError, match="other results than the TOSA"):
         replace(left, verified=False, command_stream=right.command_stream).checked()
+
+
+def as_an_earlier_release_saved_it(program, folder):
+    def without_the_revision(build, stem, pack=NpuBuild.pack):
+        entry, files = pack(build, stem)
+        del entry["vela"]["check"]
+        return entry, files
+
+    with patch.object(NpuBuild, "pack", without_the_revision):
+        program.save(folder)
+    # Saving it again must not vouch for it.
+    tosakit.load(folder).save(folder.with_suffix(".again"))
+    return tosakit.load(folder.with_suffix(".again"))
+
+
+def test_what_an_earlier_release_verified_is_checked_again(stateful, monkeypatch, tmp_path):
+    with monkeypatch.context() as earlier:
+        earlier.delitem(WORKAROUNDS, "reverse_of_int32")
+        earlier.setattr(checking, "fault", lambda *_: None)
+        forbidden = compiled(module_of(lambda x: x.flip(1) + 1), torch.ones(1, 4, 6, 8).int())
+    loaded = as_an_earlier_release_saved_it(forbidden, tmp_path / "forbidden")
+    assert "earlier release" in str(loaded.npu[0])
+    with pytest.raises(VelaError, match=r"pooling of 32-bit values.*Compile the model again"):
+        loaded.to_c(tmp_path / "c", "net")
+    allowed = as_an_earlier_release_saved_it(stateful[0], tmp_path / "allowed")
+    assert allowed.npu[0].checked() == stateful[0].npu[0] != allowed.npu[0]
+
+
+def test_timm_attention_needs_no_repair(caplog):
+    def attend(m, x):
+        q, k, v = m.qkv(x).reshape(1, -1, 3, 2, 8).permute(2, 0, 3, 1, 4).unbind(0)
+        return nn.functional.scaled_dot_product_attention(q, k, v)
+
+    caplog.set_level("INFO", "tosakit.backends.ethos_u")
+    for target in (U55, U85):
+        model = Net(attend, qkv=nn.Linear(8, 48))
+        assert compiled(model, randn(1, 6, 8), target=target, min_sqnr=None).npu[0].verified
+    assert "mended" not in caplog.text
 
 
 def test_what_the_simulator_lacks_is_not_called_verified(monkeypatch):

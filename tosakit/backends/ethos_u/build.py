@@ -64,12 +64,14 @@ class NpuBuild(Build):
     state: Mapping[str, str] = field(default_factory=dict)
     """For each input that is state, the output that holds its next value."""
     verified: bool = False
-    """Whether the commands gave the TOSA's bits on the simulator."""
+    """Whether the simulator allowed the commands, and they gave the TOSA's bits."""
     layers: Sequence[Layer] = field(default=(), repr=False)
     warnings: Sequence[str] = ()
     vela_config: str = field(default="", repr=False)
     vela_arguments: Sequence[str] = field(default=(), repr=False)
     """With these and the .ini text in `vela_config`, `vela.run` gives the same commands again."""
+    check_revision: int = field(default=checking.REVISION, repr=False)
+    """Of the check that `verified` speaks of. A saved build may have had an earlier one."""
 
     @classmethod
     def of(
@@ -137,17 +139,19 @@ class NpuBuild(Build):
 
     def checked(self) -> Self:
         """This build, verified. Raises `VelaError` if it is wrong, or if that cannot be told."""
-        if self.verified:
+        if self.verified and self.check_revision >= checking.REVISION:
             return self
         model = checking.load(self.tosa)
         try:
-            trials = checking.trials(model, self.ports["inputs"], samples=())
+            # Zeros are valid indices, which random values may never be.
+            zeros = {x.name: np.zeros(x.shape, x.dtype.numpy) for x in model.graph.inputs}
+            trials = checking.trials(model, self.ports["inputs"], samples=[zeros])
             fault = checking.fault(self.stream, model.graph, trials)
         except checking.CannotCheck as reason:
             raise VelaError(f"the NPU's commands cannot be checked: {reason}") from None
         if fault:
             raise VelaError(f"{fault}. Compile the model again, which avoids Vela's known faults")
-        return replace(self, verified=True)
+        return replace(self, verified=True, check_revision=checking.REVISION)
 
     def inputs_read(self) -> list[str]:
         return list(self.inputs)
@@ -165,6 +169,8 @@ class NpuBuild(Build):
         memories = {"SRAM": self.sram_bytes, "flash": self.flash_bytes, "DRAM": self.dram_bytes}
         sizes = (f"{size / 1024:,.1f} KiB {name}" for name, size in memories.items())
         verdict = "verified on the simulator" if self.verified else "NOT verified"
+        if self.verified and self.check_revision < checking.REVISION:
+            verdict += " of an earlier release"
         line = f"Vela: {self.cycles:,} cycles, {', '.join(sizes)}; {verdict}"
         return "\n  warning: ".join([line, *self.warnings])
 
@@ -178,6 +184,7 @@ class NpuBuild(Build):
             "file": f"{stem}.vela.npz",
             "figures": self.estimates().figures,
             "verified": self.verified,
+            "check": self.check_revision,
             "inputs": [port._asdict() for port in self.inputs.values()],
             "outputs": [port._asdict() for port in self.outputs.values()],
             "state": dict(self.state),
@@ -207,6 +214,7 @@ class NpuBuild(Build):
             warnings=tuple(saved.get("warnings", ())),
             vela_config=saved.get("config", ""),
             vela_arguments=tuple(saved.get("arguments", ())),
+            check_revision=saved.get("check", 1),
         )
 
 

@@ -13,6 +13,9 @@ from tosakit.backends.random_inputs import ORDINARY_RANGES, PortDescription, ran
 
 Arrays: TypeAlias = Mapping[str, Array]
 
+# Raise this when the check learns to refuse more, so that saved builds are checked again.
+REVISION = 2
+
 _LIMITS = tosa_ref.Limits(tensor_bytes=1 << 62, live_bytes=1 << 62, work=1 << 62)
 # These are tried before the ordinary ranges.
 _WIDE_RANGES = ((-(2**31), 2**31), (-(2**15), 2**15))
