@@ -1,6 +1,6 @@
 """Finds the nodes that a user means by a module, a module class, a path or an operator."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -16,7 +16,7 @@ def selected(
     graph: fx.Graph,
     selector: Selector,
     model: torch.nn.Module | None,
-    others: Iterable[fx.Graph] = (),
+    others: Sequence[fx.Graph] = (),
 ) -> list[fx.Node]:
     """Raises `ValueError` if nothing matches, so that a misspelt name is not silently ignored.
 
@@ -41,10 +41,24 @@ def selected(
         )
 
     nodes = [node for node in graph.nodes if node.op == "call_function" and matches(node)]
-    if not nodes and not any(matches(node) for other in others for node in other.nodes):
+    elsewhere = any(matches(node) for other in others for node in other.nodes)
+    if not nodes and not elsewhere and isinstance(selector, str):
+        nodes = _named(graph, selector)
+        elsewhere = any(_named(other, selector) for other in others)
+    if not nodes and not elsewhere:
         shown = type(selector).__name__ if isinstance(selector, torch.nn.Module) else repr(selector)
         raise ValueError(
             f"{shown} matches no module or operator of the model: give a submodule, its class, "
-            "its path (such as 'layer1.0') or an operator (such as 'aten.sigmoid')"
+            "its path (such as 'layer1.0'), an operator (such as 'aten.sigmoid') "
+            "or a name from the error report"
         )
     return nodes
+
+
+def _named(graph: fx.Graph, name: str) -> list[fx.Node]:
+    """The operator that the error report calls so, or the readers of the input of that name."""
+    for node in graph.nodes:
+        if node.name == name.removesuffix("()"):
+            found = node.users if node.op == "placeholder" else [node]
+            return [each for each in found if each.op == "call_function"]
+    return []

@@ -28,14 +28,23 @@ def with_gradient_of(stand_in: Tensor, value: Tensor) -> Tensor:
     return value + (stand_in - stand_in.detach()).nan_to_num()
 
 
-def _function(x: Tensor, chain: Chain) -> Tensor:
-    value = as_tensor(chain(x.detach().numpy()))
-    if not x.requires_grad:
+class _Function(torch.autograd.Function):
+    """A chain, which keeps only its input for the backward pass."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, chain: Chain) -> Tensor:
+        value = as_tensor(chain(x.detach().numpy()))
+        context.chain = chain
+        context.save_for_backward(x, value)
         return value
-    # A slope over a short step is finite even at a jump, or where a branch of `where` is NaN.
-    step = (x.detach().abs() + _NEAR_ZERO) * _SLOPE_STEP
-    slope = (as_tensor(chain((x.detach() + step).numpy())) - value) / step
-    return with_gradient_of(x * slope.nan_to_num_(0, 0, 0), value)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        # A slope over a short step is finite even at a jump, or where a branch of `where` is NaN.
+        x, value = (saved.detach() for saved in context.saved_tensors)
+        step = x.abs().add_(_NEAR_ZERO).mul_(_SLOPE_STEP)
+        slope = (as_tensor(context.chain((x + step).numpy())) - value).div_(step)
+        return slope.nan_to_num_(0, 0, 0).mul_(gradient), None
 
 
 def _angle(n: Tensor, frequencies: Array, offsets: Array) -> Tensor:
@@ -63,7 +72,7 @@ def _pin(x: Tensor, **grid: Any) -> Tensor:
 IN_PYTORCH: dict[str, Callable[..., Tensor]] = {
     Composite.ANGLE: _angle,
     Composite.FMOD: lambda a, b: a.detach().fmod(b.detach()),
-    Composite.FUNCTION: _function,
+    Composite.FUNCTION: lambda x, chain: _Function.apply(x, chain),  # type: ignore[no-untyped-call]
     Composite.MEAN: lambda x, axes: x.mean(axes, keepdim=True),
     Composite.NORM: _norm,
     Composite.ORDER: lambda x, count, descending: x.argsort(stable=True, descending=descending)[

@@ -1,5 +1,6 @@
 """Grids: the real numbers that the integers of a narrow type stand for."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -67,6 +68,13 @@ class Grid:
     def in_16_bits(self) -> "Grid":
         """The int16 grid with one scale that holds the span of every channel."""
         return Grid.spanning(np.min(self.span[0]), np.max(self.span[1]), 16)
+
+    def exact_for_integers(self) -> "Grid":
+        """A slightly coarser grid on which counts stay exact, if this one is fine enough."""
+        if self.scale > 1:
+            return self
+        scale = 1 / math.floor(1 / self.scale)
+        return Grid(self.dtype, scale, -128 - round(self.span[0] / scale) if self.bits == 8 else 0)
 
     def matches(self, other: "Grid | None") -> bool:
         """Whether two grids are the same, apart from rounding in their scales."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,9 @@ class AdderShifts(NamedTuple):
 
 class Costs:
     """Estimates what float operators will cost as integers. Here the unit is a multiplication."""
+
+    negligible: ClassVar[float] = 1 << 20
+    """A model that costs less than this takes next to no time."""
 
     def product(self, node: Node, bits: int) -> float:
         """A convolution or a matrix product, whose activations have this many bits."""

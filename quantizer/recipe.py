@@ -7,7 +7,8 @@ from typing import NamedTuple, Self
 from torch.fx.immutable_collections import immutable_dict
 
 from quantizer.calibration.patches import window_key
-from quantizer.calibration.statistics import Statistics, Summary
+from quantizer.calibration.statistics import Statistics
+from quantizer.calibration.summary import Summary
 from quantizer.grids import Grid
 from quantizer.identities import Identity, Role, identities, roles_of
 from quantizer.planning.widening import Widened

@@ -31,6 +31,20 @@ class Tuning:
     max_interval_stretch: float = 4
     """Intervals can be far too wide, so one is believed up to this many times the seen range."""
 
+    # Other data than the calibration's.
+    loudness_factor: float = 2
+    """Derived calls lie this many times as far from the typical input, or as near to it."""
+    added_noise: float = 0.5
+    """Others get noise of this many times the input's standard deviation."""
+    longer_run_factor: int = 100
+    """State that is still growing gets room for this many times as many calls."""
+    event_overshoot: float = 1.25
+    """A held-back value this many times the fitted range is an event of its own, and is covered."""
+    small_tensor_size: int = 4096
+    """More bits cost next to nothing in a tensor of up to this many elements."""
+    ample_room: float = 8
+    """In 16 bits, scores may be this many times as large as any in calibration. They keep 13."""
+
     # Ranges.
     clipping_weight: float = 4.0
     """Clipping is riskier than calibration can show, so its error counts this many times."""
@@ -52,8 +66,6 @@ class Tuning:
     """With rows shorter than this, a scale for each row would undo what int8 saves."""
 
     # Outputs.
-    score_headroom: float = 8
-    """Scores may be this many times as large as any in calibration. They keep 13 of 16 bits."""
     feature_headroom: float = 2
     """The features that a deep network makes its scores from may be this many times as large."""
     layers_of_a_deep_network: int = 12
@@ -68,8 +80,6 @@ class Tuning:
     """Each of them must have been seen this many times."""
     probability_port_db: float = 30
     """Probabilities get 16 bits if rounding them to 8 would leave less than this SQNR."""
-    max_size_widened_freely: int = 4096
-    """Where wide outputs are dear, only one of up to this many elements is widened in case."""
 
     # Scales by channel.
     min_rows_for_channel_scales: int = 64
@@ -124,8 +134,6 @@ class Tuning:
     """Their outputs share a scale unless their largest weights differ by more than this factor."""
 
     # Estimates of error and cost.
-    projections: int = 2
-    """How many random projections of the outputs are propagated back, for each sample."""
     drift_decay: float = 0.2
     """On other data, a tensor with n values in each channel grows by n to minus this power."""
     channel_drift: float = 6
@@ -150,28 +158,18 @@ class Tuning:
     """Each round estimates, widens and scores once."""
     least_gain_db: float = 0.1
     """A round that gains less is undone, unless a later one builds on it."""
-    chance_db: float = 2
-    """Any change to the rounding can move the measured SQNR this far, up or down."""
     margin_db: float = 2
-    """Calibration data flatters a program, so the search aims this far above its goal."""
-    aim_with_16_bits_db: float = 35
-    """A 16-bit program aims at this, so that it beats a widened 8-bit one."""
-    rounds_with_16_bits: int = 2
-    """It does so for up to this many rounds."""
+    """A score on a few calls is this uncertain, so the search aims so far above its goal."""
+    goal_with_16_bits_db: float = 33
+    """The default goal where activations have 16 bits, to beat a widened 8-bit program."""
     rate_that_pays: float = 5
     """The rate that a widening must reach by default."""
     usable_db: float = 15
     """Below this, a program is too poor for any budget to matter."""
     rate_until_usable: float = 1
     """The rate that is enough until then."""
-    doubt_db: float = 1.5
-    """This near to the goal, a score on few calls cannot decide."""
-    calls_in_doubt: int = 16
-    """It is then taken again on this many calls."""
-    token_db: float = 30
-    """A model that generates tokens gets one more round below this, as its errors add up."""
-    rate_for_tokens: float = 2
-    """The rate that is enough in that round."""
+    validation_step_db: float = 4
+    """While the user's own score is not met, each round aims to gain this much."""
 
 
 TUNING = Tuning()

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tosakit.deploy import DeployError
     from tosakit.program import Program, load
     from tosakit.runtime.accuracy import Accuracy, AccuracyError, AccuracyWarning
+    from tosakit.runtime.calls import RESET
     from tosakit.runtime.delegate import Delegate
     from tosakit.runtime.fallbacks import Fallback
     from tosakit.runtime.ports import Port
@@ -31,12 +32,14 @@ _HOMES = {
     "tosakit.compiling.debugging": ("CompilerError",),
     "tosakit.deploy": ("DeployError",),
     "tosakit.runtime.accuracy": ("Accuracy", "AccuracyError", "AccuracyWarning"),
+    "tosakit.runtime.calls": ("RESET",),
     "tosakit.runtime.delegate": ("Delegate",),
     "tosakit.runtime.fallbacks": ("Fallback",),
     "tosakit.runtime.ports": ("Port",),
     "tosakit.program": ("Program", "load"),
 }
 __all__ = [
+    "RESET",
     "Accuracy",
     "AccuracyError",
     "AccuracyWarning",

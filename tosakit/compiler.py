@@ -14,6 +14,7 @@ from tosakit.backends import Backend, Target
 from tosakit.compiling.arguments import checked_options, checked_target, source_of
 from tosakit.compiling.judging import MinSqnr
 from tosakit.compiling.options import PortScales
+from tosakit.compiling.validation import Validate, validation_of
 from tosakit.program import Program
 from tosakit.training.copying import trainable_copy
 from tosakit.training.student import Student
@@ -34,6 +35,8 @@ def compile(
     nhwc_io: bool | None = None,
     port_scales: PortScales | None = None,
     min_sqnr: MinSqnr = "auto",
+    validate: Validate | None = None,
+    max_drop: float | None = None,
 ) -> Program:
     """Compile a model, in the mode that it is in, and leave it as it was.
 
@@ -47,7 +50,7 @@ def compile(
         variants: Other shapes to compile for, by name. Each is a tuple of arguments, or a pair of
             arguments and keywords. All share the example's weights, scales and state.
         calibration: Input tuples, read once. An integer target needs them, unless the model holds
-            its own scales.
+            its own scales. `tosakit.RESET` among them starts the model's state afresh.
         keep_on_host: Submodules, module classes, module paths or operators to leave in PyTorch.
         whole: Raise `DelegationError`, with every reason, rather than leave anything in PyTorch.
         precision: 8, 16, "float" or a `Precision`, for each submodule, class, path or operator.
@@ -58,12 +61,16 @@ def compile(
         min_sqnr: The decibels that a quantized program must reach, or `AccuracyError` is raised.
             "auto" aims at 20, warns below that and raises below 10. None widens no layer and
             refuses nothing.
+        validate: Your own score, of anything that is called as the model is. Higher is better.
+        max_drop: How far the program's score may fall below the model's. Layers are widened until
+            it is met, or else `AccuracyError` is raised.
     """
     flags: dict[str, Any] = {"whole": whole, "integer_io": integer_io, "nhwc_io": nhwc_io}
     flags = {name: flag for name, flag in flags.items() if flag is not None}
     options = checked_options(
         keep_on_host, precision=precision, min_sqnr=min_sqnr, port_scales=port_scales, **flags
     )
+    validation = validation_of(model, validate, max_drop, in_eval_mode=isinstance(model, Student))
     student = None
     if isinstance(model, Student):
         student, options = model.snapshot(options, flags)
@@ -72,7 +79,7 @@ def compile(
         model, example_inputs, target, example_kwargs, variants, calibration, options
     )
     source = student.trained_source(source) if student else source
-    return pipeline.complete(pipeline.draft(source))
+    return pipeline.complete(pipeline.draft(replace(source, validation=validation)))
 
 
 def prepare_qat(
@@ -83,6 +90,8 @@ def prepare_qat(
     calibration: Iterable[Any],
     example_kwargs: Mapping[str, Any] | None = None,
     variants: Mapping[str, Any] | None = None,
+    validate: Validate | None = None,
+    max_drop: float | None = None,
     **options: Any,
 ) -> Student:
     """A trainable copy of a model, which rounds where its integer program will.
@@ -94,6 +103,8 @@ def prepare_qat(
         raise TypeError(f"expected a float nn.Module, got {type(model).__name__}")
     if not checked_target(target).has_integer or calibration is None:
         raise ValueError("prepare_qat needs an integer target and calibration data")
+    validation = validation_of(model, validate, max_drop)
     model, chosen = trainable_copy(model, checked_options(**options))
     source = source_of(model, example_inputs, target, example_kwargs, variants, calibration, chosen)
-    return Student(pipeline.draft(replace(source, for_training=True))).train()
+    source = replace(source, for_training=True, validation=validation)
+    return Student(pipeline.draft(source)).train()

@@ -1,6 +1,7 @@
 """Prepare, search, finish and build. Every way of compiling takes these steps, or the first few."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -26,9 +27,10 @@ from tosakit.compiling import (
     scoring,
 )
 from tosakit.compiling.debugging import for_each_shape, naming_failures, run_pass
-from tosakit.compiling.kept_calls import kept_batches
 from tosakit.compiling.options import Options
+from tosakit.compiling.progress import showing
 from tosakit.compiling.stages import Export, Finished, Prepared, Shape, Source
+from tosakit.data.kept_calls import kept_batches
 from tosakit.program import Program
 
 
@@ -38,8 +40,8 @@ def draft(source: Source) -> Finished:
     with TRACING:
         prepared = prepare(source)
         checks.check_calibration(prepared)
-        is_open = source.recipe is None and source.options.min_sqnr is not None
-        if is_open and prepared.shapes[0].kept_calls:
+        has_goal = source.options.min_sqnr is not None or source.validation
+        if has_goal and source.recipe is None and prepared.shapes[0].kept_calls:
             return search(prepared)
         return finish(prepared, prepared.recipe)
 
@@ -61,7 +63,8 @@ def complete(finished: Finished) -> Program:
 
 def prepare(source: Source) -> Prepared:
     """All that does not depend on the recipe: what runs where, float IR, and calibration."""
-    shapes = _optimized(source)
+    with showing("Lowering"):
+        shapes = _optimized(source)
     shapes = run_pass("calibrate", calibrating.calibrate, shapes, source.calibration)
     graphs = [calibration.quantizer.graph for shape in shapes for calibration in shape.calibrations]
     recipe = source.recipe or calibrating.first_recipe(shapes, source.target)
@@ -72,21 +75,35 @@ def search(prepared: Prepared) -> Finished:
     """Finish the model by the recipe that scores best."""
     # Only the latest is kept, since its files may be as large as the model.
     finished = lru_cache(maxsize=1)(partial(finish, prepared))
+    scores: dict[Recipe, scoring.Score] = {}
+    target, validation = prepared.source.target, prepared.source.validation
 
-    def score(recipe: Recipe, least_calls: int) -> scoring.Accuracies:
-        measured = measure(finished(recipe), least_calls)
-        return scoring.Accuracies([shape.accuracy for shape in measured.shapes])
+    def showing_progress(activity: str) -> AbstractContextManager[None]:
+        best = max((min(score.held_back) for score in scores.values()), default=None)
+        return showing(activity if best is None else f"{activity}, at {best:.1f} dB so far")
 
-    def estimate(recipe: Recipe, positions: Sequence[int], turn: int) -> Candidates:
-        trial = finished(recipe)
-        with naming_failures("search"):
-            return scoring.candidates_of(trial, positions, turn)
+    def score(recipe: Recipe) -> scoring.Score:
+        with showing_progress(f"Trying quantization {len(scores) + 1}"):
+            return scores.setdefault(recipe, scoring.Score(partial(finished, recipe)))
 
-    target, goal = prepared.source.target, scoring.goal_of(finished(prepared.recipe))
+    def estimate(recipe: Recipe, shape: int, turn: int | None) -> Candidates:
+        with showing_progress("Choosing layers to widen"):
+            return scores[recipe].candidates(shape, turn)
+
+    def shortfall(recipe: Recipe) -> float:
+        return validation.shortfall(scores[recipe].by_user) if validation else 0
+
+    with showing("Quantizing"):
+        goal = scoring.goal_of(finished(prepared.recipe), shortfall)
     best = rounds.search(prepared.recipe, score, estimate, goal, target.backend.policy(target))
     result = finished(best.recipe)
-    scored = zip(result.shapes, best.score.by_shape)
-    return replace(result, shapes=tuple(replace(shape, accuracy=a) for shape, a in scored))
+    shapes = tuple(
+        replace(shape, accuracy=accuracy and replace(accuracy, derived=derived))
+        for shape, accuracy, derived in zip(
+            result.shapes, best.score.accuracies, best.score.by_kind
+        )
+    )
+    return replace(result, shapes=shapes, score=best.score.by_user if validation else None)
 
 
 def finish(prepared: Prepared, recipe: Recipe) -> Finished:
@@ -98,13 +115,16 @@ def finish(prepared: Prepared, recipe: Recipe) -> Finished:
 
 def build(finished: Finished) -> Finished:
     """Give each file to its device's own compiler, which may raise a `Veto`."""
-    return replace(finished, shapes=for_each_shape("build", emitting.build, finished.shapes))
+    with showing(f"Building for {finished.source.target}"):
+        return replace(finished, shapes=for_each_shape("build", emitting.build, finished.shapes))
 
 
-def measure(finished: Finished, least_calls: int = 0) -> Finished:
-    """Compare each shape that has no accuracy yet with the float model."""
-    measured = partial(measuring.measure, finished.source, least_calls=least_calls)
-    return replace(finished, shapes=for_each_shape("measure", measured, finished.shapes))
+def measure(finished: Finished) -> Finished:
+    """Compare the program with the float model, where the search has not already done so."""
+    shapes = for_each_shape("measure", partial(measuring.measure, finished.source), finished.shapes)
+    if finished.source.validation and finished.score is None:
+        finished = replace(finished, score=measuring.program_score(finished))
+    return replace(finished, shapes=shapes)
 
 
 def program_of(finished: Finished) -> Program:

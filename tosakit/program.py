@@ -153,7 +153,8 @@ class Program:
         self, model: torch.nn.Module | ExportedProgram, batches: Iterable[Any]
     ) -> Accuracy:
         """As `accuracy`, on other data. It changes neither the program nor the model."""
-        return evaluation.evaluate(self.contents, model, batches)
+        measurables = [shape._measurable for shape in (self, *self.variants.values())]
+        return evaluation.evaluate(self.contents, model, batches, measurables)
 
     def error_report(self) -> ErrorReport:
         """Each layer's error against float, worst first, on the kept calibration sample."""

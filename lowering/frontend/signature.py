@@ -35,6 +35,15 @@ class Signature:
     def tensors(self) -> list[TensorSpec]:
         return [spec for spec in self.inputs if isinstance(spec, TensorSpec)]
 
+    def state_among(self, results: Sequence[Any]) -> list[torch.Tensor]:
+        """The next state, out of the flat model's results."""
+        return list(results[self.out_spec.num_leaves :][: len(self.state)])
+
+    def without_state(self, results: Sequence[Any]) -> list[Any]:
+        """The other results: the outputs, and then the inputs that were written."""
+        count = self.out_spec.num_leaves
+        return [*results[:count], *results[count + len(self.state) :]]
+
     def __str__(self) -> str:
         return _call_text(*self.in_spec.unflatten([_describe(spec) for spec in self.inputs]))
 

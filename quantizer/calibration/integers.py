@@ -15,7 +15,7 @@ import numpy as np
 from lowering.bounds import Bounds, Interval, hull, magnitude
 from lowering.build import behind
 from lowering.composites import Composite
-from quantizer.calibration.statistics import Summary
+from quantizer.calibration.summary import Summary
 from quantizer.tuning import TUNING
 from tosa_ref import Array, DType, Graph, Node, ordered
 from tosa_ref.ir.operators import MOVEMENT, Op

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from lowering.bounds import Interval, hull
 from quantizer.calibration.patches import PatchStatistics, window_key
 from quantizer.calibration.ranges import Ranges
-from quantizer.calibration.statistics import Statistics, Summary
+from quantizer.calibration.statistics import Statistics
+from quantizer.calibration.summary import Summary
 from quantizer.grids import Grid, state_bits
 from quantizer.identities import Identity, Role, identities, roles_of
 from quantizer.pins import keeps_grid

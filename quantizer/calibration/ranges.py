@@ -14,8 +14,9 @@ from quantizer.calibration.masks import (
     find_mask_magnitudes,
     unmasked_intervals,
 )
-from quantizer.calibration.statistics import Statistics, Summary
-from quantizer.grids import TYPES, Grid
+from quantizer.calibration.statistics import Statistics
+from quantizer.calibration.summary import Summary
+from quantizer.grids import Grid
 from quantizer.tuning import TUNING
 from tosa_ref import Array, Graph, Node
 from tosa_ref.ir.operators import VIEWS, Op
@@ -24,12 +25,14 @@ from tosa_ref.ir.operators import VIEWS, Op
 _CLIP_FRACTIONS = np.array([1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3], np.float32)
 
 
-def headroom(count: int, bits: int) -> float:
-    """The factor by which to extend a range that was observed on `count` values.
+def headroom(summary: Summary | None, bits: int) -> float:
+    """The factor by which to extend a tensor's calibrated range.
 
-    The fewer the values, the likelier a larger one is. With 16 bits, a spare bit costs little.
+    The fewer the values, the likelier a larger one is. With 16 bits, room costs little.
     """
-    return 1 + float(count) ** -0.4 if bits == 8 else 2.0
+    if summary is None:
+        return 2.0
+    return 1 + float(summary.count) ** -0.4 if bits == 8 else summary.room
 
 
 class Ranges:
@@ -73,6 +76,10 @@ class Ranges:
             node = node.inputs[0]
         return self.summaries.get(node)
 
+    def holds_integers(self, node: Node) -> bool:
+        summary = self.summary(node)
+        return bool(summary and summary.all_integers)
+
     def observed(self, node: Node) -> Interval | None:
         """The least and greatest value seen, masks aside."""
         if node.op == Op.GATHER and node.inputs[0].op == Op.CONST:
@@ -102,7 +109,7 @@ class Ranges:
         seen, summary = self.observed(node), self.summary(node)
         if seen is None or node.op == Op.CONST:
             return seen and self.with_masks(node, seen)
-        factor = headroom(summary.count if summary else 1, bits)
+        factor = headroom(summary, bits)
         least, greatest = self._bounds[node]
         low, high = max(min(seen[0], 0) * factor, least), min(max(seen[1], 0) * factor, greatest)
         return self.with_masks(node, (low, high))
@@ -115,11 +122,8 @@ class Ranges:
         grid = Grid.spanning(*interval, bits)
         if summary is None or node in self.mask_magnitudes:
             return grid
-        if summary.all_integers and 0 < grid.scale <= 1:
-            # Counts and masks stay exact.
-            scale = 1 / math.floor(1 / grid.scale)
-            zero_point = -128 - round(grid.span[0] / scale) if bits == 8 else 0
-            return Grid(TYPES[bits], scale, zero_point)
+        if summary.all_integers and grid.scale <= 1:
+            return grid.exact_for_integers()
         if clip and bits == 8:
             return Grid.spanning(*clipped(summary, interval)[0], bits)
         return grid

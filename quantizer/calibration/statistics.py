@@ -1,18 +1,24 @@
 """Calibration: runs the float IR on each batch, and keeps a bounded summary of every tensor."""
 
-import copy
-import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
-from lowering.bounds import Interval, hull
 from lowering.composites import Composite
 from quantizer.calibration.finite_masks import finite_masks
 from quantizer.calibration.masks import unmasked_intervals
 from quantizer.calibration.patches import PatchStatistics, window_key
+from quantizer.calibration.room import (
+    before_decisions,
+    decided_on,
+    is_small,
+    probability_ranges,
+    with_sources,
+)
+from quantizer.calibration.summary import Summary
 from quantizer.composites import KERNELS
 from quantizer.precision import CalibrationError
 from quantizer.tuning import TUNING
@@ -20,119 +26,19 @@ from tosa_ref import Array, Executor, Graph, Node
 from tosa_ref.ir.operators import CONVOLUTIONS, VIEWS, Op
 
 
-class Summary:
-    """What one tensor held, masks aside. Channels are along its last axis."""
+class Use(Enum):
+    """What calibration takes from a call."""
 
-    def __init__(self, by_channel: bool, unmasked: Interval, certain: Interval) -> None:
-        """Values outside `certain` are masks. Those outside `unmasked` may be."""
-        self.low, self.high = math.inf, -math.inf
-        self.count = self.batches = 0
-        self.masked = self.holds_nan = False
-        self.all_integers = True
-        """Whether every value seen in the sample was an integer."""
-        self.may_clip = True
-        """Whether values near the ends of the range are known to be rare."""
-        self.channel_low: Array | None = None
-        self.channel_high: Array | None = None
-        self.by_channel, self._unmasked = by_channel, unmasked
-        self._certain, self._holds_certain_masks = certain, False
-        self._doubtful: Interval = (0, 0)
-        """The range of the values that were left out as masks, but might not be."""
-        self._rows: list[Array] = []
-        self._extremes: list[Array] = []
-
-    def add(self, value: Array, random: np.random.Generator) -> None:
-        rows = value.reshape(-1, value.shape[-1]) if self.by_channel else value.reshape(-1, 1)
-        extremes = _extremes(rows)
-        low, high = float(extremes[0].min()), float(extremes[1].max())
-        least, greatest = self._unmasked
-        if not least < low <= high < greatest:
-            self.holds_nan |= math.isnan(low)
-            masks = (rows <= least) | (rows >= greatest)
-            self.masked |= bool(masks.any())
-            certain = (rows <= self._certain[0]) | (rows >= self._certain[1])
-            self._holds_certain_masks |= bool(certain.any())
-            if len(doubtful := rows[masks & ~certain]):
-                self._doubtful = hull(
-                    self._doubtful, (float(doubtful.min()), float(doubtful.max()))
-                )
-            rows = np.where(masks | np.isnan(rows), np.float32(0), rows)
-            extremes = _extremes(rows)
-            low, high = float(extremes[0].min()), float(extremes[1].max())
-        self.low, self.high = min(self.low, low), max(self.high, high)
-        if self.by_channel:
-            first = self.channel_low is None or self.channel_high is None
-            self.channel_low = extremes[0] if first else np.minimum(self.channel_low, extremes[0])  # type: ignore[arg-type]
-            self.channel_high = extremes[1] if first else np.maximum(self.channel_high, extremes[1])  # type: ignore[arg-type]
-        wanted = max(4, TUNING.sampled_elements // rows.shape[1])
-        sample = (
-            rows.copy() if len(rows) <= wanted else rows[random.integers(len(rows), size=wanted)]
-        )
-        self.all_integers = (
-            self.all_integers and low % 1 == high % 1 == 0 and not (sample % 1).any()
-        )
-        self.count += rows.size
-        self.batches += 1
-        # Reservoir sampling gives every batch the same chance of being kept.
-        if len(self._rows) < TUNING.sampled_batches:
-            self._rows.append(sample)
-            self._extremes.append(extremes)
-        elif (slot := int(random.integers(self.batches))) < TUNING.sampled_batches:
-            self._rows[slot], self._extremes[slot] = sample, extremes
-
-    def records_like(self, other: "Summary") -> bool:
-        return (self.by_channel, self._unmasked) == (other.by_channel, other._unmasked)
-
-    def cover(self, other: "Summary") -> None:
-        """Extend the range to that of another tensor, whose values this one may also hold."""
-        least, greatest = self._unmasked
-        if least < other.low and other.high < greatest:
-            self.low, self.high = min(self.low, other.low), max(self.high, other.high)
-        self.all_integers &= other.all_integers
-
-    def without_doubtful_masks(self) -> "Summary":
-        """The summary, if the values that might have been masks turn out to be ordinary."""
-        if self._doubtful == (0, 0):
-            return self
-        new = self.covering(self._doubtful, all_integers=False)
-        new.masked = self._holds_certain_masks
-        return new
-
-    def covering(self, interval: Interval, all_integers: bool) -> "Summary":
-        """A copy for a tensor of which any element may take any value of an interval."""
-        new = copy.copy(self)
-        new.all_integers = all_integers
-        if hull(interval, (self.low, self.high)) != (self.low, self.high):
-            new.low, new.high = hull(interval, (self.low, self.high))
-            new.may_clip = False
-            ends = np.array([[new.low], [new.high]], np.float32) + 0 * self._extremes[0]
-            new._extremes = [ends] * len(self._extremes)
-            if self.by_channel:
-                new.channel_low, new.channel_high = ends
-        return new
-
-    @property
-    def sample(self) -> Array:
-        """Rows drawn at random."""
-        return np.concatenate(self._rows)
-
-    @property
-    def tails(self) -> tuple[Array, float]:
-        """Each kept batch's minima and maxima, and the share of all values that one stands for.
-
-        Rows of minima and maxima alternate. A random sample would miss these values.
-        """
-        return np.concatenate(self._extremes), self.batches / len(self._extremes) / self.count
+    FITTED = auto()
+    HELD_BACK = auto()
+    """Its masks and rare events, but no scale or weight is fitted to it."""
+    VARIED = auto()
+    """Room in 16 bits, for other inputs than the data had."""
+    LATER = auto()
+    """Room in 16 bits, for state that has gone on growing."""
 
 
-def _extremes(rows: Array) -> Array:
-    """Two rows: the minimum and the maximum of each column."""
-    if rows.shape[1] == 1:
-        return np.array([[rows.min()], [rows.max()]])
-    # NumPy reduces long rows much faster than short ones.
-    fold = math.gcd(len(rows), max(1, 1 << (1024 // rows.shape[1]).bit_length()))
-    long = rows.reshape(-1, fold * rows.shape[1])
-    return np.stack([long.min(0).reshape(fold, -1).min(0), long.max(0).reshape(fold, -1).max(0)])
+_MOST_ROOM = {Use.VARIED: TUNING.ample_room, Use.LATER: 2 * TUNING.longer_run_factor}
 
 
 @dataclass(frozen=True)
@@ -179,9 +85,15 @@ class Calibrator:
             if (key := window_key(node, graph)) and key not in self.statistics.patches:
                 self.statistics.patches[key] = PatchStatistics(node)
                 self._readers.setdefault(node.inputs[0], []).append((key, node))
+        self._use = Use.FITTED
+        decisive = before_decisions(graph)
+        for node, summary in self.statistics.summaries.items():
+            summary.may_clip = node not in decisive
+            summary.covers_held_back = node in decisive or node in outputs or node.op == Op.INPUT
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    def run(self, inputs: Sequence[Array], use: Use = Use.FITTED) -> list[Array]:
         """Compute the graph's outputs in float, and take note of everything on the way."""
+        self._use = use
         for node, value in zip(self._graph.inputs, inputs):
             if node.dtype.is_float and np.isnan(value).any():
                 raise CalibrationError(f"has NaN in {node.name!r}")
@@ -190,16 +102,34 @@ class Calibrator:
 
     def allow(self, position: int, value: Array) -> None:
         """Note a value of an integer input that the program must take, without running on it."""
+        self._use = Use.FITTED
         self._observe(self._graph.inputs[position], value)
 
     def finish(self) -> None:
-        """Called after the last batch. Only a graph with control flow has anything left to do."""
+        """Called after the data's last call, and before any derived one."""
+        summaries = self.statistics.summaries
+        for summary in summaries.values():
+            summary.settle_held_back()
+        scores = (
+            x for node in decided_on(self._graph) if is_small(node) for x in with_sources(node)
+        )
+        for node in (node for node in scores if node in summaries and node.op != Op.INPUT):
+            summaries[node].room = TUNING.ample_room
+        for node, interval in probability_ranges(self._graph).items():
+            if node in summaries and summaries[node].count:
+                summaries[node].extend(interval)
 
     def _observe(self, node: Node, value: Array) -> None:
-        if (summary := self.statistics.summaries.get(node)) is not None:
-            had_nan = summary.holds_nan
-            summary.add(np.asarray(value), self._random)
-            if summary.holds_nan and not had_nan:
-                self.statistics.nan_sources.append(node)
+        if (summary := self.statistics.summaries.get(node)) is None:
+            return
+        had_nan, value = summary.holds_nan, np.asarray(value)
+        if self._use is Use.FITTED:
+            summary.add(value, self._random)
             for key, conv in self._readers.get(node, ()):
                 self.statistics.patches[key].add(conv, value, self._random)
+        elif self._use is Use.HELD_BACK:
+            summary.add_held_back(value, self._random)
+        elif node.dtype.is_float:
+            summary.make_room_for(value, _MOST_ROOM[self._use])
+        if summary.holds_nan and not had_nan:
+            self.statistics.nan_sources.append(node)

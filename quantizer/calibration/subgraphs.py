@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from quantizer.calibration.statistics import Calibrator
+from quantizer.calibration.statistics import Calibrator, Use
 from quantizer.composites import KERNELS
 from quantizer.precision import CalibrationError
 from tosa_ref import Array, Executor, Graph, Node, Op, TosaError
@@ -44,10 +44,11 @@ class NestedCalibrator(Calibrator):
     def _observe(self, node: Node, value: Array) -> None:
         super()._observe(self._originals.get(node, node), value)
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    def run(self, inputs: Sequence[Array], use: Use = Use.FITTED) -> list[Array]:
+        """A subgraph is fitted to every call that reaches it, since few may do so."""
         if len(self._kept) < _KEPT_BATCHES:
             self._kept.append([array.copy() for array in inputs])
-        return super().run(inputs)
+        return super().run(inputs, use)
 
     def finish(self) -> None:
         """A subgraph that no batch reached needs scales too, and so do the readers of its results.
@@ -63,6 +64,7 @@ class NestedCalibrator(Calibrator):
                 with suppress(TosaError, CalibrationError):
                     super().run(batch)
         self._forced.clear()
+        super().finish()
 
     def _unreached(self) -> set[Graph]:
         """The outermost subgraphs that have never run."""

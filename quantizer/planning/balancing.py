@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 
 from quantizer.calibration.ranges import clipped, headroom
-from quantizer.calibration.statistics import Summary
+from quantizer.calibration.summary import Summary
 from quantizer.grids import Grid
 from quantizer.tuning import TUNING
 from tosa_ref import Array, Node
@@ -102,7 +102,7 @@ class Balance:
 
     def _input_noise(self, channel_scales: Array, bits: int) -> float:
         step = Grid.spanning(*self._interval(channel_scales), bits).scale * headroom(
-            self._summary.count, bits
+            self._summary, bits
         )
         return float(step**2 / 12 * (self._gain * channel_scales**2).sum())
 
@@ -155,9 +155,7 @@ class Balance:
                 candidates, key=lambda s: self._input_noise(s, bits) + self._weight_noise(s)
             )
             channel_scales /= channel_scales.max()
-        low, high = (
-            end * headroom(self._summary.count, bits) for end in self._interval(channel_scales)
-        )
+        low, high = (end * headroom(self._summary, bits) for end in self._interval(channel_scales))
         high = min(high, clamp_ceiling / channel_scales.min())
         if bits == 8:
             weights = self._gain * channel_scales**2

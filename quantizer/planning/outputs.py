@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from lowering.bounds import magnitude
-from lowering.build import behind, split_constant
+from lowering.build import behind
 from lowering.composites import Composite
 from quantizer.calibration.ranges import Ranges
+from quantizer.calibration.room import holds_scores, is_small, is_spatial
 from quantizer.grids import Grid
 from quantizer.policy import Policy
 from quantizer.tuning import TUNING
@@ -32,10 +33,10 @@ def wide_output_grid(node: Node, graph: Graph, ranges: Ranges, policy: Policy) -
         return ranges.grid(node, 16)
     source = behind(node, MOVEMENT)
     is_softmax = source.op == Composite.SOFTMAX and not source.attrs["log"]
-    if not (is_softmax or _holds_scores(node)):
+    if not (is_softmax or holds_scores(node)):
         return None
     is_free = policy.cheap_wide_outputs or (
-        node.size <= TUNING.max_size_widened_freely and not any(map(_slides, graph.nodes))
+        is_small(node) and not any(map(is_spatial, graph.nodes))
     )
     if not (is_free and node.rank <= TUNING.max_rank_of_scores):
         narrow = Grid.spanning(*seen, 8)
@@ -45,7 +46,7 @@ def wide_output_grid(node: Node, graph: Graph, ranges: Ranges, policy: Policy) -
             TUNING.probability_port_db / 10
         ):
             return None
-    top = TUNING.score_headroom * magnitude(seen)
+    top = max(TUNING.ample_room, summary.room) * magnitude(seen)
     return Grid.spanning(0, min(top, 1) if is_softmax else top, 16)
 
 
@@ -56,7 +57,7 @@ def with_room_for_features(grid: Grid, layer: Node, graph: Graph, policy: Policy
     features than calibration saw, and clipping them is as bad as clipping the scores. After many
     layers, the rounding that this adds is a small share of all.
     """
-    is_head = not _slides(layer) and any(behind(v, MOVEMENT) is layer for v in graph.outputs)
+    is_head = not is_spatial(layer) and any(behind(v, MOVEMENT) is layer for v in graph.outputs)
     reads_mean = behind(layer.inputs[0], MOVEMENT).op == Composite.MEAN
     if grid.bits > 8 or not policy.leaves_room_for_features or not (is_head or reads_mean):
         return grid
@@ -64,28 +65,6 @@ def with_room_for_features(grid: Grid, layer: Node, graph: Graph, policy: Policy
         sum(node.op in CONVOLUTIONS for node in graph.nodes) >= TUNING.layers_of_a_deep_network
     )
     return replace(grid, scale=grid.scale * TUNING.feature_headroom) if is_deep else grid
-
-
-def _slides(node: Node) -> bool:
-    """Whether a node is a convolution over a picture or a signal, rather than a linear layer."""
-    if node.op not in CONVOLUTIONS:
-        return False
-    shape = node.inputs[1].shape
-    return math.prod(shape[:2] if node.op == Op.DEPTHWISE_CONV2D else shape[1:-1]) > 1
-
-
-def _holds_scores(node: Node) -> bool:
-    """Whether a tensor is logits or similarities: dot products, perhaps scaled and shifted.
-
-    Only their order may matter, and two that saturate are tied.
-    """
-    node = behind(node, MOVEMENT)
-    while node.op in (Op.ADD, Op.MUL) and (pair := split_constant(node)):
-        node = behind(pair[0], MOVEMENT)
-    if node.op == Op.REDUCE_SUM:
-        product = behind(node.inputs[0], MOVEMENT)
-        return product.op == Op.MUL and not split_constant(product)
-    return node.op == Op.MATMUL or (node.op == Op.CONV2D and not _slides(node))
 
 
 def _ratio_of_parts(node: Node, ranges: Ranges) -> float:

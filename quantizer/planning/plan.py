@@ -66,6 +66,8 @@ class Plan(ForwardAnalysis):
             before, after = (ranges.expected_range(node, bits) for node in (source, update))
             if before and after:
                 grid = Grid.spanning(*hull(before, after), bits)
+                if all(ranges.holds_integers(node) for node in (source, update)):
+                    grid = grid.exact_for_integers()
                 self.grids[source] = self.output_grids[update] = grid
         self.grids |= {node: grid for node, grid in shared.state.items() if node.op == Op.INPUT}
         self.output_grids |= {

@@ -54,7 +54,7 @@ def _cure(quantized: Quantized, place: Rounding) -> list[Widen]:
     if grid is None or grid.bits > 8 or producers is None:
         return []
     if reader is None:
-        if x in plan.state.values():
+        if x in plan.state.values() or plan.precision[behind_views(x)].bits == 8:
             return []
         layers, ports = producers, [Widen("output", name_of(behind_views(x)))]
     elif producers == [x] and plan.could_pass_channel_scales(x):

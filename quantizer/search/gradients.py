@@ -17,6 +17,7 @@ class Trace:
     """One run of a graph. Each reader has its own alias of an operand, and so its own gradient."""
 
     def __init__(self, graph: Graph, inputs: Sequence[Array]) -> None:
+        self.graph = graph
         self.values: dict[Node, Any] = {}
         self.operands: dict[tuple[Node, Node], Tensor] = {}
         """The computed float operands, by (reader, operand)."""
@@ -75,8 +76,11 @@ def convolved(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None)
         if node.op == Op.DEPTHWISE_CONV2D:
             weight = weight.flatten(2).movedim(-1, 0)[..., None]
         convolve = functional.conv3d if node.op == Op.CONV3D else functional.conv2d
-        x, weight = _padded(x.movedim(-1, 1), attrs["pad"]), weight.movedim(-1, 1)
-        y = convolve(x, weight, None, attrs["stride"], 0, attrs["dilation"], groups)
+        # PyTorch pads both ends alike without a copy, which the backward pass would keep.
+        even = list(map(min, attrs["pad"][::2], attrs["pad"][1::2]))
+        rest = [amount - even[index // 2] for index, amount in enumerate(attrs["pad"])]
+        x, weight = _padded(x.movedim(-1, 1), rest), weight.movedim(-1, 1)
+        y = convolve(x, weight, None, attrs["stride"], even, attrs["dilation"], groups)
     return y.movedim(1, -1) if bias is None else y.movedim(1, -1) + bias
 
 

@@ -1,14 +1,13 @@
 """Estimates how much of the outputs' error comes from each place where a program rounds.
 
-To first order, a rounding error `e` moves the outputs by `J e`. For a random vector `v` of signs,
-the mean square of `v . J e` is the energy of that, and one backward pass gives `v J` for every
-tensor at once. The errors are the real ones, so saturation counts, and so does rounding that goes
-the same way all over a flat image.
+The errors are the real ones, so saturation counts, and so does rounding that goes the same way all
+over a flat image.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +15,13 @@ import torch
 from torch import Tensor
 
 from lowering.composites import Composite
-from lowering.masks import MASK_THRESHOLD
 from quantizer.composites import as_tensor
 from quantizer.grids import Grid
 from quantizer.pins import keeps_grid
 from quantizer.planning.gates import Gate
 from quantizer.planning.plan import Plan
 from quantizer.quantizer import Quantized
+from quantizer.search.effects import Judged, energy, judged_results, propagate
 from quantizer.search.gradients import Trace, convolved
 from quantizer.tuning import TUNING
 from tosa_ref import Array, Node, Op
@@ -56,33 +55,38 @@ def estimate_noise(
     random = torch.Generator().manual_seed(0)
     noise: dict[Rounding, Noise] = defaultdict(Noise)
     for sample in samples:
-        for place, (observed, saturation) in _energies(quantized, sample, random):
-            noise[place] += Noise(observed / len(samples), saturation / len(samples))
+        for place, own in _energies(quantized, sample, random).items():
+            noise[place] += Noise(own.observed / len(samples), own.saturation / len(samples))
     return dict(noise)
 
 
 def _energies(
     quantized: Quantized, sample: Sequence[Array], random: torch.Generator
-) -> Iterator[tuple[Rounding, tuple[float, float]]]:
-    """What each place adds to one sample's error. Its run is freed before the next one starts."""
+) -> dict[Rounding, Noise]:
+    """What each place adds to one sample's error."""
+    found: dict[Rounding, Noise] = {}
+
+    def note(place: Rounding, gradient: Tensor) -> None:
+        error, clipping = _errors(quantized, trace, place)
+        saturation = 0 if clipping is None else energy(gradient, clipping)
+        found[place] = Noise(energy(gradient, error), saturation)
+
     with torch.inference_mode(False), torch.enable_grad():
         trace = Trace(quantized.source, sample)
-        gradients = _gradients(quantized, trace, random)
-    for place, by_projection in gradients.items():
-        error, clipping = _errors(quantized, trace, place)
-        saturation = 0 if clipping is None else _energy(by_projection, clipping)
-        yield place, (_energy(by_projection, error), saturation)
+        results = judged_results(trace, set(quantized.plan.state.values()))
+        places = _places(quantized, trace, results)
+        propagate(results, [(x, partial(note, place)) for place, x in places.items()], random)
+    return {place: found[place] for place in places if place in found}
 
 
-def _gradients(
-    quantized: Quantized, trace: Trace, random: torch.Generator
-) -> dict[Rounding, list[Tensor]]:
-    """For each place, the gradients of a few random projections of the outputs."""
+def _places(
+    quantized: Quantized, trace: Trace, results: Mapping[Node, Judged]
+) -> dict[Rounding, Tensor]:
+    """Each place where the program rounds, with the tensor whose gradient tells its effect."""
     plan = quantized.plan
-    floats = [node for node in plan.graph.outputs if node.dtype.is_float and node.op != Op.CONST]
-    outputs = [node for node in floats if node not in plan.state.values()] or floats
-    results = [trace.values[node].view(node.shape) for node in outputs]
-    places = {Rounding(None, node): result for node, result in zip(outputs, results)}
+    places = {
+        Rounding(None, node): r.value for node, r in results.items() if node in plan.output_grids
+    }
     places |= {
         Rounding(reader, x): operand
         for (reader, x), operand in trace.operands.items()
@@ -90,19 +94,8 @@ def _gradients(
     }
     places = {place: x for place, x in places.items() if grid_at(quantized, place)}
     places |= {Rounding(conv, conv.inputs[1]): trace.values[conv] for conv in quantized.weights}
-    places |= {
-        Rounding(n, n): trace.values[n] for n in plan.graph.nodes if _has_coarse_table(plan, n)
-    }
-    found: dict[Rounding, list[Tensor]] = defaultdict(list)
-    for _ in range(TUNING.projections if places and results else 0):
-        signs = [_projection(result, random) for result in results]
-        gradients = torch.autograd.grad(
-            results, list(places.values()), signs, retain_graph=True, allow_unused=True
-        )
-        for place, gradient in zip(places, gradients):
-            if gradient is not None:
-                found[place].append(gradient)
-    return found
+    coarse = (node for node in plan.graph.nodes if _has_coarse_table(plan, node))
+    return places | {Rounding(node, node): trace.values[node] for node in coarse}
 
 
 @torch.no_grad()
@@ -130,24 +123,6 @@ def _errors(quantized: Quantized, trace: Trace, place: Rounding) -> tuple[Tensor
     low, high = (torch.tensor(end, dtype=torch.float32) for end in grid.span)
     share = TUNING.saturation_share_by_channel if grid.per_channel else TUNING.saturation_share
     return _rounding_error(x, grid), (larger.clamp(low, high) - larger) * (share**0.5 / drift)
-
-
-def _projection(result: Tensor, random: torch.Generator) -> Tensor:
-    """Random signs, divided by the output's size so that every output counts the same."""
-    ordinary = result.detach().abs() < MASK_THRESHOLD
-    signs = torch.randint(2, result.shape, generator=random) * 2 - 1
-    return signs * ordinary / (float(result.detach()[ordinary].norm()) or 1.0)
-
-
-def _energy(gradients: list[Tensor], error: Tensor) -> float:
-    """The mean square of what an error adds to the projections.
-
-    Summing each channel's square gives a steadier figure, but misses channels that err together.
-    """
-    channels = error.shape[-1] if error.dim() else 1
-    moves = ((g * error).nan_to_num_(0, 0, 0).reshape(-1, channels).sum(0) for g in gradients)
-    energies = [max(move.square().sum(), move.sum().square()) for move in map(Tensor.double, moves)]
-    return float(sum(energies)) / len(gradients)
 
 
 def grid_at(quantized: Quantized, place: Rounding) -> Grid | None:

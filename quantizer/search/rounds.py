@@ -1,8 +1,9 @@
 """The search: estimate, widen and score again, for as long as that helps."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, Protocol, TypeAlias, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from quantizer.planning.widening import Widened
 from quantizer.policy import Policy
@@ -12,20 +13,23 @@ from quantizer.tuning import TUNING
 
 
 class Score(Protocol):
-    """How close the program of one recipe is to its float model."""
+    """How close the program of one recipe is to its float model, in decibels, for each shape."""
 
     @property
-    def sqnrs(self) -> Sequence[float]:
-        """In decibels: the example's, and then each variant's."""
+    def held_back(self) -> Sequence[float]:
+        """On calibration calls that nothing was fitted to."""
 
     @property
-    def calls(self) -> int:
-        """How many calls that was measured on."""
+    def derived(self) -> Sequence[float]:
+        """On the worst kind of derived call, such as louder ones."""
 
 
 SomeScore = TypeVar("SomeScore", bound=Score)
-Estimate: TypeAlias = Callable[[Recipe, Sequence[int], int], Candidates]
-"""Takes a recipe, the positions of some shapes, and a round's number, which picks the samples."""
+
+
+class Estimate(Protocol):
+    def __call__(self, recipe: Recipe, shape: int, turn: int | None) -> Candidates:
+        """Each turn uses other calibration calls. None uses derived calls in their place."""
 
 
 @dataclass(frozen=True)
@@ -36,105 +40,131 @@ class Trial(Generic[SomeScore]):
     @property
     def sqnr(self) -> float:
         """That of the worst shape."""
-        return min(self.score.sqnrs)
+        return min(self.score.held_back)
+
+    @property
+    def derived_sqnr(self) -> float:
+        return min(self.score.derived)
 
 
 @dataclass(frozen=True)
 class Goal:
-    sqnr: float
-    is_required: bool
+    sqnr: float | None
+    """None widens nothing for the sake of the SQNR."""
+    is_required: bool = False
     """Whether the user asked for it. If not, it is pursued only as far as that pays."""
-    token_shapes: Sequence[int] = ()
-    """If the model generates tokens, the shapes that have calibration data of their own."""
-    product_inputs: Widened = frozenset()
-    """The choices that would give every product a 16-bit input."""
+    shortfall: Callable[[Recipe], float] = lambda _: 0
+    """By how much a recipe misses the user's own score. It is met at zero or below."""
+    beside_4_bits: Widened = frozenset()
+    """The choices that would give every product a 16-bit input, if some have 4-bit weights."""
 
 
 def search(
     recipe: Recipe,
-    score: Callable[[Recipe, int], SomeScore],
+    score: Callable[[Recipe], SomeScore],
     estimate: Estimate,
     goal: Goal,
     policy: Policy,
 ) -> Trial[SomeScore]:
-    """Return the recipe that scored best. `score` also takes the least number of calls to use."""
-    return _Search(score, estimate, goal, policy).starting_from(recipe)
+    """Return the recipe that scored best."""
+    steps = _Search(score, estimate, goal, policy)
+    trial = steps.tried(recipe)
+    if goal.sqnr is not None:
+        trial = steps.fit_for_other_data(steps.accurate(trial, goal.sqnr))
+    return steps.validated(trial, goal.shortfall)
 
 
 @dataclass(frozen=True)
 class _Search(Generic[SomeScore]):
-    score: Callable[[Recipe, int], SomeScore]
+    score: Callable[[Recipe], SomeScore]
     estimate: Estimate
     goal: Goal
     policy: Policy
-    least_calls: int = 0
 
-    def starting_from(self, recipe: Recipe) -> Trial[SomeScore]:
-        goal, search, thorough = self.goal, self, replace(self, least_calls=TUNING.calls_in_doubt)
-        trial = search._tried(recipe)
-        if not goal.is_required and goal.token_shapes and trial.sqnr < TUNING.token_db:
-            if any(choice.weight_bits == 4 for choice in recipe.widths.values()):
-                # Wide inputs free the channels' scales to suit the weights. No estimate foresees
-                # the gain, and the weights' own noise hides it from the SQNR, but perplexity shows
-                # it. Such a model is near the limit for refusing it, so it is scored on more calls.
-                search = thorough
-                trial = search._tried(recipe.widening(goal.product_inputs))
-            else:
-                trial = search._widened_for_tokens(trial)
-        has_16_bits = self.policy.default_bits == 16
-        for _ in range(TUNING.rounds_with_16_bits if has_16_bits and not goal.is_required else 0):
-            # One round at a time, so that no extra round follows once the aim is reached.
-            if trial.sqnr < TUNING.aim_with_16_bits_db:
-                trial = search._best_of_rounds(
-                    trial, TUNING.aim_with_16_bits_db - TUNING.margin_db, 1
-                )
-        # The search keeps what scores best on a few calls, so those calls overstate its result.
-        is_near_goal = abs(trial.sqnr - goal.sqnr) < TUNING.doubt_db
-        is_in_doubt = is_near_goal or (has_16_bits and trial.recipe.widened)
-        if is_in_doubt and trial.score.calls < TUNING.calls_in_doubt:
-            search = thorough
-            trial = search._tried(trial.recipe)
-        if trial.sqnr < goal.sqnr + (0 if goal.is_required else TUNING.margin_db):
-            trial = search._best_of_rounds(trial, goal.sqnr, TUNING.max_rounds)
-        return trial
+    def tried(self, recipe: Recipe) -> Trial[SomeScore]:
+        return Trial(recipe, self.score(recipe))
 
-    def _tried(self, recipe: Recipe) -> Trial[SomeScore]:
-        return Trial(recipe, self.score(recipe, self.least_calls))
-
-    def _best_of_rounds(
-        self, trial: Trial[SomeScore], goal: float, rounds: int
-    ) -> Trial[SomeScore]:
-        best, aim, budget = trial, goal + TUNING.margin_db, 0.0
+    def accurate(self, trial: Trial[SomeScore], goal: float) -> Trial[SomeScore]:
+        """Widen until the held-back calls reach the goal, or nothing more pays."""
+        is_required = self.goal.is_required
+        if not is_required and self.policy.default_bits == 16:
+            goal = TUNING.goal_with_16_bits_db
+        aim = goal + TUNING.margin_db
+        if trial.sqnr >= (goal if is_required else aim):
+            return trial
+        best = trial = self._with_wide_inputs_beside_4_bits(trial)
+        budget = 0.0
 
         def least_rate(sqnr: float, cost: float) -> float:
-            if sqnr < aim and self.goal.is_required:
+            if sqnr < aim and is_required:
                 return 0
             if sqnr < TUNING.usable_db:
                 return TUNING.rate_until_usable
             is_optional = sqnr >= aim or cost > budget
             return self.policy.cheap_widening_rate if is_optional else TUNING.rate_that_pays
 
-        for number in range(rounds):
+        for turn in range(TUNING.max_rounds):
             # One more round at the aim guards against saturation, which the score cannot show.
             is_last = trial.sqnr >= aim
-            candidates = self.estimate(trial.recipe, [trial.score.sqnrs.index(trial.sqnr)], number)
-            if number == 0:
+            candidates = self.estimate(trial.recipe, trial.score.held_back.index(trial.sqnr), turn)
+            if turn == 0:
                 budget = candidates.total_cost * self.policy.widening_budget
             if not (chosen := candidates.choose(trial.sqnr, least_rate)):
                 break
             budget -= candidates.cost_of(chosen)
-            trial = self._tried(trial.recipe.widening(chosen))
-            is_near_best = trial.sqnr >= max(goal, best.sqnr - (TUNING.chance_db if is_last else 0))
+            trial = self.tried(trial.recipe.widening(chosen))
+            is_near_best = trial.sqnr >= max(goal, best.sqnr - TUNING.margin_db * is_last)
             if trial.sqnr > best.sqnr + TUNING.least_gain_db or is_near_best:
                 best = trial
             if is_last:
                 break
         return best
 
-    def _widened_for_tokens(self, before: Trial[SomeScore]) -> Trial[SomeScore]:
-        """An extra round, since a single wrong token changes all the text after it."""
-        candidates = self.estimate(before.recipe, self.goal.token_shapes, 0)
-        if not (chosen := candidates.choose(before.sqnr, lambda *_: TUNING.rate_for_tokens)):
+    def _with_wide_inputs_beside_4_bits(self, before: Trial[SomeScore]) -> Trial[SomeScore]:
+        """Wide inputs free the channels' scales to suit the weights, which no estimate foresees."""
+        if not self.goal.beside_4_bits:
             return before
-        trial = self._tried(before.recipe.widening(chosen))
-        return trial if trial.sqnr > before.sqnr else before
+        trial = self.tried(before.recipe.widening(self.goal.beside_4_bits))
+        return trial if trial.sqnr >= before.sqnr + TUNING.rate_until_usable else before
+
+    def fit_for_other_data(self, best: Trial[SomeScore]) -> Trial[SomeScore]:
+        """If derived calls ruin the program, widen what they saturate, where that costs little."""
+        trial, rate = best, self.policy.cheap_widening_rate
+        for _ in range(TUNING.max_rounds if best.derived_sqnr < TUNING.usable_db else 0):
+            worst = trial.score.derived.index(trial.derived_sqnr)
+            candidates = self.estimate(trial.recipe, worst, None)
+            # In a tiny model, even twice the work takes next to no time.
+            total_cost = max(candidates.total_cost, self.policy.costs.negligible)
+            chosen = replace(candidates, total_cost=total_cost).choose(
+                trial.derived_sqnr, lambda *_: rate
+            )
+            if not chosen:
+                break
+            trial = self.tried(trial.recipe.widening(chosen))
+            keeps_accuracy = trial.sqnr >= min(best.sqnr, self.goal.sqnr or 0)
+            if keeps_accuracy and trial.derived_sqnr > best.derived_sqnr + TUNING.least_gain_db:
+                best = trial
+            if trial.derived_sqnr >= TUNING.usable_db + TUNING.margin_db:
+                break
+        return best
+
+    def validated(
+        self, trial: Trial[SomeScore], shortfall: Callable[[Recipe], float]
+    ) -> Trial[SomeScore]:
+        """Gain a few decibels at a time, at any cost, until the user's own score is met."""
+        best, least = trial, shortfall(trial.recipe)
+        for turn in range(TUNING.max_rounds):
+            if least <= 0:
+                break
+            candidates = self.estimate(trial.recipe, trial.score.held_back.index(trial.sqnr), turn)
+            aim = trial.sqnr + TUNING.validation_step_db
+            chosen = candidates.choose(
+                trial.sqnr,
+                lambda sqnr, _, aim=aim: 0 if sqnr < aim else math.inf,  # type: ignore[misc]
+            )
+            if not chosen:
+                break
+            trial = self.tried(trial.recipe.widening(chosen))
+            if (missed := shortfall(trial.recipe)) < least:
+                best, least = trial, missed
+        return best

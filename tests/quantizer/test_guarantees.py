@@ -150,11 +150,10 @@ def test_the_search_adds_to_what_is_widened_already():
     assert trial.recipe.widened == wide("a", "b")
 
 
-def test_a_widening_that_harms_a_model_of_tokens_is_undone():
-    model = MadeUp({"a": -0.002}, floor=0.007, believed={"a": 0.05})
-    trial = model.searched(Goal(15, is_required=False, token_shapes=[0]))
-    assert wide("a") in [widened for widened, _ in model.scored]
-    assert not trial.recipe.widened
+def test_wide_inputs_beside_4_bit_weights_are_undone_if_they_gain_nothing():
+    model = MadeUp({"a": 0}, floor=0.05, believed={"b": 0})
+    trial = model.searched(Goal(20, beside_4_bits=wide("a")))
+    assert wide("a") in model.scored and not trial.recipe.widened
 
 
 def test_the_estimate_expects_8_bits_to_saturate_after_little_calibration():

@@ -16,8 +16,8 @@ AUTO = Goal(20, is_required=False)
 
 
 class Score(NamedTuple):
-    sqnrs: list
-    calls: int
+    held_back: list
+    derived: list
 
 
 def wide(*names):
@@ -27,19 +27,22 @@ def wide(*names):
 class MadeUp:
     """A model whose layers each add some noise until they are widened. It costs 100 in all."""
 
-    def __init__(self, noises, costs=None, floor=1e-6, believed=None, calls=16):
+    def __init__(self, noises, costs=None, floor=1e-6, believed=None, on_other_data=None):
         self.noises, self.costs, self.floor = noises, costs or {}, floor
-        self.believed, self.calls, self.scored = believed or noises, calls, []
+        self.believed, self.scored = believed or noises, []
+        self.on_other_data = on_other_data
 
     def sqnr(self, recipe):
         left = (noise for name, noise in self.noises.items() if not wide(name) <= recipe.widened)
         return -10 * math.log10(self.floor + sum(left))
 
-    def score(self, recipe, least_calls):
-        self.scored.append((recipe.widened, least_calls))
-        return Score([self.sqnr(recipe)], max(self.calls, least_calls))
+    def score(self, recipe):
+        self.scored.append(recipe.widened)
+        return Score([self.sqnr(recipe)], [(self.on_other_data or self).sqnr(recipe)])
 
-    def estimate(self, recipe, shapes, turn):
+    def estimate(self, recipe, shape, turn):
+        if turn is None and self.on_other_data:
+            return self.on_other_data.estimate(recipe, shape, turn)
         left = {wide(name) - recipe.widened: noise for name, noise in self.believed.items()}
         cured_by = {cure: Noise(noise) for cure, noise in left.items() if cure}
         costs = {min(wide(name)): self.costs.get(name, 1) for name in self.believed}
@@ -71,7 +74,7 @@ def test_of_two_equal_gains_the_cheaper_is_taken():
 def test_a_widening_that_does_not_help_is_undone(harm):
     model = MadeUp({"a": -harm}, floor=0.05, believed={"a": 0.05})
     trial = model.searched()
-    assert (wide("a"), 0) in model.scored
+    assert wide("a") in model.scored
     assert not trial.recipe.widened and trial.sqnr == pytest.approx(model.sqnr(Recipe()))
 
 
@@ -88,23 +91,40 @@ def test_a_usable_model_keeps_to_the_devices_budget():
     assert len(model.searched().recipe.widened) > 2
 
 
-def test_a_close_call_is_scored_again_on_more_calls():
-    model = MadeUp({}, floor=0.009, calls=4)
-    assert model.searched().score.calls == 16
+def test_a_layer_that_only_derived_calls_ruin_is_widened():
+    model = MadeUp({"a": 1e-4, "b": 1e-4}, on_other_data=MadeUp({"a": 1e-4, "b": 0.5}, floor=1e-3))
+    assert model.searched().recipe.widened == wide("b")
+
+
+def test_that_is_undone_if_it_costs_the_held_back_calls_their_accuracy():
+    model = MadeUp({"b": -0.049}, floor=0.05, on_other_data=MadeUp({"b": 0.5}))
+    assert not model.searched().recipe.widened and wide("b") in model.scored
+
+
+def test_the_users_own_score_takes_the_search_past_the_goal_and_no_further():
+    model = MadeUp({"a": 1e-3, "b": 1e-4, "c": 1e-7}, dict.fromkeys("abc", 500))
+    trial = model.searched(Goal(20, shortfall=lambda recipe: 45 - model.sqnr(recipe)))
+    assert trial.recipe.widened == wide("a", "b")
+
+
+def test_a_score_that_cannot_be_met_gives_the_nearest_recipe():
+    model = MadeUp({"a": 1e-3, "b": 1e-4})
+    goal = Goal(None, shortfall=lambda recipe: 1 if recipe.widened == wide("a") else 2)
+    assert model.searched(goal).recipe.widened == wide("a")
 
 
 def test_the_worst_shape_is_the_one_that_is_estimated():
     model, asked = MadeUp({"a": 0.1}), []
 
-    def estimate(recipe, shapes, turn):
-        asked.append(list(shapes))
-        return model.estimate(recipe, shapes, turn)
+    def estimate(recipe, shape, turn):
+        asked.append(shape)
+        return model.estimate(recipe, shape, turn)
 
-    def score(recipe, _):
-        return Score([70, model.sqnr(recipe), 80], 16)
+    def score(recipe):
+        return Score([70, model.sqnr(recipe), 80], [50] * 3)
 
     assert search(Recipe(), score, estimate, AUTO, INT).sqnr > 20
-    assert asked and all(shapes == [1] for shapes in asked)
+    assert set(asked) == {1}
 
 
 def test_the_search_keeps_the_rest_of_the_recipe():

@@ -122,7 +122,8 @@ def test_logits_keep_8_bits_on_request_and_in_an_npus_image_classifier():
 
     assert output_type(compiled(model, draw)) == np.int16
     assert output_type(compiled(model, draw, precision={"2": 8})) == np.int8
-    assert output_type(compiled(model, draw, U55)) == np.int8
+    # Only the search may widen an NPU's port, if louder calls would saturate it.
+    assert output_type(compiled(model, draw, U55, min_sqnr=None)) == np.int8
 
 
 def joined(self, x):

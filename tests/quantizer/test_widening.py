@@ -128,7 +128,7 @@ def test_the_layer_that_causes_the_error_is_widened(target):
     assert not plain.accuracy.widened
     program = check_integer(model, *x, target=target, calibration=data, decibels=25)
     assert "2" in [layer.name for layer in program.accuracy.widened]
-    assert "2 (16-bit activations" in str(program)
+    assert f"{program.accuracy.widened[0].name} (16-bit activations" in str(program)
 
 
 def test_a_sound_model_is_left_as_it_is():

@@ -9,7 +9,7 @@ from torch import nn, randn
 import tosakit
 from tests.support import FP, INT, Net, module_of, sqnr
 from tests.tosakit.samples import FIXTURES
-from tosakit.compiling import kept_calls
+from tosakit.data import kept_calls
 from tosakit.runtime.comparison import Comparison
 
 pytestmark = pytest.mark.filterwarnings("error::tosakit.AccuracyWarning")
@@ -28,8 +28,11 @@ def pooled(model, program, data):
         return sqnr(*(torch.stack([run(*batch) for batch in data]) for run in (model, program)))
 
 
+START = torch.linspace(-1, 1, 16)
+
+
 def running_mean():
-    return Net(lambda self, x: self.mean.mul_(0.99).add_(x * 0.01).clone(), mean=torch.ones(16))
+    return Net(lambda self, x: self.mean.mul_(0.99).add_(x * 0.01).clone(), mean=START.clone())
 
 
 def test_it_is_measured_through_host_operators():
@@ -43,7 +46,7 @@ def test_it_is_measured_through_host_operators():
 def test_it_is_measured_through_state_and_leaves_the_state_alone():
     model, data = running_mean(), batches(100, 16)
     program = compiled(model, data, f"{INT}+variable", min_sqnr=None)
-    assert torch.equal(program.state["mean"], model.mean) and model.mean.min() == 1
+    assert torch.equal(program.state["mean"], model.mean) and torch.equal(model.mean, START)
     assert program.accuracy.sqnr == pytest.approx(pooled(model, program, data), abs=1)
 
 
@@ -165,15 +168,16 @@ def test_only_a_call_far_outside_its_ports_range_warns():
         program(255 * torch.rand(16, 8))
 
 
-@pytest.mark.parametrize("model", [nn.Identity(), running_mean()])
-def test_kept_calls_are_spread_unless_they_carry_state(model, monkeypatch):
-    monkeypatch.setattr(kept_calls, "_MAX_BYTES", 8 * 16 * 4)
-    kept = kept_calls.KeptCalls(tosakit.compile(model, randn(16)).signature)
-    reused = torch.empty(16)
-    for number in range(100):
-        kept.add([reused.fill_(number)])
-    numbers = [int(tensors[0][0]) for tensors in kept.calls()]
-    if kept.signature.state:
-        assert numbers == list(range(8))
-    else:
-        assert len(numbers) == 8 and {number // 25 for number in numbers} == {0, 1, 2, 3}
+@pytest.mark.parametrize(("model", "stretch"), [(nn.Identity(), 1), (running_mean(), 32)])
+def test_kept_calls_are_spread_in_stretches_that_carry_state(model, stretch, monkeypatch):
+    monkeypatch.setattr(kept_calls, "_MAX_CALLS", 8 * stretch)
+    signature = tosakit.compile(model, randn(16)).signature
+    kept, reused = kept_calls.KeptCalls(signature), torch.empty(16)
+    for number in range(100 * stretch):
+        state = [torch.tensor(number)] * len(signature.state)
+        kept.add(kept_calls.Call([reused.fill_(number)], state), follows_on=True)
+    numbers = [int(call.inputs[0][0]) for call in kept.calls()]
+    assert len(numbers) == 8 * stretch and {n // stretch // 25 for n in numbers} == {0, 1, 2, 3}
+    for before, number, call in zip(numbers, numbers[1:], kept.calls()[1:]):
+        after_gap = number != before + 1 and signature.state
+        assert [int(state) for state in call.state] == ([number] if after_gap else [])

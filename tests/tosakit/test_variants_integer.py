@@ -186,18 +186,11 @@ def test_state_keeps_bits_that_the_models_type_lacks(tmp_path):
 
 
 @torch.no_grad()
-def test_a_model_that_generates_tokens_is_widened_past_the_usual_goal():
-    def compiled(vocabulary):
-        torch.manual_seed(0)
-        model = Decoder()
-        model.embed.weight[:, 0] *= 12  # An outlier channel, as language models have.
-        model.out = nn.Linear(16, vocabulary)
-        model.query.weight *= 24
-        options = {"variants": {"step": steps(1)[0]}, "calibration": steps(8) + steps(8)}
-        return tosakit.compile(model, steps(8)[0], INT, **options)
-
-    features, tokens = compiled(64), compiled(4096)
-    assert not features.accuracy.widened
+def test_variants_share_the_weights_of_a_widened_decoder():
+    model = Decoder()
+    model.embed.weight[:, 0] *= 12  # An outlier channel, as language models have.
+    model.query.weight *= 24
+    options = {"variants": {"step": steps(1)[0]}, "calibration": steps(8) + steps(8)}
+    tokens = tosakit.compile(model, steps(8)[0], INT, min_sqnr=35, **options)
     assert tokens.accuracy.widened
-    assert tokens.accuracy.sqnr > 30 > features.accuracy.sqnr
     assert weights(tokens) == weights(tokens.variants["step"])

@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 from lowering.frontend.dynamic import user_inputs
 from lowering.frontend.torch_private import pytree
 from tosakit.cli.arrays import ARRAY_SUFFIXES, first_that_fits, read_inputs, samples, to_tensor
-from tosakit.compiling.derived_calls import resized
 from tosakit.compiling.variants import Call
+from tosakit.data.resized_calls import resized
 
 _SHAPES = re.compile(r"([1-9]\d*(x[1-9]\d*)*)?(,([1-9]\d*(x[1-9]\d*)*)?)*")
 _MAX_EXAMPLE_ELEMENTS = 1 << 31

@@ -1,5 +1,6 @@
 """The pass that runs the float IR on the calibration data, and the recipe that follows from it."""
 
+import heapq
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -12,14 +13,39 @@ from torch import fx
 from partitioner import host_module
 from quantizer import Quantizer, Recipe, Statistics
 from quantizer.calibration.pooling import Pool, state_grids
-from quantizer.calibration.statistics import Calibrator
+from quantizer.calibration.statistics import Calibrator, Use
 from quantizer.weights.reuse import with_weights_of
 from tosa_ref import Array, Graph, Target
-from tosakit.compiling.batches import Observer, run_batches
 from tosakit.compiling.stages import Calibration, Part, Shape
+from tosakit.data.batches import MIN_CALLS_TO_HOLD_BACK, Observer, run_batches
+from tosakit.data.derived_calls import later_calls, varied_calls
+from tosakit.data.kept_calls import Call, KeptCalls, spread_priority
+from tosakit.data.labelled_calls import TrialCalls, affordable_calls
 
-# How much of the calibration data each region keeps, to measure its error on.
-_KEPT_BATCHES, _KEPT_BYTES = 16, 40 << 20
+# How much of the calibration data each region keeps, to estimate its errors on.
+_KEPT_SAMPLES, _KEPT_BYTES = 16, 40 << 20
+# Of each kind, there is one varied call for this many that are held back.
+_CALLS_PER_VARIED_CALL = 4
+
+
+class _Samples:
+    """A region's inputs on a few calls, spread over all that it is shown."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[float, list[Array]]] = []
+        self._seen = 0
+
+    def add(self, arrays: Sequence[Array]) -> None:
+        heapq.heappush(self._heap, (spread_priority(self._seen), [x.copy() for x in arrays]))
+        self._seen += 1
+        fitting = _KEPT_BYTES // max(sum(array.nbytes for array in arrays), 1)
+        if len(self._heap) > max(min(_KEPT_SAMPLES, fitting), 1):
+            heapq.heappop(self._heap)
+
+    def take(self) -> list[list[Array]]:
+        """The samples so far. Any few in a row are spread too."""
+        heap, self._heap, self._seen = self._heap, [], 0
+        return [arrays for _, arrays in sorted(heap, key=lambda entry: -entry[0])]
 
 
 class _Recorder:
@@ -28,19 +54,20 @@ class _Recorder:
     def __init__(self, part: Part, quantizer: Quantizer) -> None:
         self.part, self.quantizer = replace(part, graph=quantizer.graph), quantizer
         self.calibrator = quantizer.calibrator()
-        self.samples: list[list[Array]] = []
+        self.samples, self.derived = _Samples(), _Samples()
+        self.derived_samples: dict[str, list[list[Array]]] = {}
 
-    def run(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    def run(self, tensors: list[torch.Tensor], use: Use) -> list[torch.Tensor]:
         arrays = [port.to_array(tensor) for port, tensor in zip(self.part.inputs, tensors)]
-        kept, size = len(self.samples), sum(array.nbytes for array in arrays)
-        if not kept or (kept < _KEPT_BATCHES and (kept + 1) * size < _KEPT_BYTES):
-            self.samples.append([array.copy() for array in arrays])
-        results = self.calibrator.run(arrays)
+        if use is not Use.HELD_BACK:
+            (self.samples if use is Use.FITTED else self.derived).add(arrays)
+        results = self.calibrator.run(arrays, use)
         return [port.to_tensor(result) for port, result in zip(self.part.outputs, results)]
 
     def calibration(self) -> Calibration:
-        statistics = self.calibrator.statistics if self.samples else Statistics()
-        return Calibration(self.quantizer, statistics, self.samples)
+        samples = self.samples.take()
+        statistics = self.calibrator.statistics if samples else Statistics()
+        return Calibration(self.quantizer, statistics, samples, self.derived_samples)
 
 
 def calibrate(shapes: Sequence[Shape], data: Iterable[Any] | None) -> Sequence[Shape]:
@@ -101,22 +128,57 @@ def _run_data(
         for recorder in own:
             _allow_example(shape, recorder.part, recorder.calibrator)
             recorder.calibrator.finish()
+    calibrated = list(map(_with_trial_calls, shapes, observers, recorders, kept))
     pool.spread()
-    return [replace(shape, kept_calls=calls) for shape, calls in zip(shapes, kept)]
+    return calibrated
+
+
+@torch.no_grad()
+def _with_trial_calls(
+    shape: Shape, observer: Observer, recorders: Sequence[_Recorder], kept: KeptCalls
+) -> Shape:
+    """Choose the calls that will judge programs, and make room for those that are derived."""
+    count = affordable_calls([recorder.part.graph for recorder in recorders], kept.signature)
+    model = shape.trace.reference or shape.captured.module().forward
+    derived: dict[str, list[Call]] = {}
+    # A loop might never end on an input that the data did not have.
+    has_subgraphs = any(isinstance(v, fx.GraphModule) for v in shape.captured.attributes.values())
+    if kept.seen >= MIN_CALLS_TO_HOLD_BACK and not has_subgraphs:
+        derived = varied_calls(kept, count // _CALLS_PER_VARIED_CALL)
+        derived["later"] = later_calls(kept, model, count)
+    for kind, calls in list(derived.items()):
+        state = list(kept.signature.state.values())
+        try:
+            for call in calls:
+                use = Use.LATER if kind == "later" else Use.VARIED
+                state = observer.run(replace(call, state=call.state or state), use)
+        except (ValueError, IndexError, RuntimeError):  # The model is not defined on such inputs.
+            calls.clear()
+        for recorder in recorders:
+            recorder.derived_samples[kind] = recorder.derived.take()
+    trial_calls = TrialCalls(model, kept.signature, kept.for_judging(count), derived)
+    return replace(shape, kept_calls=kept, trial_calls=trial_calls)
 
 
 def _observing_model(shape: Shape, recorders: Sequence[_Recorder]) -> Callable[..., Any]:
     """The flat model, with each region computed by its recorder."""
+    current = Use.FITTED
+
+    def observe(tensors: Sequence[torch.Tensor], use: Use) -> Any:
+        nonlocal current
+        current = use
+        return module.forward(*tensors)
 
     def observe_region(index: int, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        return recorders[index].run(tensors)
+        return recorders[index].run(tensors, current)
 
     def call(graph: fx.Graph, _: Any, index: int, operands: list[fx.Node]) -> list[fx.Node]:
         node = graph.call_function(observe_region, (index, operands))
         count = len(shape.parts[index].outputs)
         return [graph.call_function(operator.getitem, (node, i)) for i in range(count)]
 
-    return host_module(shape.partition, call).forward
+    module = host_module(shape.partition, call)
+    return observe
 
 
 def _allow_example(shape: Shape, part: Part, calibrator: Calibrator) -> None:

@@ -9,11 +9,11 @@ import torch
 from quantizer import CalibrationError
 from tosa_ref import Node
 from tosa_ref.ir.operators import CONVOLUTIONS, Op
-from tosakit.compiling.judging import judge
-from tosakit.compiling.measuring import float_model
+from tosakit.compiling.judging import judge, refusal
 from tosakit.compiling.stages import Finished, Prepared, Shape, Source
 from tosakit.program import Program
 from tosakit.runtime.accuracy import AccuracyError, AccuracyWarning
+from tosakit.runtime.evaluation import flat_runner
 from tosakit.warning import warn
 
 
@@ -26,14 +26,28 @@ def check_calibration(prepared: Prepared) -> None:
 
 
 def check_accuracy(finished: Finished, program: Program) -> None:
-    """Hold each shape of a quantized program to `min_sqnr`."""
-    min_sqnr, example = finished.source.options.min_sqnr, finished.shapes[0]
+    """Hold a program to the user's own score, and each of its shapes to `min_sqnr`."""
+    source, example = finished.source, finished.shapes[0]
+    min_sqnr, validation = source.options.min_sqnr, source.validation
+    if validation and validation.max_drop is not None and finished.score is not None:
+        if validation.shortfall(finished.score) > 0:
+            failure = (
+                f"the program scores {finished.score:.4g} and the float model "
+                f"{validation.float_score:.4g}, a drop of more than {validation.max_drop:g}"
+            )
+            raise refusal(program, failure, "max_drop=None")
+        # The user's own score says more than our default limits do.
+        min_sqnr = None if min_sqnr == "auto" else min_sqnr
     if min_sqnr is None or not example.quantizes:
         return
     _warn_of_unseen_inputs(example)
     for name, shape in [(None, program), *program.variants.items()]:
-        with _as_warning_if_asked(finished.source):
-            judge(shape, min_sqnr, "" if name is None else f"variant {name!r}: ")
+        with _as_warning_if_asked(source):
+            try:
+                judge(shape, min_sqnr, "" if name is None else f"variant {name!r}: ")
+            except AccuracyError as error:
+                error.program = program
+                raise
 
 
 @contextmanager
@@ -90,10 +104,10 @@ def _inputs_of_zeros(shape: Shape) -> list[str]:
 @torch.no_grad()
 def _gives_nan(shape: Shape) -> bool:
     """Ask PyTorch, since a model may well make NaN and then leave it out, as `where` does."""
-    assert shape.kept_calls
-    run = float_model(shape.trace)
+    assert shape.kept_calls and shape.trial_calls
+    run = flat_runner(shape.trial_calls.model, shape.captured.signature)
     with torch.random.fork_rng(devices=[]):
-        outputs = (output for tensors in shape.kept_calls.calls() for output in run(tensors))
+        outputs = (output for call in shape.kept_calls.calls() for output in run(call.tensors))
         return any(torch.is_tensor(output) and bool(output.isnan().any()) for output in outputs)
 
 

@@ -12,6 +12,7 @@ from tosa_ref import Array, Graph, Op, Variable, make, objection
 from tosakit.backends import Build, BuildError, Refusal
 from tosakit.compiling.stages import Part, Shape
 from tosakit.runtime.delegate import Delegate
+from tosakit.runtime.ports import Port
 
 
 class Veto(BuildError):
@@ -71,8 +72,12 @@ def _written(part: Part) -> Delegate:
         tosa_ref.write(graph, part.target.version),
         tuple(port for port in part.inputs if port.name in inputs),
         tuple(port for index, port in enumerate(part.outputs) if index not in updates),
-        tuple(part.inputs[index] for index in part.variables),
+        tuple(_variable(part.inputs[i], part.outputs[j]) for i, j in part.variables.items()),
     )
+
+
+def _variable(before: Port, after: Port) -> Port:
+    return replace(before, saturates_at=after.saturates_at, state=after.state)
 
 
 def build(shape: Shape) -> Shape:

@@ -1,13 +1,13 @@
 """What a program keeps of its compilation, to measure each layer's error when it is asked to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from tosa_ref import Array, Node, Op, ordered
-from tosakit.compiling.layer_errors import ProbedRegion, layer_errors
+from tosakit.compiling.layer_errors import ProbedRegion, layer_errors, saturation_by_layer
 from tosakit.compiling.stages import Shape
 from tosakit.runtime.accuracy import ErrorReport
 
@@ -18,6 +18,13 @@ class KeptRegions:
     def __init__(self, shape: Shape, copies: dict[int, Array]) -> None:
         """`copies` has the model's tensors that were copied for other shapes, by address."""
         self._regions: dict[int, tuple[ProbedRegion, list[Sequence[Array]]]] = {}
+        self._float_ports = [
+            [
+                replace(port, dtype=node.dtype.numpy, scale=None)
+                for port, node in zip(part.inputs, quantized.source.inputs)
+            ]
+            for part, quantized in zip(shape.parts, shape.quantized)
+        ]
         for index, (quantized, calibration) in enumerate(zip(shape.quantized, shape.calibrations)):
             if calibration.samples:
                 region = ProbedRegion.of(quantized)
@@ -33,7 +40,19 @@ class KeptRegions:
             for index, region in self._regions.items()
             for layer in layer_errors(*region)
         ]
-        return ErrorReport(sorted(layers, key=lambda layer: layer.own_sqnr))
+        return ErrorReport(sorted(layers, key=lambda layer: (layer.ranking_sqnr, layer.own_sqnr)))
+
+    def saturation(self, delegate: int, operands: Mapping[str, torch.Tensor]) -> dict[str, float]:
+        if delegate not in self._regions:
+            return {}
+        ports = self._float_ports[delegate]
+        arrays = [
+            port.to_array(operands[port.name])
+            if port.name in operands
+            else np.zeros(port.shape, port.dtype)
+            for port in ports
+        ]
+        return saturation_by_layer(self._regions[delegate][0], arrays)
 
 
 def _with_own_weights(nodes: Sequence[Node], copies: dict[int, Array]) -> dict[Node, Node]:

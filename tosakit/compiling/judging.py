@@ -1,9 +1,11 @@
 """Refuses a program that is too far from its float model, or warns of it."""
 
 import math
+from contextlib import suppress
 from numbers import Real
 from typing import Literal, TypeAlias
 
+from tosakit.backends import Target
 from tosakit.program import Program
 from tosakit.runtime.accuracy import POOR_SQNR_DB, Accuracy, AccuracyError, AccuracyWarning
 from tosakit.warning import warn
@@ -14,10 +16,6 @@ MinSqnr: TypeAlias = float | Literal["auto"] | None
 _NOISE_SQNR_DB = 10
 # The same two limits for integer outputs, as the share that equal the float model's.
 _POOR_AGREEMENT, _NOISE_AGREEMENT = 0.9, 0.5
-_ADVICE = (
-    "Check that the calibration data is typical and has no wild samples. Then give the worst "
-    'layers more bits with precision={name: 16} or precision={name: "float"}'
-)
 
 
 def check_min_sqnr(min_sqnr: object) -> None:
@@ -41,13 +39,34 @@ def judge(program: Program, min_sqnr: MinSqnr, prefix: str = "") -> None:
         failure = _low_sqnr(accuracy, _NOISE_SQNR_DB) or _low_agreement(accuracy, least_agreement)
         doubt = _low_sqnr(accuracy, POOR_SQNR_DB) or _low_agreement(accuracy, _POOR_AGREEMENT)
     if failure:
-        raise AccuracyError(
-            f"{prefix}{failure}. The worst layers are {program.error_report().worst()}. {_ADVICE}. "
-            "To get the program as it is, pass min_sqnr=None"
-        )
+        raise refusal(program, f"{prefix}{failure}", "min_sqnr=None")
     if doubt:
-        message = f"{prefix}{doubt}. See program.error_report() for the worst layers"
-        warn(message, AccuracyWarning)
+        warn(f"{prefix}{doubt}. See program.error_report() for the worst layers", AccuracyWarning)
+
+
+def refusal(program: Program, failure: str, way_out: str) -> AccuracyError:
+    """The error for a program, with its worst layers and what its target lets a user do."""
+    advice = ""
+    with suppress(ValueError):  # A program without calibration data has no error report.
+        advice = (
+            f" The worst layers are {program.error_report().worst()}. {_advice(program.target)}."
+        )
+    return AccuracyError(
+        f"{failure}.{advice} To get the program as it is, pass {way_out}, or take the error's "
+        "`program`",
+        program,
+    )
+
+
+def _advice(target: Target) -> str:
+    has_16_bits = target.version != "1.0" or "int16" in target.extensions
+    in_float = any(own.has_float for own in target.region_targets)
+    return (
+        "Check that the calibration data is typical and has no wild samples. Then "
+        f"{'' if has_16_bits else 'add +int16 to the target, and '}"
+        "give the worst layers more bits with precision={name: 16}, or keep them in float with "
+        f'precision={{name: "float"}}{"" if in_float else ", which moves them to the host"}'
+    )
 
 
 def _low_sqnr(accuracy: Accuracy, least: float) -> str | None:
@@ -66,5 +85,10 @@ def _low_agreement(accuracy: Accuracy, least: float) -> str | None:
             return (
                 f"the program's {output.name} equals the float model's in only "
                 f"{output.agreement:.0%} of its values"
+            )
+        if output.sqnr is None and output.certain_misses > 1 - least:
+            return (
+                f"the program's {output.name} has the float model's rarest class in only "
+                f"{output.rare_agreement:.0%} of the places where either has it"
             )
     return None

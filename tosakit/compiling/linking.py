@@ -15,24 +15,33 @@ from tosa_ref import Array
 from tosakit.compiling.claiming import fallbacks
 from tosakit.compiling.debugging import naming_variant
 from tosakit.compiling.error_report import KeptRegions
-from tosakit.compiling.scoring import widened_layers
 from tosakit.compiling.stages import Finished, Part, Shape, Source
+from tosakit.compiling.widened_layers import widened_layers
 from tosakit.program import Program
+from tosakit.runtime.accuracy import Accuracy
 from tosakit.runtime.contents import Contents
 from tosakit.runtime.delegate import Delegate, add_delegate_call
 from tosakit.runtime.ports import Port
 
 
-def program_of(finished: Finished) -> Program:
+def program_of(finished: Finished, keeps_regions: bool = True) -> Program:
+    """`keeps_regions` lets the program give an error report, but copies the weights."""
+    validation = finished.source.validation
     weight_copies: dict[int, Array] = {}
     widened = widened_layers(finished)
 
     def linked(shape: Shape, variants: dict[str, Program]) -> Program:
         contents = contents_of(finished.source, shape)
         contents = replace(contents, variants={name: v.contents for name, v in variants.items()})
-        kept = KeptRegions(shape, weight_copies) if shape.quantizes else None
+        kept = KeptRegions(shape, weight_copies) if shape.quantizes and keeps_regions else None
         program = Program(contents, kept, variants)
         program.accuracy = shape.accuracy and replace(shape.accuracy, widened=list(widened))
+        if validation and finished.score is not None:
+            program.accuracy = replace(
+                program.accuracy or Accuracy((), 0),
+                score=finished.score,
+                float_score=validation.float_score,
+            )
         return program
 
     example, *others = finished.shapes

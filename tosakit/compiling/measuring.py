@@ -1,50 +1,35 @@
-"""Measures a quantized program against its float model."""
+"""Measures a quantized program against its float model, and by the user's own score."""
 
-import math
-import warnings
+from contextlib import suppress
 from dataclasses import replace
 
-import torch
-
-from tosa_ref import Graph, Op
-from tosa_ref.ir.operators import CONSTANTS, CONVOLUTIONS
-from tosakit.compiling.linking import contents_of
-from tosakit.compiling.stages import Shape, Source, Trace
-from tosakit.runtime.accuracy import AccuracyWarning
-from tosakit.runtime.evaluation import Runner, compare, flat_runner
-
-# Work is counted in multiply-accumulates. The budget is about a second of one core's time.
-_WORK_BUDGET, _WORK_PER_ELEMENT, _WORK_PER_OPERATOR = 16e9, 100, 2e6
-_MIN_CALLS, _MAX_CALLS = 4, 256
+from tosakit.compiling.linking import contents_of, program_of
+from tosakit.compiling.stages import Finished, Shape, Source
 
 
-def measure(source: Source, shape: Shape, least_calls: int) -> Shape:
-    """Compare the program with PyTorch's own run of the model, on some of the kept calls."""
-    if shape.accuracy or shape.kept_calls is None:
+def measure(source: Source, shape: Shape) -> Shape:
+    """Compare the program with PyTorch's own run of the model, on the held-back calls."""
+    if shape.accuracy or shape.trial_calls is None:
         return shape
-    work = sum(_work(quantized.source) for quantized in shape.quantized)
-    count = min(max(int(_WORK_BUDGET / max(work, 1)), _MIN_CALLS, least_calls), _MAX_CALLS)
-    contents, calls = contents_of(source, shape), shape.kept_calls.calls(count)
-    quietly = warnings.catch_warnings(action="ignore", category=AccuracyWarning)
-    with quietly, torch.random.fork_rng(devices=[]):
-        return replace(shape, accuracy=compare(contents, float_model(shape.trace), calls))
+    return replace(shape, accuracy=shape.trial_calls.accuracy(contents_of(source, shape)))
 
 
-def float_model(trace: Trace) -> Runner:
-    """The model as it was exported, run by PyTorch from its first state."""
-    return flat_runner(trace.reference or trace.captured.module().forward, trace.captured.signature)
+def derived_decibels(source: Source, shape: Shape) -> dict[str, float]:
+    """How the program does on each kind of derived call."""
+    found: dict[str, float] = {}
+    if shape.trial_calls and shape.trial_calls.kinds:
+        contents = contents_of(source, shape)
+        for kind in shape.trial_calls.kinds:
+            # A port may refuse such a call, which is no silent fault.
+            with suppress(ValueError):
+                found[kind] = shape.trial_calls.accuracy(contents, kind).decibels
+    return found
 
 
-def _work(graph: Graph) -> float:
-    """Roughly what one run of a graph costs."""
-    total = 0.0
-    for node in graph.nodes:
-        if node.op in CONSTANTS or node.results is not None:
-            continue
-        terms = 0
-        if node.op == Op.MATMUL:
-            terms = node.inputs[0].shape[-1]
-        elif node.op in CONVOLUTIONS:
-            terms = math.prod(node.inputs[1].shape) // node.shape[-1]
-        total += _WORK_PER_OPERATOR + math.prod(node.shape) * (_WORK_PER_ELEMENT + terms)
-    return total
+def program_score(finished: Finished) -> float:
+    """What `validate` gives a program. It calls that as it does the model, so with floats."""
+    assert finished.source.validation is not None
+    options = replace(finished.source.options, integer_io=False)
+    prepared = replace(finished.prepared, source=replace(finished.source, options=options))
+    program = program_of(replace(finished, prepared=prepared), keeps_regions=False)
+    return finished.source.validation.score(program)

@@ -1,11 +1,17 @@
 """The pass from float IR to integer IR."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import quantizer
+from lowering.bounds import Bounds
+from lowering.build import behind
+from lowering.composites import Composite
 from quantizer import Grid, Quantized, Recipe
 from tosa_ref import Node
+from tosa_ref.ir.operators import MOVEMENT
 from tosakit.compiling.stages import Finished, Part, Prepared, Shape
 from tosakit.runtime.ports import Port
 
@@ -17,7 +23,7 @@ def quantize(prepared: Prepared, recipe: Recipe) -> Sequence[Shape]:
         if shape.quantizes:
             plans = (c.quantizer.plan(c.statistics, recipe) for c in shape.calibrations)
             regions = tuple(quantizer.build(p, rounded=prepared.rounded_weights) for p in plans)
-            parts = tuple(map(_in_integers, shape.parts, regions))
+            parts = tuple(map(partial(_in_integers, shape), shape.parts, regions))
             shape = replace(shape, parts=parts, quantized=regions)
         shapes.append(shape)
         for region in shape.quantized if len(shapes) < len(prepared.shapes) else ():
@@ -36,15 +42,39 @@ def whole_recipe(finished: Finished) -> Recipe:
     return recipe
 
 
-def _in_integers(part: Part, quantized: Quantized) -> Part:
+def _in_integers(shape: Shape, part: Part, quantized: Quantized) -> Part:
     graph, masks = quantized.graph, quantized.plan.ranges.mask_magnitudes
     on_grids = map(_on_grid, part.inputs, graph.inputs, quantized.inputs)
     inputs = tuple(
-        replace(_limited(port, limits), holds_masks=node in masks)
+        replace(
+            _limited(port, limits),
+            holds_masks=node in masks,
+            calibrated=quantized.plan.ranges.observed(node) if port.scale else None,
+        )
         for port, limits, node in zip(on_grids, quantized.limits, quantized.source.inputs)
     )
-    outputs = tuple(map(_on_grid, part.outputs, graph.outputs, quantized.outputs))
+    state = dict(zip(shape.captured.state_updates, shape.captured.signature.state))
+    outputs = tuple(
+        replace(port, saturates_at=_saturating_ends(quantized, index), state=state.get(host))
+        for index, (port, host) in enumerate(
+            zip(map(_on_grid, part.outputs, graph.outputs, quantized.outputs), part.region.outputs)
+        )
+    )
     return replace(part, graph=graph, inputs=inputs, outputs=outputs)
+
+
+def _saturating_ends(quantized: Quantized, index: int) -> tuple[int, ...]:
+    """The ends of an output's type, except any at which the model's own values may stop."""
+    node, grid, plan = quantized.source.outputs[index], quantized.outputs[index], quantized.plan
+    seen = plan.ranges.observed(node)
+    if not grid or not seen or node in plan.pins or node in plan.ranges.mask_magnitudes:
+        return ()
+    is_softmax = behind(node, MOVEMENT).op == Composite.SOFTMAX
+    least, greatest = (-math.inf, 1) if is_softmax else Bounds()[node]
+    (low, high), step, (first, last) = grid.span, grid.scale, grid.dtype.limits
+    at_first = low < 0 and least < low - step and low + step < seen[0]
+    at_last = high > 0 and greatest > high + step and high - step > seen[1]
+    return tuple(end for end, is_watched in ((first, at_first), (last, at_last)) if is_watched)
 
 
 def _limited(port: Port, limits: tuple[float, float] | None) -> Port:

@@ -1,89 +1,68 @@
 """What the quantizer's search needs to know of a model: its goal, scores and estimates."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import cached_property, partial
 
-from torch import fx
-
-from lowering.frontend.capture import Captured
+from quantizer import Recipe
 from quantizer.planning.widening import Widen, name_of
 from quantizer.search.choosing import Candidates
 from quantizer.search.estimating import estimate_candidates
 from quantizer.search.rounds import Goal
-from tosa_ref.ir.operators import MOVEMENT, PRODUCTS, Op
+from tosa_ref.ir.operators import PRODUCTS
+from tosakit.compiling.debugging import for_each_shape, naming_failures
+from tosakit.compiling.measuring import derived_decibels, measure, program_score
 from tosakit.compiling.stages import Finished
-from tosakit.runtime.accuracy import POOR_SQNR_DB, Accuracy, Widening
-
-_MIN_VOCABULARY = 4096
+from tosakit.runtime.accuracy import POOR_SQNR_DB
 
 
-@dataclass(frozen=True)
-class Accuracies:
-    """The score of a recipe."""
+class Score:
+    """How the programs of one recipe do. `finished` gives them, and may make them again."""
 
-    by_shape: Sequence[Accuracy | None]
-
-    @property
-    def sqnrs(self) -> list[float]:
-        return [math.inf if not a or a.sqnr is None else a.sqnr for a in self.by_shape]
-
-    @property
-    def calls(self) -> int:
-        return min((accuracy.calls for accuracy in self.by_shape if accuracy), default=0)
-
-
-def goal_of(finished: Finished) -> Goal:
-    min_sqnr, example = finished.source.options.min_sqnr, finished.shapes[0]
-    if isinstance(min_sqnr, str) or min_sqnr is None:
-        # Calls that were resized from another shape's would only count the same data twice.
-        with_own_data = [
-            index
-            for index, shape in enumerate(finished.shapes)
-            if shape.kept_calls and not shape.kept_calls.independent
+    def __init__(self, finished: Callable[[], Finished]) -> None:
+        self._finished = finished
+        source, shapes = finished().source, finished().shapes
+        self.accuracies = [
+            s.accuracy for s in for_each_shape("measure", partial(measure, source), shapes)
         ]
-        product_inputs = frozenset(
-            Widen("activations", name_of(node))
-            for quantized in example.quantized
-            for node in quantized.source.nodes
-            if node.op in PRODUCTS and quantized.plan.can_widen(node)
-        )
-        token_shapes = with_own_data if _generates_tokens(example.captured) else []
-        return Goal(POOR_SQNR_DB, False, token_shapes, product_inputs)
-    return Goal(float(min_sqnr), is_required=True)
+        self.held_back = [math.inf if a is None else a.decibels for a in self.accuracies]
+
+    @cached_property
+    def by_kind(self) -> list[dict[str, float]]:
+        """For each shape, the decibels on each kind of derived call."""
+        finished = self._finished()
+        with naming_failures("measure"):
+            return [derived_decibels(finished.source, shape) for shape in finished.shapes]
+
+    @property
+    def derived(self) -> list[float]:
+        return [min(kinds.values(), default=math.inf) for kinds in self.by_kind]
+
+    @cached_property
+    def by_user(self) -> float:
+        return program_score(self._finished())
+
+    def candidates(self, position: int, turn: int | None) -> Candidates:
+        """The search's estimate for one shape. Without a turn, it is on the worst derived calls."""
+        finished = self._finished()
+        kinds, shape = self.by_kind[position] if turn is None else {}, finished.shapes[position]
+        kind = min(kinds, key=kinds.__getitem__, default=None)
+        samples = (region.some_samples(turn or 0, kind) for region in shape.calibrations)
+        with naming_failures("search"):
+            return estimate_candidates(
+                zip(shape.quantized, samples), fixed_ports=finished.source.options.integer_io
+            )
 
 
-def _generates_tokens(captured: Captured) -> bool:
-    """Whether the model has a cache, and gives scores over a vocabulary."""
-    results = captured.results[: captured.signature.out_spec.num_leaves]
-    shapes = (getattr(v.meta.get("val"), "shape", ()) for v in results if isinstance(v, fx.Node))
-    has_logits = any(length >= _MIN_VOCABULARY for shape in shapes for length in shape[-1:])
-    return has_logits and bool(captured.signature.state)
-
-
-def candidates_of(finished: Finished, positions: Sequence[int], turn: int) -> Candidates:
-    regions = (
-        (quantized, calibration.some_samples(turn))
-        for shape in (finished.shapes[position] for position in positions)
-        for quantized, calibration in zip(shape.quantized, shape.calibrations)
+def goal_of(finished: Finished, shortfall: Callable[[Recipe], float]) -> Goal:
+    min_sqnr, widths = finished.source.options.min_sqnr, finished.recipe.widths
+    has_4_bits = any(choice.weight_bits == 4 for choice in widths.values())
+    products = frozenset(
+        Widen("activations", name_of(node))
+        for region in (finished.shapes[0].quantized if has_4_bits else ())
+        for node in region.source.nodes
+        if node.op in PRODUCTS and region.plan.can_widen(node)
     )
-    return estimate_candidates(regions, fixed_ports=finished.source.options.integer_io)
-
-
-def widened_layers(finished: Finished) -> list[Widening]:
-    """What the recipe widens, by the names that the error report uses, in the model's order."""
-    parts: dict[str, set[str]] = defaultdict(set)
-    by_name: dict[str, set[str]] = defaultdict(set)
-    for choice in finished.recipe.widened:
-        by_name[choice.name].add(choice.part)
-    for node in (node for region in finished.shapes[0].quantized for node in region.source.nodes):
-        if name_of(node) in by_name and node.op not in MOVEMENT and node.op != Op.CONST:
-            module = node.origins[0].module if node.op != Op.INPUT else ""
-            parts[module or name_of(node)] |= by_name[name_of(node)]
-    return [_widening(name, wide) for name, wide in parts.items()]
-
-
-def _widening(name: str, parts: set[str]) -> Widening:
-    bits = 32 if "sum" in parts else 16 if parts - {"weights"} else 8
-    return Widening(name, bits, 16 if "weights" in parts else 8)
+    if isinstance(min_sqnr, str):
+        return Goal(POOR_SQNR_DB, False, shortfall, products)
+    return Goal(min_sqnr, True, shortfall, products)

@@ -13,13 +13,15 @@ from partitioner import Claims, Partition, Region
 from quantizer import Precision, Quantized, Quantizer, Recipe, RoundedWeights, Statistics
 from tosa_ref import Array, Graph
 from tosakit.backends import Build, Target
-from tosakit.compiling.kept_calls import KeptCalls
 from tosakit.compiling.options import Options
+from tosakit.compiling.validation import Validation
+from tosakit.data.kept_calls import KeptCalls
+from tosakit.data.labelled_calls import TrialCalls
 from tosakit.runtime.accuracy import Accuracy
 from tosakit.runtime.delegate import Delegate
 from tosakit.runtime.ports import Port
 
-_SAMPLES_AT_A_TIME = 4
+_SAMPLES_AT_A_TIME = 3
 
 
 class Export(NamedTuple):
@@ -60,6 +62,7 @@ class Source:
     """Whether the weights will be trained with rounding, or have been."""
     recipe: Recipe | None = None
     """The recipe that the weights were trained with. Without one, the search finds it."""
+    validation: Validation | None = None
     only_warns: bool = False
     """Whether useless data or poor accuracy gives a warning, in place of an error."""
 
@@ -86,13 +89,16 @@ class Calibration:
     quantizer: Quantizer
     statistics: Statistics
     samples: Sequence[Sequence[Array]]
-    """The float inputs of a few calls."""
+    """The float inputs of a few calls that were fitted to."""
+    derived_samples: Mapping[str, Sequence[Sequence[Array]]]
+    """The same for each kind of derived call."""
 
-    def some_samples(self, turn: int = 0) -> list[Sequence[Array]]:
+    def some_samples(self, turn: int = 0, kind: str | None = None) -> list[Sequence[Array]]:
         """A few of the samples, and other ones on each turn until all have had theirs."""
-        count = len(self.samples)
+        samples = self.samples if kind is None else self.derived_samples[kind]
+        count = len(samples)
         first, wanted = turn * _SAMPLES_AT_A_TIME, min(_SAMPLES_AT_A_TIME, count)
-        return [self.samples[(first + offset) % count] for offset in range(wanted)]
+        return [samples[(first + offset) % count] for offset in range(wanted)]
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,7 @@ class Shape:
     parts: tuple[Part, ...]
     kept_calls: KeptCalls | None = None
     """Calls from the calibration data, if there was any."""
+    trial_calls: TrialCalls | None = None
     calibrations: tuple[Calibration, ...] = ()
     quantized: tuple[Quantized, ...] = ()
     delegates: tuple[Delegate, ...] = ()
@@ -153,6 +160,8 @@ class Finished:
     prepared: Prepared
     recipe: Recipe
     shapes: tuple[Shape, ...]
+    score: float | None = None
+    """What `validate` gives it, once that is known."""
 
     @property
     def source(self) -> Source:

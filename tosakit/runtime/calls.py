@@ -1,6 +1,7 @@
 """Turns data, in the forms that users have it, into calls of the flat model."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 import torch
@@ -9,6 +10,14 @@ from rich.progress import track
 
 from lowering.frontend.signature import Signature, TensorSpec
 from lowering.frontend.torch_private import pytree
+
+
+class _Marker(Enum):
+    RESET = "RESET"
+
+
+RESET = _Marker.RESET
+"""Among batches, it starts the model's state afresh."""
 
 
 def with_progress(data: Iterable[Any], activity: str) -> Iterable[Any]:

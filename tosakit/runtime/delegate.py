@@ -88,10 +88,11 @@ def run(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[to
         for port, tensor in zip(delegate.variables, operands[len(delegate.inputs) :]):
             model.variables[port.name] = port.to_array(tensor).copy()
         arrays = model.run(inputs)
-        return [
-            *(port.to_tensor(arrays[port.name]) for port in delegate.outputs),
-            *(port.to_tensor(model.variables[port.name].copy()) for port in delegate.variables),
-        ]
+        results = [(port, arrays[port.name]) for port in delegate.outputs]
+        results += [(port, model.variables[port.name].copy()) for port in delegate.variables]
+    for port, array in results:
+        port.warn_if_saturated(array)
+    return [port.to_tensor(array) for port, array in results]
 
 
 def trace(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:

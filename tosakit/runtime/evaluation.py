@@ -1,34 +1,44 @@
 """Runs a program beside its float model, and compares what they give."""
 
+import heapq
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeAlias
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.export import ExportedProgram
 
 from lowering.frontend.signature import Signature, TensorSpec
 from lowering.frontend.torch_private import pytree
-from tosakit.runtime.accuracy import Accuracy
+from tosakit.runtime.accuracy import Accuracy, AccuracyWarning, Measurable
 from tosakit.runtime.borrowing import borrowed, devices_of, give_state
-from tosakit.runtime.calls import arguments_of, dispatched_calls, with_progress
+from tosakit.runtime.calls import RESET, arguments_of, dispatched_calls, with_progress
 from tosakit.runtime.comparison import Comparison
 from tosakit.runtime.contents import Contents
+from tosakit.runtime.delegate import delegate_calls
 from tosakit.runtime.ports import Port
 
 Runner: TypeAlias = Callable[[list[torch.Tensor]], Sequence[Any]]
 """Takes the tensors of a call. Gives the outputs, and then the inputs that the call wrote."""
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+# Saturation is looked for in this many calls. Less than this share of a layer is by design.
+_WORST_CALLS, _LEAST_SATURATION = 2, 0.01
 
 
 def evaluate(
-    program: Contents, model: nn.Module | ExportedProgram, batches: Iterable[Any]
+    program: Contents,
+    model: nn.Module | ExportedProgram,
+    batches: Iterable[Any],
+    measurables: Sequence[Measurable | None],
 ) -> Accuracy:
-    """The program's accuracy on the user's data. Both start from the program's first state."""
+    """The program's accuracy on the user's data. Both start from the program's first state.
+
+    `measurables` has what the compiler left with each shape, to tell which layers saturate.
+    """
     module = model.module() if isinstance(model, ExportedProgram) else model
     if not isinstance(module, nn.Module):
         raise TypeError(f"expected an nn.Module or an ExportedProgram, got {type(model).__name__}")
@@ -36,22 +46,35 @@ def evaluate(
     signatures = [_model_signature(shape, module) for shape in shapes]
     frame_signatures = [_model_signature(shape, module, frames=True) for shape in shapes]
     state = list(program.signature.state.values())
-    judges = [
-        _Judge(shape, partial(_run_module, module, devices_of(module), signature), state)
-        for shape, signature in zip(shapes, signatures)
-    ]
-    with borrowed(module):
+    judges, devices = [Judge(shape, state) for shape in shapes], devices_of(module)
+    worst: list[tuple[float, int, list[torch.Tensor]]] = []
+    with borrowed(module), torch.no_grad():
         give_state(module, program.signature.state)
         if _was_compiled_in_another_mode(program, module):
             for layer in module.modules():
                 layer.training = False
         for number, batch in enumerate(with_progress(batches, "Evaluating")):
+            if batch is RESET:
+                give_state(module, program.signature.state)
+                state[:] = program.signature.state.values()
+                continue
             try:
                 calls = _calls(signatures, frame_signatures, batch)
             except ValueError as error:
                 raise ValueError(f"batch {number} {error}") from None
             for index, tensors in calls:
-                judges[index].add([tensor.cpu() for tensor in tensors])
+                inputs = [tensor.to("cpu", copy=True) for tensor in tensors]
+                # Random operators on the host draw the same numbers in both.
+                with torch.random.fork_rng(devices=[]):
+                    own = [tensor.clone() for tensor in inputs]
+                    expected = _run_module(module, devices, signatures[index], own)
+                call = [*inputs, *state]
+                judges[index].add(call, expected)
+                worst.append((judges[index].comparison.latest_error, index, call))
+                worst = heapq.nlargest(_WORST_CALLS, worst, key=operator.itemgetter(0))
+        saturating: dict[str, float] = {}
+        for _, index, call in worst:
+            saturating = _saturating(judges[index], measurables[index], call) | saturating
     accuracies = [judge.comparison.accuracy() for judge in judges]
     if not (count := sum(accuracy.calls for accuracy in accuracies)):
         raise ValueError("the data to evaluate on is empty, or was already read")
@@ -61,7 +84,19 @@ def evaluate(
         for accuracy, suffix in zip(accuracies, suffixes)
         for output in accuracy.outputs
     )
-    return Accuracy(tuple(outputs), count)
+    most_first = sorted(saturating.items(), key=lambda item: -item[1])
+    return Accuracy(tuple(outputs), count, saturating=dict(most_first))
+
+
+def _saturating(
+    judge: "Judge", measurable: Measurable | None, call: list[torch.Tensor]
+) -> dict[str, float]:
+    if measurable is None:
+        return {}
+    with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
+        by_delegate = [measurable.saturation(*each) for each in enumerate(judge.operands(call))]
+    shares = (item for own in by_delegate for item in own.items())
+    return {name: share for name, share in shares if share >= _LEAST_SATURATION}
 
 
 def _calls(
@@ -88,33 +123,40 @@ def _run_module(
     return [result.cpu() if torch.is_tensor(result) else result for result in results]
 
 
-def compare(program: Contents, run_model: Runner, calls: Iterable[list[torch.Tensor]]) -> Accuracy:
-    """Make each call of the float model, and of the program with a state of its own."""
-    judge = _Judge(program, run_model, list(program.signature.state.values()))
-    for tensors in calls:
-        judge.add(tensors)
-    return judge.comparison.accuracy()
-
-
-class _Judge:
+class Judge:
     """Compares the calls of one shape. `state` is the program's, and is updated in place."""
 
-    def __init__(self, program: Contents, run_model: Runner, state: list[torch.Tensor]) -> None:
-        self._specs, self._run_model = program.signature.tensors, run_model
+    def __init__(self, program: Contents, state: list[torch.Tensor]) -> None:
+        self._program = program
         self._run_program = flat_runner(program.module.forward, program.signature, state)
         self._input_ports, self._output_ports = _integer_inputs(program), _output_ports(program)
         self.comparison = Comparison(_output_names(program.signature))
 
-    @torch.no_grad()
-    def add(self, tensors: list[torch.Tensor]) -> None:
-        # Random operators on the host draw the same numbers in both.
-        with torch.random.fork_rng(devices=[]):
-            expected = self._run_model([tensor.clone() for tensor in tensors])
+    def _for_program(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         inputs = list(tensors)
-        for index, spec in enumerate(self._specs):
+        for index, spec in enumerate(self._program.signature.tensors):
             if spec.name in self._input_ports and inputs[index].is_floating_point():
                 inputs[index] = _quantized(self._input_ports[spec.name], inputs[index])
-        actual = list(self._run_program(inputs))
+        return inputs
+
+    @torch.no_grad()
+    def operands(self, tensors: Sequence[torch.Tensor]) -> list[dict[str, torch.Tensor]]:
+        """What each delegate is given in a call, by port name and in the model's own types."""
+        module = self._program.module
+        interpreter = fx.Interpreter(module, garbage_collect_values=False)
+        interpreter.run(*self._for_program(tensors))
+        values = interpreter.env | dict(zip(module.graph.find_nodes(op="placeholder"), tensors))
+        return [
+            {port.name: values[x] for port, x in zip((*own.inputs, *own.variables), call.args[2])}
+            for own, call in zip(self._program.delegates, delegate_calls(module.graph))
+        ]
+
+    @torch.no_grad()
+    def add(self, tensors: Sequence[torch.Tensor], expected: Sequence[Any] | None) -> None:
+        """Make a call. Without results to expect, it only moves the state on."""
+        actual = list(self._run_program(self._for_program(tensors)))
+        if expected is None:
+            return
         for index, port in self._output_ports.items():
             if port.scale is not None and not port.host_dtype.to_real().is_floating_point:
                 actual[index] = (actual[index].float() - (port.zero_point or 0)) * port.scale
@@ -128,12 +170,12 @@ def flat_runner(
 ) -> Runner:
     """Calls a flat model, handing its state on, unless a call brings a state after its inputs."""
     state = list(signature.state.values()) if state is None else state
-    inputs, count = len(signature.tensors), signature.out_spec.num_leaves
+    inputs = len(signature.tensors)
 
     def run(tensors: list[torch.Tensor]) -> list[Any]:
         results = flat_model(*tensors[:inputs], *(tensors[inputs:] or state))
-        state[:] = results[count : count + len(state)]
-        return [*results[:count], *results[count + len(state) :]]
+        state[:] = signature.state_among(results)
+        return signature.without_state(results)
 
     return run
 

@@ -1,8 +1,7 @@
 """A delegate's ports, and how PyTorch's tensors pass through them."""
 
 import math
-import warnings
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +11,9 @@ import torch
 from lowering.frontend.arrays import as_pairs, from_numpy, to_numpy
 from tosa_ref import Array
 from tosakit.runtime.accuracy import AccuracyWarning
+from tosakit.warning import warn
+
+_SATURATED_SHARE_IN_8_BITS = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,12 @@ class Port:
     nhwc: bool = False
     holds_masks: bool = False
     """Whether values far beyond its range are expected, since they only mean "leave this out"."""
+    calibrated: tuple[float, float] | None = field(default=None, compare=False)
+    """What an input held in calibration. Its range may be narrower, where the model levels off."""
+    saturates_at: tuple[int, ...] = field(default=(), compare=False)
+    """The integers that an output has only if the model's value lies beyond its range."""
+    state: str | None = field(default=None, compare=False)
+    """The buffer of which an output is the next value."""
 
     @property
     def host_shape(self) -> tuple[int, ...]:
@@ -84,25 +92,40 @@ class Port:
         if math.isnan(lowest):
             raise ValueError(f"input {self.name!r} holds NaN, which has no integer form")
         least, greatest = self.integer_range
-        if (excess := max(least - lowest, highest - greatest)) > 0:
-            self._warn_if_far_outside(excess)
+        if lowest < least or highest > greatest:
+            self._warn_if_far_outside(lowest, highest)
             # A float32 would round the greatest int32 up, and it would then wrap around.
             levels = levels.astype(np.promote_types(np.float32, self.dtype), copy=False)
             levels.clip(least, greatest, out=levels)
         return levels.astype(self.dtype)
 
-    def _warn_if_far_outside(self, excess: float) -> None:
+    def _warn_if_far_outside(self, lowest: float, highest: float) -> None:
         """Calibration may clip a rare value on purpose, but hardly by the whole range's width."""
-        least, greatest = self.integer_range
-        if excess > greatest - least and not self.holds_masks:
-            assert self.scale is not None and self.zero_point is not None
-            low, high = ((end - self.zero_point) * self.scale for end in (least, greatest))
-            warnings.warn(
+        given, span = (self._real(ends) for ends in ((lowest, highest), self.integer_range))
+        seen = self.calibrated or span
+        low, high = min(span[0], seen[0]), max(span[1], seen[1])
+        if max(low - given[0], given[1] - high) > high - low and not self.holds_masks:
+            warn(
                 f"input {self.name!r} holds values far outside its calibrated range, {low:.3g} to "
                 f"{high:.3g}, and they saturate: prepare it as the calibration data was prepared",
                 AccuracyWarning,
-                stacklevel=2,
             )
+
+    def warn_if_saturated(self, array: Array) -> None:
+        """A port of 8 bits has little room, so a few of its values may saturate by design."""
+        allowed = array.size * _SATURATED_SHARE_IN_8_BITS + 1 if array.itemsize == 1 else 0
+        for end in self.saturates_at:
+            if np.count_nonzero(array == end) > allowed:
+                what = f"state {self.state!r}" if self.state else f"output {self.name!r}"
+                warn(
+                    f"{what} has saturated at {self._real((end, end))[0]:.3g}: calibrate on data "
+                    f"that takes it further{', or call reset() sooner' if self.state else ''}",
+                    AccuracyWarning,
+                )
+
+    def _real(self, ends: tuple[float, float]) -> tuple[float, float]:
+        assert self.scale is not None and self.zero_point is not None
+        return (ends[0] - self.zero_point) * self.scale, (ends[1] - self.zero_point) * self.scale
 
     def to_tensor(self, array: Array) -> torch.Tensor:
         if self.is_quantized:
@@ -127,6 +150,8 @@ class Port:
             "dtype": np.dtype(fields["dtype"]),
             "host_dtype": dtype_named(fields["host_dtype"]),
             "limits": fields["limits"] and tuple(fields["limits"]),
+            "calibrated": fields.get("calibrated") and tuple(fields["calibrated"]),
+            "saturates_at": tuple(fields.get("saturates_at", ())),
         }
         return cls(**{**fields, **typed})
 

@@ -14,9 +14,10 @@ from torch import fx
 
 from lowering.frontend.capture import Captured
 from quantizer import Precision
-from tosakit.compiling.batches import Observer, run_batches
+from quantizer.calibration.statistics import Use
 from tosakit.compiling.layer_weights import product_of
 from tosakit.compiling.stages import Shape
+from tosakit.data.batches import Observer, run_batches
 from tosakit.testing.calls import effect_names
 from tosakit.testing.compare import as_real, is_real_valued, largest, ordinary
 
@@ -120,8 +121,8 @@ class RoundingModel:
         self.steps = dict(zip(names, map(self._step, self._captured.results)))
         """The step of each result, by its name."""
 
-    def _calibrate(self, *inputs: torch.Tensor) -> list[Any]:
-        self.batches.append(inputs)
+    def _calibrate(self, inputs: Sequence[torch.Tensor], _: Use) -> list[Any]:
+        self.batches.append(tuple(inputs))
         values = run_in_pytorch(self._captured, inputs)
         for node, value in values.items():
             if _is_float(value) and not (node.op == "get_attr" and node in self._ranges):

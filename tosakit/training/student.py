@@ -14,10 +14,10 @@ from lowering.frontend.identity import align_names
 from lowering.frontend.signature import Signature, in_exported_order, matching
 from lowering.frontend.torch_private import pytree
 from tosakit.compiling.claiming import chosen_precision
-from tosakit.compiling.kept_calls import kept_batches
 from tosakit.compiling.options import Options
 from tosakit.compiling.quantizing import whole_recipe
 from tosakit.compiling.stages import Finished, Source
+from tosakit.data.kept_calls import kept_batches
 from tosakit.runtime.calls import arguments_of
 from tosakit.training.batching import batch_sizes, in_batches
 from tosakit.training.copying import for_copy, overridden

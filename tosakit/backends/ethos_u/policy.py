@@ -1,6 +1,7 @@
 """How to quantize for an Ethos-U. Each choice was kept or dropped by Vela's per-layer figures."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from quantizer import AdderShifts, Costs, Policy
 from tosa_ref import Node, Op, Target
@@ -33,6 +34,8 @@ _MACS_PER_BYTE_WRITTEN = {"u55": 48, "u65": 48, "u85": 96}
 @dataclass(frozen=True)
 class _Cycles(Costs):
     """A rough fit to Vela's estimates, which is enough to rank one widening against another."""
+
+    negligible: ClassVar[float] = 20_000
 
     macs_per_cycle: int
     weight_bytes_per_cycle: float

@@ -13,13 +13,13 @@ from lowering.frontend.signature import TensorSpec
 Tensors = Sequence[torch.Tensor]
 
 
-def can_derive(source: Sequence[TensorSpec], wanted: Sequence[TensorSpec]) -> bool:
+def can_resize(source: Sequence[TensorSpec], wanted: Sequence[TensorSpec]) -> bool:
     """Whether two lists of inputs differ in nothing but the lengths of their axes."""
     first, second = ([(s.name, s.dtype, len(s.shape)) for s in specs] for specs in (source, wanted))
     return first == second and all(all(spec.shape) for spec in source)
 
 
-def derived_calls(
+def resized_calls(
     sources: Sequence[Tensors], example: Tensors, stateful: bool
 ) -> Iterator[list[torch.Tensor]]:
     """One call with the example's shapes for each source. It starts as that source does.
@@ -63,7 +63,7 @@ def _counts_up(tensor: torch.Tensor, axis: int) -> bool:
 def _without_padding(call: Tensors, example: Tensors) -> Tensors:
     """The call without the positions that its attention mask leaves out, if it has such a mask.
 
-    Otherwise no derived call would be full, as a real one may be.
+    Otherwise no resized call would be full, as a real one may be.
     """
     resized = [
         tensor.dim() > 1 and tensor.shape[1] != wanted.shape[1]

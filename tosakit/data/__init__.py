@@ -1,0 +1,1 @@
+"""Calibration data: its calls, those that are kept or held back, and those derived from them."""
