@@ -1,7 +1,7 @@
 """Claiming: each PyTorch node is lowered to IR, folded to a constant, or refused with a reason."""
 
 import operator
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 import lowering.ops  # noqa: F401  (registers the lowerings)
+from lowering.bounds import Bounds
 from lowering.build import rebuilt
 from lowering.frontend.aliases import storage_of
 from lowering.frontend.capture import Captured
@@ -19,9 +20,13 @@ from lowering.frontend.origins import origin
 from lowering.frontend.tensors import NARROW_INTEGERS, ir_shape, ir_type, is_integer
 from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import packet_of, pytree
+from lowering.passes.booleans import lacks_booleans, with_byte_ports
 from lowering.passes.integers import excess, narrowed
 from lowering.registry import Unsupported
 from lowering.value import Value
+from partitioner.dynamic_rounding import is_dynamic_rounding, rounds
+from partitioner.spans import Span, spans_ending_at
+from partitioner.staircases import casts_float_to_integer, is_function_of_an_integer, staircase
 from quantizer import Precision
 from quantizer.pins import pin_behind
 from tosa_ref import Graph, Node, Target, TosaError, make, objection, ordered, originating
@@ -29,6 +34,7 @@ from tosa_ref.ir.operators import Op
 
 SomeTarget = TypeVar("SomeTarget", bound=Target)
 _SMALL_CONSTANT = 64  # The values of a larger float constant do not decide what a target takes.
+_STEPS_TO_DEQUANTIZE = 12  # A rounded tensor is back at its own scale within this many operators.
 STRIDE_READERS = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 
 
@@ -57,6 +63,11 @@ class Claims:
         self.refusals: dict[fx.Node, str] = {}
         self.places: dict[fx.Node, int] = {}
         """For each claimed operator, the index of its target."""
+        self.spans: list[Span] = []
+        """The operators that were lowered together, and so must be in one delegate."""
+        self._positions = {node: index for index, node in enumerate(captured.graph.nodes)}
+        self._steps_after_rounding: dict[fx.Node, int] = {}
+        self._vetoes = {**_read_by_strides(captured.graph), **vetoes}
         self._rehearsals = [partial(rehearse, target) for target in targets]
         self._precision, self._passed_on = precision, passed_on
         self._pins: dict[Node, Node] = {}
@@ -65,12 +76,12 @@ class Claims:
         self._narrowing = Narrowing(captured, quantizes=precision is not None)
         self._accepted: set[Node] = set()
         self._verdicts: dict[Hashable, str | None] = {}
-        strided = _read_by_strides(captured.graph)
         for node in captured.graph.nodes:
             if node.op == "get_attr":
                 self.constants[node] = captured.attributes[node.target]
             elif node.op == "call_function":
-                self._claim(node, vetoes.get(node) or strided.get(node))
+                self._claim(node, self._vetoes.get(node))
+                self._drop_dynamic_rounding(node)
 
     def _claim(self, node: fx.Node, veto: str | None) -> None:
         places: Sequence[int] = range(len(self._importers))
@@ -88,7 +99,9 @@ class Claims:
 
     def _lower(self, node: fx.Node, place: int) -> None:
         with originating((origin(node),)):
-            result = self._importers[place].convert(node, self.operand)
+            span, result = self._staircase(node, place)
+            if span is None:
+                result = self._importers[place].convert(node, self.operand)
             values = [leaf.node for leaf in pytree.tree_leaves(result) if isinstance(leaf, Value)]
             if not values:
                 self.constants[node] = result
@@ -98,6 +111,47 @@ class Claims:
         if reason := self._narrowing.objection(node):
             raise Unsupported(reason)
         self.values[node], self.places[node] = result, place
+        self.spans += [span] if span else []
+
+    def _spans(self, node: fx.Node) -> Iterator[Span]:
+        """The spans that end at a node, and that the user has left to the quantizer."""
+        for span in spans_ending_at(node, self.constants, self._positions):
+            if self._precision is None or any(
+                v in self._vetoes or self._precision.get(v, Precision()).bits == "float"
+                for v in span.nodes
+            ):
+                return
+            yield span
+
+    def _staircase(self, node: fx.Node, place: int) -> tuple[Span | None, Value | None]:
+        """The span and exact form of an integer that is a function of another, through floats."""
+        spans = self._spans(node) if casts_float_to_integer(node) else ()
+        span = next(filter(is_function_of_an_integer, spans), None)
+        if span is None or any(self.places.get(v) != place for v in span.nodes[:-1]):
+            return None, None
+        n = self.operand(span.source)
+        if (result := staircase(span, n, Bounds(trust_inputs=False)[n.node])) is None:
+            return None, None
+        return span, result.cast(ir_type(node.meta["val"].dtype))
+
+    def _drop_dynamic_rounding(self, node: fx.Node) -> None:
+        """If a node ends a span of dynamic quantization, it stands for that span's source."""
+        known = self._steps_after_rounding
+        earlier = [known[v] + 1 for v in node.all_input_nodes if v in known]
+        steps = 0 if rounds(node) else min(earlier, default=_STEPS_TO_DEQUANTIZE)
+        if steps == _STEPS_TO_DEQUANTIZE or node in self.constants:
+            return
+        known[node], traced = steps, node.meta.get("val")
+        is_float = isinstance(traced, torch.Tensor) and traced.is_floating_point()
+        if not is_float or not is_static(traced):
+            return
+        span = next(filter(is_dynamic_rounding, self._spans(node)), None)
+        if span and self.is_port(span.source, place := self.places.get(span.source, 0)):
+            self.values[node] = self.operand(span.source)
+            self.places |= dict.fromkeys(span.nodes, place)
+            self.spans.append(span)
+            for inner in span.nodes:
+                self.refusals.pop(inner, None)
 
     def operand(self, node: fx.Node) -> Any:
         """A node's constant or value. What the host computes enters as an input."""
@@ -154,7 +208,7 @@ class Claims:
                 self._pins[node] = pin
 
     def _verdict(self, piece: Graph, precision: Precision | None, place: int) -> str | None:
-        piece, target = narrowed(piece), self._importers[place].target
+        piece, target = self._with_ports(narrowed(piece), place), self._importers[place].target
         if precision and precision.bits == "float" and not target.has_float:
             return f"float was asked for, and {target} has none"
         for port in (*piece.inputs, *piece.outputs):
@@ -167,8 +221,15 @@ class Claims:
             return str(refusal)
         return None
 
+    def _with_ports(self, graph: Graph, place: int) -> Graph:
+        return with_byte_ports(graph) if lacks_booleans(self._importers[place].target) else graph
+
     def graph(
-        self, inputs: Sequence[fx.Node], outputs: Sequence[fx.Node], output_names: Sequence[str]
+        self,
+        inputs: Sequence[fx.Node],
+        outputs: Sequence[fx.Node],
+        output_names: Sequence[str],
+        place: int,
     ) -> Graph:
         """The IR that computes some nodes from others."""
         ports = [self.operand(node).node for node in inputs]
@@ -179,12 +240,23 @@ class Claims:
             for i, port in enumerate(ports)
         ]
         names = {port: node.name for port, node in zip(distinct, inputs)}
-        return self._cut(names, results, tuple(output_names))
+        own = set(self.captured.placeholders) - set(self.captured.state_inputs)
+        inner = {port for port, node in zip(distinct, inputs) if node not in own}
+        return self._with_ports(self._cut(names, results, tuple(output_names), inner), place)
 
-    def _cut(self, names: dict[Node, str], roots: list[Node], outputs: tuple[str, ...]) -> Graph:
+    def _cut(
+        self,
+        names: dict[Node, str],
+        roots: list[Node],
+        outputs: tuple[str, ...],
+        inner: Collection[Node] = (),
+    ) -> Graph:
+        """`inner` lists the inputs that hold state or the host's results, not the caller's data."""
         new: dict[Node, Node] = {}
         for node, name in names.items():
-            attrs = {"bounds": self._importer.bounds[node]} if node.dtype.is_int else {}
+            attrs: dict[str, Any] = {}
+            if node.dtype.is_int:
+                attrs = {"bounds": self._importer.bounds[node], "is_inner": node in inner}
             new[node] = Node(Op.INPUT, (), attrs, *node.type, name=name, origins=())
         for node in ordered(roots, names):
             inputs = tuple(new[operand] for operand in node.inputs)

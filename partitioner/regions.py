@@ -80,6 +80,9 @@ class Partition:
         region = self._region(nodes, place)
         # An operator stays with the nodes that pick its results.
         cuts = [at for at, node in enumerate(nodes) if at and node.target is not operator.getitem]
+        for span in self.claims.spans:
+            first, last = self._position[span.nodes[0]], self._position[span.nodes[-1]]
+            cuts = [at for at in cuts if not first < self._position[nodes[at]] <= last]
         if all(node.op == Op.INPUT for node in region.graph.nodes):
             self.steps += nodes  # There is nothing to compute.
         elif not cuts or self._fits[place](region.graph):
@@ -136,7 +139,8 @@ class Partition:
         taken = {node.name for node in inputs}
         names = [f"output_{index}" for index in range(len(outputs))]
         names = [name if name not in taken else f"result_{name}" for name in names]
-        return Region(inputs, outputs, self.claims.graph(inputs, outputs, names), state, place)
+        graph = self.claims.graph(inputs, outputs, names, place)
+        return Region(inputs, outputs, graph, state, place)
 
 
 def _is_operator(node: fx.Node) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from lowering.bounds import magnitude
+from lowering.composites import Composite
 from lowering.frontend.tensors import NARROW_INTEGERS
 from lowering.frontend.torch_operators import aten, prims
 from lowering.ops.arithmetic import trunc
@@ -16,6 +17,7 @@ from lowering.value import (
     Operand,
     Value,
     constant,
+    corrected,
     elementwise,
     first_tensor,
     like,
@@ -158,7 +160,18 @@ def to(x: Value, *_: Any, **__: Any) -> Value:
     if x.dtype.is_float and call().node.meta["val"].dtype in NARROW_INTEGERS and unbounded:
         # The low bits of so large a float are zero, and PyTorch gives zero for NaN too.
         x = select(abs(x.wide()) < 2**31, x.wide(), 0)
+    if x.dtype.is_float and call().node.meta["val"].dtype in NARROW_INTEGERS:
+        return _narrow_cast(x)
     return as_result(x)
+
+
+def _narrow_cast(x: Value) -> Value:
+    """A float that was clamped to fit a narrow type is being quantized, with a scale of one."""
+    (low, high), info = call().bounds[x.node], torch.iinfo(call().node.meta["val"].dtype)
+    if low < info.min or high > info.max:
+        return as_result(x)
+    grid = {"scale": 1.0, "zero_point": 0, "low": math.floor(low), "high": math.ceil(high)}
+    return corrected(as_result(x), trunc(x.wide()).apply(Composite.QUANTIZE, **grid))
 
 
 @lowers(aten.copy.default)

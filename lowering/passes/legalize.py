@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from lowering.build import cast, mapped_subgraphs, rebuilt, scalar_value
 from lowering.composites import EXPANSIONS
+from lowering.passes.booleans import lacks_booleans, without_booleans
 from lowering.passes.expansions import expand
 from lowering.passes.integers import is_computed_in_float
 from lowering.registry import Unsupported
@@ -20,6 +21,8 @@ def legalize(
     `substitute` gives a back end's own replacement for a node that it refuses, or None.
     """
     legal: dict[Node, Node] = {}
+    if any(node.dtype is DType.BOOL for node in graph.nodes) and lacks_booleans(target):
+        graph = without_booleans(graph)
 
     def make_legal(node: Node, inputs: tuple[Node, ...]) -> Node:
         graphs = mapped_subgraphs(node, lambda inner: legalize(inner, target, substitute))

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from lowering.build import rebuilt
-from lowering.value import Value, concat, constant, operator
+from lowering.value import Value, concat, operator
 from tosa_ref import DType, Node
 from tosa_ref.ir.operators import CONVOLUTIONS, Op
 from tosakit.backends.ethos_u.limits import MAX_STRIDE
@@ -127,12 +127,6 @@ def _argmax_of_rows(node: Node, x: Value) -> Value | None:
     return None if rows.node is x.node else rows.apply(Op.ARGMAX, axis=1).reshape(*node.shape)
 
 
-def _select_by_arithmetic(node: Node, condition: Value, a: Value, b: Value) -> Value | None:
-    if condition.array is None or node.dtype is not DType.INT32:
-        return None
-    return a * constant(condition.array, a.dtype) + b * constant(~condition.array, a.dtype)
-
-
 def _gather_by_slices(node: Node, values: Value, indices: Value) -> Value | None:
     known = indices.array
     if (
@@ -156,6 +150,5 @@ _FORMS: dict[str, Callable[..., Value | None]] = {
     Op.REDUCE_SUM: _in_halves,
     Op.REVERSE: _reverse_as_an_image,
     Op.ARGMAX: _argmax_of_rows,
-    Op.SELECT: _select_by_arithmetic,
     Op.GATHER: _gather_by_slices,
 }
