@@ -1,0 +1,41 @@
+"""The read-only arrays of a C file."""
+
+import numpy as np
+
+from tosa_ref import Array
+from tosakit.codegen.syntax import literal, round_up
+
+_VALUES_PER_LINE = 24
+_ALIGNMENT = 4
+
+
+class Constants:
+    """Collects arrays for any number of graphs, and stores equal ones once."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._names: dict[tuple[str, bytes], str] = {}
+
+    def add(self, array: Array, role: str = "constant") -> str:
+        """The C name of an array with these elements. A bool is stored as an int8."""
+        array = array.astype(np.int8) if array.dtype == np.bool_ else array
+        # C has no empty arrays.
+        key = array.dtype.name, array.tobytes() or bytes(array.itemsize)
+        return self._names.setdefault(key, f"{self._prefix}_{role}_{len(self._names)}")
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(round_up(len(data), _ALIGNMENT) for _, data in self._names)
+
+    @property
+    def source(self) -> str:
+        """The definitions of the arrays that have been added so far."""
+        lines = []
+        for (dtype, data), name in self._names.items():
+            texts = list(map(literal, np.frombuffer(data, dtype).tolist()))
+            type_ = "float" if dtype == "float32" else f"{dtype}_t"
+            lines.append(f"static const {type_} {name}[{len(texts)}] TK_ALIGNED = {{")
+            for start in range(0, len(texts), _VALUES_PER_LINE):
+                lines.append("    " + ",".join(texts[start : start + _VALUES_PER_LINE]) + ",")
+            lines.append("};")
+        return "\n".join([*lines, ""])

@@ -1,0 +1,109 @@
+"""Packs a product's weights for its kernel, and folds the zero points into them and the bias."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tosa_ref import Array, DType
+from tosakit.codegen.arithmetic import Range, fits
+from tosakit.codegen.layers import Layer
+from tosakit.codegen.products.shapes import Types
+from tosakit.codegen.syntax import linear, loop
+from tosakit.codegen.tensors import Tensor
+
+
+class Weights(NamedTuple):
+    """`values` is [batch, channels, *taps], with the taps in the order of a window."""
+
+    values: Tensor
+    zero_point: int
+    bias: Tensor | None
+    x: DType
+    x_zero_point: int
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.values.shape[2:])
+
+    @property
+    def matrix(self) -> Array | None:
+        """A row for each channel, if they can be packed ahead of time."""
+        array = self.values.array
+        if array is None or len(array) > 1:
+            return None
+        matrix = array.reshape(-1, self.depth)
+        return matrix if self.x.is_float else matrix.astype(np.int16) - np.int16(self.zero_point)
+
+
+class Sums(NamedTuple):
+    """A kernel's types, what must be added to its sums, and their range with the constant part."""
+
+    types: Types
+    bounds: Range
+    constant: Tensor | None
+    bias: Tensor | None
+    """A bias that is not folded into `constant`."""
+
+
+def sums_of(weights: Weights) -> Sums:
+    x, matrix, bias = weights.x, weights.matrix, weights.bias
+    if x.is_float:
+        return Sums(Types(x, x, x), (0, 0), None, bias)
+    low, high = (limit - weights.x_zero_point for limit in x.limits)
+    if matrix is None:
+        dtype = DType.INT16 if weights.zero_point or weights.values.itemsize > 1 else DType.INT8
+        largest = 2 ** (weights.values.dtype.bits - 1) + abs(weights.zero_point)
+        reach = weights.depth * largest * max(-low, high)
+        bounds, constant = (-reach, reach), None
+    else:
+        dtype = DType.INT8 if fits((matrix.min(), matrix.max()), DType.INT8.limits) else DType.INT16
+        up, down = (part(matrix, 0).sum(1, dtype=np.int64) for part in (np.maximum, np.minimum))
+        added: Array | int = 0
+        if bias and bias.array is not None:
+            added, bias = bias.array.astype(np.int64), None
+        reach = int((up - down).max()) * max(-low, high)
+        bounds = (
+            int((added + up * low + down * high).min()),
+            int((added + up * high + down * low).max()),
+        )
+        folded = added - weights.x_zero_point * (up + down)
+        narrow = fits((folded.min(), folded.max()))
+        constant = Tensor.of(folded, DType.INT32 if narrow else DType.INT48)
+    sums = DType.INT32 if fits(bounds) and fits((0, reach)) else DType.INT48
+    return Sums(Types(x, dtype, sums), bounds, constant, bias)
+
+
+class Packed(NamedTuple):
+    pointer: str
+    each_batch: list[str]
+    correction: Tensor | None
+    """What the input's zero point adds to each channel, if that is found at run time."""
+
+
+def pack(layer: Layer, weights: Weights, types: Types, packed: Tensor) -> Packed:
+    """`packed` is a view, [channels, depth] with their padding, of a new buffer."""
+    channels, depth = weights.values.shape[1], weights.depth
+    if (matrix := weights.matrix) is not None:
+        padding = [(0, full - used) for full, used in zip(packed.shape, matrix.shape)]
+        order = (0, 1) if packed.strides[1] == 1 and packed.shape[1] > 1 else (1, 0)
+        array = np.pad(matrix, padding).transpose(order)
+        return Packed(layer.table(array, types.weights, "weights"), [], None)
+    values, pointer = weights.values, layer.temporary(packed, "packed")
+    position = [("n", values.shape[0]), ("c", channels), ("k", depth)]
+    value = f"{layer.reads(values, 'weights')}[{values.index(position)}]"
+    place = f"{pointer}[{linear(*zip('ck', packed.strides))}]"
+    if weights.zero_point:
+        value = f"(int16_t)({linear((value, 1), plus=-weights.zero_point)})"
+    row, correction = loop("k", depth, [f"{place} = {value};"]), None
+    if weights.x_zero_point:
+        correction = Tensor.new(types.sums, (channels,))
+        row = [
+            f"int{64 if types.sums is DType.INT48 else 32}_t total = 0;",
+            *loop("k", depth, [f"total += {place} = {value};"]),
+            f"{layer.temporary(correction, 'correction')}[c] = total * {-weights.x_zero_point};",
+        ]
+    cleared = [f"tk_fill({pointer}, 0, {packed.size * packed.itemsize});"]
+    return Packed(
+        pointer, cleared * (packed.size > channels * depth) + loop("c", channels, row), correction
+    )
