@@ -8,10 +8,11 @@ endif
 BIN := .venv/$(SCRIPTS)
 VELA_4 := .venv-vela4/$(SCRIPTS)/vela
 VULKAN := .venv-vulkan
+AARCH64 := .venv-aarch64
 export PATH := $(CURDIR)/$(BIN)$(if $(findstring ;,$(PATH)),;,:)$(PATH)
 
-.PHONY: demo examples test test-system lint conformance npu-conformance opinfo fuzz npu-fuzz bench \
-	install-check python-version
+.PHONY: demo examples test test-system test-arm lint conformance npu-conformance opinfo fuzz \
+	npu-fuzz bench install-check python-version
 
 demo: .venv/.runtime
 	$(BIN)/tosakit demo
@@ -23,8 +24,12 @@ test: lint $(VELA_4)
 	OMP_NUM_THREADS=1 VELA_4=$(CURDIR)/$(VELA_4) $(BIN)/pytest -q -n auto -m "not system"
 
 # These tests need the system packages that .ci/run installs.
-test-system: .venv/.system $(VULKAN)/.ready
+test-system: .venv/.system $(VULKAN)/.ready $(AARCH64)/.ready
 	OMP_NUM_THREADS=1 TOSAKIT_VULKAN=$(CURDIR)/$(VULKAN) $(BIN)/pytest -q -n auto -m system
+
+# Only the tests of the interpreter on emulated Arm processors. They need qemu-user-static.
+test-arm: .venv/.dev $(AARCH64)/.ready
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto -m system tests/tosa_ref/test_processors.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -75,6 +80,17 @@ python-version:
 $(VULKAN)/.ready:
 	micromamba create -q -y -p $(CURDIR)/$(VULKAN) -c conda-forge --override-channels \
 		mesa-lavapipe libvulkan-loader
+	touch $@
+
+# Python for Arm Linux, with its C library and this environment's versions of what tosa_ref needs.
+$(AARCH64)/.ready: .venv/.dev
+	rm -rf $(AARCH64)
+	micromamba create -q -y -p $(CURDIR)/$(AARCH64) -c conda-forge --override-channels \
+		--platform linux-aarch64 python=3.12 "sysroot_linux-aarch64>=2.28"
+	$(BIN)/pip install -q --target $(AARCH64)/lib/python3.12/site-packages --no-compile \
+		--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+		--python-version 3.12 --only-binary :all: \
+		$$($(BIN)/pip freeze | grep -iE '^(numpy|llvmlite|flatbuffers|ml.dtypes|pytest)==')
 	touch $@
 
 # timm would bring torchvision, which the models do not need and which pins its own torch.

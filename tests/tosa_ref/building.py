@@ -46,6 +46,13 @@ def random_values(rng, dtype, shape):
     return np.asarray(rng.standard_normal(shape), np.float32).astype(dtype.numpy)
 
 
+def extreme_values(rng, dtype, shape):
+    """Mostly the ends of the type's range, in runs, which is what makes 16-bit sums saturate."""
+    ends = rng.choice(dtype.limits, (*shape[:-1], 1))
+    values = np.where(rng.random(shape) < 0.8, ends, random_values(rng, dtype, shape))
+    return values.astype(dtype.numpy)
+
+
 def random_inputs(types, seed=0):
     rng = np.random.default_rng(seed)
     return {name: random_values(rng, *type_) for name, type_ in types.items()}

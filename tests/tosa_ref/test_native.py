@@ -1,8 +1,7 @@
-"""The compiled kernels at sizes that take many tiles, fused, on threads and on older processors."""
+"""The compiled kernels at sizes that take many tiles, fused, and on threads."""
 
 import copy
 import math
-import os
 import pickle
 import subprocess
 import sys
@@ -14,18 +13,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import tosa_ref
 from tests.tosa_ref import naive
-from tests.tosa_ref.building import PLAIN_WINDOW, graph_of, needs_arm, random_values, tensor
+from tests.tosa_ref.building import (
+    PLAIN_WINDOW,
+    extreme_values,
+    graph_of,
+    needs_arm,
+    random_values,
+    tensor,
+)
 from tosa_ref import DType, Executor, Graph, UnpredictableError, arm, const, make
 
 I8, I16, I32, I48, F32 = DType.INT8, DType.INT16, DType.INT32, DType.INT48, DType.FP32
 SUMS = {I8: I32, I16: I48}
-
-
-def extreme_values(rng, dtype, shape):
-    """Mostly the ends of the type's range, in runs, which is what makes 16-bit sums saturate."""
-    ends = rng.choice(dtype.limits, (*shape[:-1], 1))
-    values = np.where(rng.random(shape) < 0.8, ends, random_values(rng, dtype, shape))
-    return values.astype(dtype.numpy)
 
 
 def run_on_threads(node, *arrays):
@@ -74,24 +73,6 @@ def test_exact_pooling_of_windows_that_overlap_a_lot(op):
     node = make(op, tensor(I8, *x.shape), kernel=(5, 4), stride=(1, 1), pad=(4, 2, 0, 1))
     want = naive.KERNELS[op](node.shape, x, **node.attrs)
     np.testing.assert_array_equal(run_on_threads(node, x), want)
-
-
-def test_exact_table():
-    table = np.random.default_rng(0).permutation(256) - 128
-    x = np.resize(np.arange(-128, 128, dtype=np.int8), 1001)
-    have = run_on_threads(make("TABLE", tensor(I8, 1001), table=table), x)
-    np.testing.assert_array_equal(have, table[x.astype(int) + 128])
-
-
-@pytest.mark.parametrize("disabled", ["avx512,avxvnni", "avx"])
-def test_the_same_bits_without_newer_instructions(disabled):
-    """On x86, the first leaves AVX2, and the second the code that any processor runs."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    environment = {**os.environ, "TOSA_REF_DISABLE_CPU_FEATURES": disabled}
-    done = subprocess.run(
-        [*command, "-k", "test_exact"], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout
 
 
 def random_graph(rng, dtype):

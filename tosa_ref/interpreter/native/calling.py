@@ -7,6 +7,7 @@ Sizes and values are not part of that, so all graphs share a small set of compil
 
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, TypeAlias
@@ -60,6 +61,7 @@ class Tile(Code):
         self._record, self._frame = Pointer(record, WORD), Pointer(frame, WORD)
         remaining = self._record[COLUMNS] - self.first_column
         self.columns = where(remaining < width, remaining, width)
+        self.has_whole_rows = self.columns.equals(self._record[COLUMNS])
         self._words: Iterator[Value] = (self._record[i] for i in count(FIRST_ARGUMENT))
         self.span_in_use: Span | None = None
         """The elements that `require` judges, where a vector reaches past them."""
@@ -78,17 +80,27 @@ class Tile(Code):
         address += self.first_row * row_step + self.first_column * column_step
         return Matrix(address, argument.dtype, stride, argument.shared)
 
-    def require(self, condition: Value, message: str, *culprits: Value) -> None:
-        """Stop the run unless a condition holds. The message has a `{}` for each culprit."""
+    def require(
+        self,
+        condition: Value,
+        message: str,
+        *culprits: Value,
+        shown: Callable[..., Value] | None = None,
+    ) -> None:
+        """Stop the run unless a condition holds.
+
+        The message has a `{}` for each culprit, or one for what `shown` makes of them in 64 bits.
+        """
         failed = ~condition
-        if failed.lanes and self.span_in_use and self.span_in_use.mask is not None:
-            failed = where(self.span_in_use.mask, failed, 0)
-        with self.when(failed.reduce("or") if failed.lanes else failed, likely=False):
-            for slot, culprit in enumerate(culprits, CULPRIT):
-                if culprit.lanes:
-                    lane = where(failed, self.lane_numbers(failed.lanes), 0).reduce("smax")
-                    culprit = culprit.lane(lane)
-                self._frame[slot] = culprit
+        with ExitStack() as branches:
+            if failed.lanes and self.span_in_use and (mask := self.span_in_use.mask) is not None:
+                branches.enter_context(self.when(failed.reduce("or"), likely=False))
+                failed = where(mask, failed, 0)
+            some = failed.reduce("or") if failed.lanes else failed
+            branches.enter_context(self.when(some, likely=False))
+            values = [(x.lane(failed.first_true()) if x.lanes else x).to(WORD) for x in culprits]
+            for slot, value in enumerate([shown(*values)] if shown else values, CULPRIT):
+                self._frame[slot] = value
             MESSAGES.append(message)
             self.finish(len(MESSAGES) - 1)
 

@@ -10,16 +10,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
 
-from tosa_ref.interpreter.native.machine import LANES
+from tosa_ref.interpreter.native.machine import FEATURES, LANES
 
 Operand: TypeAlias = "Value | int | float"
 _POINTER = ir.PointerType()
+# No system has smaller pages of memory.
+_PAGE_BYTES = 4096
 
 
 def _llvm_type(dtype: DTypeLike, lanes: int = 0) -> Any:
@@ -29,6 +32,11 @@ def _llvm_type(dtype: DTypeLike, lanes: int = 0) -> Any:
     else:
         element = ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
     return ir.VectorType(element, lanes) if lanes else element
+
+
+@cache
+def _int32_vector(*numbers: int) -> Any:
+    return ir.Constant(_llvm_type(np.int32, len(numbers)), list(numbers))
 
 
 def _binary(signed: str, unsigned: str = "", real: str = "") -> Callable[[Value, Operand], Value]:
@@ -135,15 +143,26 @@ class Value:
         one = self.code.builder.insert_element(empty, self.llvm, ir.IntType(32)(0))
         return Value(self.code, one, self.dtype, 1).pick([0] * lanes)
 
-    def pick(self, lanes: Sequence[int]) -> Value:
-        order = ir.Constant(_llvm_type(np.int32, len(lanes)), list(lanes))
-        llvm = self.code.builder.shuffle_vector(self.llvm, self.llvm, order)
+    def pick(self, lanes: Sequence[int], following: Value | None = None) -> Value:
+        """These lanes, in this order. The numbers go on through the `following` vector."""
+        second = self if following is None else following
+        llvm = self.code.builder.shuffle_vector(self.llvm, second.llvm, _int32_vector(*lanes))
         return Value(self.code, llvm, self.dtype, len(lanes))
+
+    def parts(self, lanes: int) -> list[Value]:
+        """A vector cut into shorter ones."""
+        return [self.pick(range(at, at + lanes)) for at in range(0, self.lanes, lanes)]
 
     def lane(self, index: Value) -> Value:
         return Value(
             self.code, self.code.builder.extract_element(self.llvm, index.llvm), self.dtype
         )
+
+    def first_true(self) -> Value:
+        """The number of the first lane that is true."""
+        bits = self.code.builder.bitcast(self.llvm, ir.IntType(self.lanes))
+        word = self.code.builder.zext(bits, _llvm_type(np.int64))
+        return Value(self.code, word, np.dtype(np.int64)).apply("cttz", self.code.constant(1, bool))
 
     def apply(self, intrinsic: str, *others: Value) -> Value:
         """One of LLVM's intrinsics whose result has the type of its first operand."""
@@ -187,12 +206,42 @@ def clip(x: Value, low: Operand, high: Operand) -> Value:
     return minimum(maximum(x, low), high)
 
 
+def joined(parts: Sequence[Value]) -> Value:
+    """Vectors end to end. Their number is a power of two."""
+    while len(parts) > 1:
+        parts = [a.pick(range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2])]
+    return parts[0]
+
+
+def interleaved(vectors: Sequence[Value]) -> Value:
+    """The first lane of each vector, then the second of each, and so on."""
+    dtype = vectors[0].dtype
+    while len(vectors) > 1:
+        # Neighbours are paired, and each pair then moves as one element, as processors do it.
+        lanes, pair = vectors[0].lanes, f"u{2 * vectors[0].dtype.itemsize}"
+        order = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+        vectors = [a.pick(order, b).view(pair) for a, b in zip(vectors[::2], vectors[1::2])]
+    return vectors[0].view(dtype)
+
+
+def by_register(function: Callable[[Value], Value], x: Value, lanes: int) -> Value:
+    """Apply a function that takes just so many lanes to a vector of any length."""
+    if x.lanes < lanes:
+        return function(x.pick([*range(x.lanes)] * (lanes // x.lanes))).pick(range(x.lanes))
+    return joined([function(part) for part in x.parts(lanes)])
+
+
 class Span(NamedTuple):
-    """The elements from `start` that fill one vector. A `mask` leaves out those past the end."""
+    """The elements from `start` that fill one vector, or only the first `length` of them."""
 
     start: Value | int
     lanes: int
-    mask: Value | None = None
+    length: Value | None = None
+
+    @property
+    def mask(self) -> Value | None:
+        length = self.length
+        return None if length is None else length.code.lane_numbers(self.lanes) < length
 
 
 class Variable:
@@ -228,25 +277,57 @@ class Pointer:
         return address.code.builder.inttoptr(address.llvm, _POINTER)
 
     def __getitem__(self, place: Span | Value | int) -> Value:
-        start, lanes, mask = place if isinstance(place, Span) else Span(place, 0)
+        """A span's lanes past its length are zero."""
+        span = place if isinstance(place, Span) else Span(place, 0)
         code, stored = self.address.code, np.uint8 if self.dtype.kind == "b" else self.dtype
-        zero = code.constant(0, stored, lanes)
-        if mask is None:
-            value = zero.holding(code.builder.load(self.at(start), align=1, typ=zero.llvm.type))
-        else:
+        zero, source = code.constant(0, stored, span.lanes), self.at(span.start)
+        if (mask := span.mask) is None:
+            value = zero.holding(code.builder.load(source, align=1, typ=zero.llvm.type))
+        elif "avx512bw" in FEATURES or ("avx2" in FEATURES and self.dtype.itemsize >= 4):
             name, alignment = f"llvm.masked.load.{zero.suffix}.p0", code.constant(1, np.int32)
-            value = code.call(name, stored, lanes, self.at(start), alignment, mask, zero)
+            value = code.call(name, stored, span.lanes, source, alignment, mask, zero)
+        else:
+            value = where(mask, self.readable(span).moved(0, stored)[Span(0, span.lanes)], 0)
         return value.to(self.dtype)
 
+    def readable(self, span: Span) -> Pointer:
+        """A place with a span's elements from which a whole vector can be read.
+
+        Reading too far is harmless within a page. Otherwise the elements are copied.
+        """
+        assert span.length is not None
+        code, size = self.address.code, span.lanes * self.dtype.itemsize
+        source = self.moved(span.start * self.dtype.itemsize, np.uint8)
+        address = Variable(source.address)
+        crosses = (source.address & _PAGE_BYTES - 1) > _PAGE_BYTES - size
+        with code.when(crosses & (span.length < span.lanes), likely=False):
+            spare = code.spare(np.uint8, size)
+            with code.loop(0, span.length * self.dtype.itemsize) as index:
+                spare[index] = source[index]
+            address.value = spare.address
+        return Pointer(address.value, self.dtype)
+
     def __setitem__(self, place: Span | Value | int, value: Value) -> None:
-        start, lanes, mask = place if isinstance(place, Span) else Span(place, 0)
-        value = value.to(self.dtype).spread(lanes)
+        span = place if isinstance(place, Span) else Span(place, 0)
+        value = value.to(self.dtype).spread(span.lanes)
         value, code = value.to(np.uint8) if self.dtype.kind == "b" else value, value.code
-        if mask is None:
-            code.builder.store(value.llvm, self.at(start), align=1)
-        else:
+        if span.length is None:
+            code.builder.store(value.llvm, self.at(span.start), align=1)
+        elif "avx512bw" in FEATURES:
             name, alignment = f"llvm.masked.store.{value.suffix}.p0", code.constant(1, np.int32)
-            code.call(name, None, 0, value, self.at(start), alignment, mask)
+            code.call(name, None, 0, value, self.at(span.start), alignment, span.mask)
+        else:
+            # Other processors' masked stores are slow, or missing.
+            spare, target = code.spare(value.dtype, span.lanes), self.moved(0, value.dtype)
+            spare[Span(0, span.lanes)] = value
+            with code.loop(0, span.length) as index:
+                target[index + span.start] = spare[index]
+
+    def prefetch(self) -> None:
+        """Start to read this place into the second-level cache. It need not exist."""
+        code = self.address.code
+        reading, level, data = (code.constant(n, np.int32) for n in (0, 2, 1))
+        code.call("llvm.prefetch.p0", None, 0, self.at(0), reading, level, data)
 
     def gather(self, offsets: Value, mask: Value | None = None) -> Value:
         """The elements that lie these many bytes further on, and zeros outside the mask."""
@@ -274,18 +355,25 @@ class Code:
     def allocate(self, llvm_type: Any) -> Any:
         return self._variables.alloca(llvm_type)
 
+    def spare(self, dtype: DTypeLike, count: int) -> Pointer:
+        """Room on the stack."""
+        place = self.allocate(ir.ArrayType(_llvm_type(np.uint8), count * np.dtype(dtype).itemsize))
+        place.align = 16
+        address = self.builder.ptrtoint(place, _llvm_type(np.int64))
+        return Pointer(self.arguments[0].holding(address), np.dtype(dtype))
+
     def constant(self, number: float, dtype: DTypeLike = np.int64, lanes: int = 0) -> Value:
         dtype = np.dtype(dtype)
         element = ir.Constant(
             _llvm_type(dtype), float(number) if dtype.kind == "f" else int(number)
         )
         if lanes:
-            element = ir.Constant(_llvm_type(dtype, lanes), [element] * lanes)
+            element = ir.FormattedConstant(element.type, f"splat ({element})")
+            element.type = _llvm_type(dtype, lanes)
         return Value(self, element, dtype, lanes)
 
     def lane_numbers(self, lanes: int) -> Value:
-        llvm = ir.Constant(_llvm_type(np.int32, lanes), list(range(lanes)))
-        return Value(self, llvm, np.dtype(np.int32), lanes)
+        return Value(self, _int32_vector(*range(lanes)), np.dtype(np.int32), lanes)
 
     def call(self, intrinsic: str, dtype: DTypeLike | None, lanes: int, *operands: Any) -> Value:
         arguments = [x.llvm if isinstance(x, Value) else x for x in operands]
@@ -333,8 +421,8 @@ class Code:
             counter.value = index + step
 
     def span(self, start: Value, stop: Value, lanes: int = LANES) -> Span:
-        """One vector from `start`, masked where it would reach `stop`."""
-        return Span(start, lanes, self.lane_numbers(lanes) < clip(stop - start, 0, lanes))
+        """One vector from `start`, cut short where it would reach `stop`, which lies after it."""
+        return Span(start, lanes, minimum(stop - start, lanes))
 
     def spans(self, count: Value, *widths: int) -> Iterator[Span]:
         """Cover `count` elements with whole vectors of each width in turn, and then a masked one.

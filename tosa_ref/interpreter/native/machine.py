@@ -3,6 +3,7 @@
 import os
 
 from llvmlite import binding, ir
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 binding.initialize_native_target()
 binding.initialize_native_asmprinter()
@@ -13,6 +14,9 @@ try:
 except RuntimeError:
     # Where LLVM cannot list the features, as on macOS with Arm, the processor's name implies them.
     _HOST = {}
+# LLVM's list for Arm lacks the dot product. NumPy asks each operating system in its own way.
+if __cpu_features__.get("ASIMD"):
+    _HOST = {**_HOST, "neon": True, "dotprod": __cpu_features__["ASIMDDP"]}
 FEATURES = frozenset(name for name, on in _HOST.items() if on and not name.startswith(_DISABLED))
 
 LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
@@ -29,8 +33,7 @@ _MACHINE = binding.Target.from_default_triple().create_target_machine(
 _ENGINE = binding.create_mcjit_compiler(binding.parse_assembly(""), _MACHINE)
 
 
-def compile_function(function: ir.Function) -> int:
-    """The address of a function's machine code, which lasts as long as the process."""
+def _optimized(function: ir.Function) -> binding.ModuleRef:
     module = binding.parse_assembly(str(function.module))
     module.triple, module.data_layout = _MACHINE.triple, str(_MACHINE.target_data)
     module.verify()
@@ -41,6 +44,16 @@ def compile_function(function: ir.Function) -> int:
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
     passes.run(module, binding.create_pass_builder(_MACHINE, binding.PipelineTuningOptions()))
-    _ENGINE.add_module(module)
+    return module
+
+
+def assembly(function: ir.Function) -> str:
+    """The instructions that `compile_function` makes, as text."""
+    return str(_MACHINE.emit_assembly(_optimized(function)))
+
+
+def compile_function(function: ir.Function) -> int:
+    """The address of a function's machine code, which lasts as long as the process."""
+    _ENGINE.add_module(_optimized(function))
     _ENGINE.finalize_object()
     return int(_ENGINE.get_function_address(function.name))

@@ -16,8 +16,8 @@ from tosa_ref.interpreter.kernels.checks import NodeError
 from tosa_ref.interpreter.native import calling, workers
 from tosa_ref.interpreter.native.calling import WORD, Tile
 from tosa_ref.interpreter.native.language import Pointer, Value, Variable, minimum
-from tosa_ref.interpreter.native.schedule import CACHE_LINE, Schedule, StageWords, lay_out
-from tosa_ref.interpreter.native.tensors import Buffer, View
+from tosa_ref.interpreter.native.schedule import Schedule, StageWords, lay_out
+from tosa_ref.interpreter.native.tensors import CACHE_LINE, Buffer, View, aligned_bytes
 from tosa_ref.ir.dtypes import Array
 
 # The counters that threads share. Each has a cache line of its own.
@@ -141,7 +141,6 @@ def precomputed(schedule: Schedule, build: Callable[[Schedule], View], *operands
         return build(schedule)
     early = Schedule()
     result = build(early)
-    memory = np.empty(result.buffer.size + CACHE_LINE, np.uint8)
-    aligned = memory[-memory.ctypes.data % CACHE_LINE :]
-    Routine(early, [result.buffer]).run([aligned])
-    return result._replace(buffer=Buffer(result.buffer.size, aligned))
+    memory = aligned_bytes(result.buffer.size)
+    Routine(early, [result.buffer]).run([memory])
+    return result._replace(buffer=Buffer(result.buffer.size, memory))

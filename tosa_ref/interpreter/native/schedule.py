@@ -12,10 +12,9 @@ from typing import NamedTuple
 
 from tosa_ref.interpreter.native import calling
 from tosa_ref.interpreter.native.calling import Argument
-from tosa_ref.interpreter.native.tensors import Buffer, Rows, View
+from tosa_ref.interpreter.native.tensors import CACHE_LINE, Buffer, Rows, View
 from tosa_ref.ir.nodes import Node
 
-CACHE_LINE = 64
 # Two or three results of this size fit in the first-level cache.
 _TILE_BYTES = 1 << 14
 # This is a multiple of every height in which a product works.

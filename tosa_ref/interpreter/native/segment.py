@@ -6,7 +6,15 @@ import numpy as np
 
 from tosa_ref.errors import UnpredictableError
 from tosa_ref.interpreter.kernels.checks import NodeError
-from tosa_ref.interpreter.native.kernels import elementwise, movement, products, reductions, windows
+from tosa_ref.interpreter.native.kernels import (
+    depthwise,
+    elementwise,
+    movement,
+    products,
+    reductions,
+    rescaling,
+    windows,
+)
 from tosa_ref.interpreter.native.runner import Routine
 from tosa_ref.interpreter.native.schedule import Schedule
 from tosa_ref.interpreter.native.tensors import View
@@ -14,7 +22,13 @@ from tosa_ref.ir.dtypes import Array
 from tosa_ref.ir.nodes import Node
 
 _RULES: dict[str, Callable[..., View]] = (
-    elementwise.RULES | movement.RULES | products.RULES | reductions.RULES | windows.RULES
+    depthwise.RULES
+    | elementwise.RULES
+    | movement.RULES
+    | products.RULES
+    | reductions.RULES
+    | rescaling.RULES
+    | windows.RULES
 )
 _RULES_0_80 = _RULES | elementwise.RULES_0_80
 

@@ -5,11 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tosa_ref.ir.dtypes import Array, Shape
+
+CACHE_LINE = 64
+
+
+def aligned_bytes(size: int) -> Array:
+    """Memory that starts a cache line. Vectors that cross from one line to another load slowly."""
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
+    return memory[start : start + size]
+
+
+def aligned(array: Array) -> Array:
+    """A contiguous copy that starts a cache line."""
+    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 @dataclass(eq=False, slots=True)
@@ -54,6 +71,14 @@ class View(NamedTuple):
     @classmethod
     def of(cls, array: Array) -> View:
         return cls(Buffer(array.nbytes, array), array.dtype, array.shape, array.strides)
+
+    def values(self) -> Array:
+        """The elements of a constant, uncopied."""
+        assert self.buffer.constant is not None
+        start = self.buffer.constant.ctypes.data + self.offset
+        layout = {"shape": self.shape, "strides": self.strides, "typestr": self.dtype.str}
+        interface = {**layout, "data": (start, True), "version": 3}
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.buffer))
 
     @property
     def size(self) -> int:

@@ -7,8 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tosa_ref.interpreter.kernels.checks import require_range
 from tosa_ref.interpreter.native.calling import Matrix, Tile
+from tosa_ref.interpreter.native.instructions import (
+    look_up_bytes,
+    look_up_neighbours,
+    shifted_product,
+)
 from tosa_ref.interpreter.native.kernels import functions
 from tosa_ref.interpreter.native.kernels.movement import as_rows, matrix_size, new_rows
 from tosa_ref.interpreter.native.language import (
@@ -20,39 +24,61 @@ from tosa_ref.interpreter.native.language import (
     minimum,
     where,
 )
-from tosa_ref.interpreter.native.machine import FEATURES
+from tosa_ref.interpreter.native.machine import LANES
 from tosa_ref.interpreter.native.schedule import Schedule
-from tosa_ref.interpreter.native.tensors import View
+from tosa_ref.interpreter.native.tensors import Rows, View, aligned
 from tosa_ref.ir.dtypes import Array, DType, Shape
 from tosa_ref.ir.nodes import Node
 from tosa_ref.ir.operators import Op
 
 Formula = Callable[..., Value]
+# Narrow types need more lanes to fill a register.
+_NARROW_LANES = min(4 * LANES, 32)
+# Starting a row costs little beside the work on this many elements.
+_LEAST_RUN = 512
 
 
-def _map(tile: Tile, out: Matrix, *operands: Any, formula: Formula, **keywords: Any) -> None:
-    # Where no row has a gap after it, the tile is one long row.
-    flat = tile.constant(1, np.bool_)
-    for x in (out, *operands):
-        if isinstance(x, Matrix):
-            flat &= x.stride.equals(0 if x.shared else tile.columns * x.dtype.itemsize)
-    columns = where(flat, tile.rows * tile.columns, tile.columns)
-    with tile.loop(0, where(flat, 1, tile.rows)) as row:
+def _map(
+    tile: Tile, out: Matrix, period: Value, *operands: Any, formula: Formula, **keywords: Any
+) -> None:
+    """`period` rows are taken as one, if no row has a gap after it.
+
+    An operand that is the same in every row must hold that many copies, unless `period` is zero.
+    """
+    matrices = [x for x in (out, *operands) if isinstance(x, Matrix)]
+    flat = tile.has_whole_rows | period.equals(0)
+    for x in matrices:
+        repeats = x.stride.equals(0)
+        gapless = x.stride.equals(tile.columns * x.dtype.itemsize) | repeats & (period > 0)
+        flat &= repeats if x.shared else gapless
+    height = where(flat, where(period > 0, period, tile.rows), 1)
+    narrowest = min(x.dtype.itemsize for x in matrices)
+    lanes = _NARROW_LANES if narrowest < 4 else LANES
+    spare = tile.spare(out.dtype, lanes)
+    with tile.loop(0, tile.rows, height) as row:
+        count = minimum(tile.rows - row, height) * tile.columns
+        # The last vector overlaps the one before it. If there is none, it reaches past the row.
+        tile.span_in_use = first = Span(0, lanes, minimum(count, lanes))
+        short, last = count < lanes, maximum(count - lanes, 0)
         sources = [
-            x if not isinstance(x, Matrix) else x.row(row)[0] if x.shared else x.row(row)
+            x
+            if not isinstance(x, Matrix)
+            else x.row(row)[0]
+            if x.shared
+            else x.row(row).readable(first)
             for x in operands
         ]
-        for span in tile.spans(columns):
-            tile.span_in_use = span
+        target = out.row(row)
+        results = Pointer(where(short, spare.address, target.address), out.dtype)
+        with tile.loop(0, count, lanes) as start:
+            span = Span(minimum(start, last), lanes)
             values = [
-                x.spread(span.lanes)
-                if isinstance(x, Value)
-                else x[span]
-                if type(x) is Pointer
-                else x
+                x.spread(lanes) if isinstance(x, Value) else x[span] if type(x) is Pointer else x
                 for x in sources
             ]
-            out.row(row)[span] = formula(*values, **keywords)
+            results[span] = formula(*values, **keywords)
+        with tile.when(short), tile.loop(0, count) as index:
+            target[index] = spare[index]
 
 
 def apply(
@@ -71,15 +97,34 @@ def apply(
     tables = [] if table is None else [View.of(np.ascontiguousarray(table))]
     result, rows = new_rows(dtype, shape)
     size = matrix_size(shape)
+    period = _repeat_channels(arguments, *size)
     schedule.call(
-        _map, size, rows, *arguments, *tables, whole_rows=False, formula=formula, **keywords
+        _map, size, rows, period, *arguments, *tables, whole_rows=False, formula=formula, **keywords
     )
     return result
 
 
-def require(condition: Value, message: str, *culprits: Value) -> None:
+def _repeat_channels(arguments: list[Rows | int], rows: int, columns: int) -> int:
+    """If rows are short, repeat the constants that all of them use. Returns how many times."""
+    alike = {
+        index: x
+        for index, x in enumerate(arguments)
+        if isinstance(x, Rows) and not x.stride and not x.shared
+    }
+    period = min(rows, _LEAST_RUN // columns // 4 * 4)
+    if period < 2 or not alike or any(x.buffer.constant is None for x in alike.values()):
+        return 0
+    for index, x in alike.items():
+        values = View(
+            x.buffer, x.dtype, (period, columns), (0, x.dtype.itemsize), x.offset
+        ).values()
+        arguments[index] = x._replace(buffer=View.of(aligned(values)).buffer, offset=0)
+    return period
+
+
+def require(condition: Value, message: str, *culprits: Value, shown: Formula | None = None) -> None:
     assert isinstance(condition.code, Tile)
-    condition.code.require(condition, message, *culprits)
+    condition.code.require(condition, message, *culprits, shown=shown)
 
 
 def _outside(what: str, low: int, high: int) -> str:
@@ -101,7 +146,7 @@ _RUNNING_SUM_OVERFLOW = _outside("int32 overflow: the running sum", *DType.INT32
 def _add(a: Value, b: Value, message: str = _INT32_OVERFLOW) -> Value:
     total = a + b
     if a.dtype == np.int32:
-        require((total < a).equals(b < 0), message, a.to(np.int64) + b)
+        require((total ^ a) & (total ^ b) >= 0, message, a, b, shown=operator.add)
     return total
 
 
@@ -112,7 +157,7 @@ def running_sum(a: Value, b: Value) -> Value:
 def _subtract(a: Value, b: Value) -> Value:
     difference = a - b
     if a.dtype == np.int32:
-        require((difference < a).equals(b > 0), _INT32_OVERFLOW, a.to(np.int64) - b)
+        require((difference ^ a) & (a ^ b) >= 0, _INT32_OVERFLOW, a, b, shown=operator.sub)
     return difference
 
 
@@ -120,9 +165,17 @@ def _multiply(a: Value, b: Value) -> Value:
     return a.to(np.int32) * b if a.bits < 32 else a * b
 
 
-def _multiply_and_shift(a: Value, b: Value, shift: Value) -> Value:
-    # Shifting in two steps rounds without a sum that could overflow.
-    return fitted((a.to(np.int64) * b >> shift - 1) + 1 >> 1, DType.INT32)
+def _multiply_and_shift(a: Value, b: Value, shift: Value, long_shift: bool) -> Value:
+    shift = shift.lane(a.code.constant(0))
+    half = a.code.constant(1) << shift - 1
+    if long_shift:
+        # The result always fits, and shifting in two steps rounds without a sum that overflows.
+        _, high = shifted_product(a, b, a.code.constant(0), 0)
+        return (high >> (shift - 33).to(np.int32)) + 1 >> 1
+    # With 2**31 added to it, a result that fits has nothing in its high word.
+    low, high = shifted_product(a, b, half + (half << 32), shift)
+    require(high.equals(0), _INT32_OVERFLOW, a, b, shown=lambda a, b: a * b + half >> shift)
+    return low ^ -(2**31)
 
 
 def _divide(a: Value, b: Value) -> Value:
@@ -199,42 +252,13 @@ def _count_leading_zeros(x: Value) -> Value:
     return x.apply("ctlz", x.code.constant(0, np.bool_)) + (32 - x.bits)
 
 
-def _permuted(table: Pointer, index: Value, entries: int) -> Value:
-    """Look up a whole register of indices with AVX-512, which is much faster than a gather.
-
-    One instruction picks from two registers' worth of entries, and the higher bits choose a pair.
-    """
-    lanes = index.lanes
-    name = f"llvm.x86.avx512.vpermi2var.{'qi' if index.bits == 8 else 'hi'}.512"
-    found = [
-        index.code.call(
-            name, table.dtype, lanes, table[Span(at, lanes)], index, table[Span(at + lanes, lanes)]
-        )
-        for at in range(0, entries, 2 * lanes)
-    ]
-    bit = 2 * lanes
-    while len(found) > 1:
-        found = [where((index & bit).equals(0), *pair) for pair in zip(found[::2], found[1::2])]
-        bit *= 2
-    return found[0]
-
-
 def _look_up_int8(x: Value, table: Pointer) -> Value:
-    index = x.unsigned() ^ 128
-    if "avx512vbmi" not in FEATURES:
-        return table.gather(index.to(np.int32))
-    return _permuted(table, index.pick([*range(x.lanes)] * 4), 256).pick(range(x.lanes))
+    return look_up_bytes(table, x ^ -128)
 
 
 def _interpolate_int16(x: Value, table: Pointer) -> Value:
     x = x.to(np.int32)
-    index = (x >> 7) + 256
-    # Each 32-bit lane gets an entry and the next.
-    if "avx512bw" in FEATURES:
-        both = (index | index + 1 << 16).view(np.int16)
-        pair = where(both.equals(512), table[512], _permuted(table, both, 512)).view(np.int32)
-    else:
-        pair = table.moved(0, np.int32).gather(index * 2)
+    pair = look_up_neighbours(table, (x >> 7) + 256)
     entry = pair << 16 >> 16
     step = (pair >> 16) - entry
     low, high = DType.INT16.limits
@@ -248,91 +272,6 @@ def _table(schedule: Schedule, node: Node, x: View, table: Array) -> View:
     return apply(schedule, formula, node.dtype.numpy, node.shape, x, table=table)
 
 
-def _even_and_odd(x: Value) -> tuple[Value, Value]:
-    """32-bit lanes as two vectors of 64-bit ones. No value has to move across the register."""
-    pairs = x.to(np.int32).view(np.int64)
-    return pairs << 32 >> 32, pairs >> 32
-
-
-def _scale(
-    x: Value,
-    multiplier: Value,
-    shift: Value,
-    input_zp: Value,
-    output_zp: Value,
-    limits: tuple[int, int] | None,
-    scale32: bool,
-    double_round: bool,
-) -> Value:
-    narrow = x.bits < 32 or x.dtype == np.int32
-    value = x.to(np.int32 if narrow else np.int64)
-    value = value - input_zp if x.bits < 32 else value
-    if scale32:
-        sign = value >> minimum(shift.to(value.dtype) - 1, value.bits - 1)
-        message = "the value {} is too large for a shift of {}"
-        require((sign + 1).unsigned() <= 1, message, value, shift)
-    shift = shift.to(np.int32)
-    nudge = where(shift > 31, x.code.constant(1 << 30 if double_round else 0, np.int32), 0)
-    nudge = where(value < 0, -nudge, nudge)
-
-    def doubled(value: Value, multiplier: Value, nudge: Value, shift: Value) -> Value:
-        """All but the last bit of the shift comes first, so that adding one rounds."""
-        return value.to(np.int64) * multiplier.to(np.int32) + nudge >> (shift & 63)
-
-    operands = (value, multiplier, nudge, shift - 1)
-    if scale32 and narrow:
-        # The check above makes each result fit in 32 bits.
-        even, odd = (doubled(*half) for half in zip(*map(_even_and_odd, operands)))
-        result = ((even & 2**32 - 1 | odd << 32).view(np.int32) + 1 >> 1) + output_zp
-    else:
-        result = fitted(doubled(*operands) + 1 >> 1, DType.INT32)
-        result = (fitted(result + output_zp, DType.INT32) if limits else result).to(np.int32)
-    return clip(result, *limits) if limits else result
-
-
-def _rescale(
-    schedule: Schedule,
-    node: Node,
-    x: View,
-    multiplier: Array,
-    shift: Array,
-    out_type: DType,
-    input_zp: int,
-    output_zp: int,
-    scale32: bool,
-    rounding_mode: str,
-    per_channel: bool,
-    input_unsigned: bool,
-    output_unsigned: bool,
-) -> View:
-    require_range(multiplier, 0, 2**31 - 1, "the multiplier")
-    require_range(shift, 2, 62, "the shift")
-    low, high = out_type.limits
-    if input_unsigned:
-        input_zp %= 1 << 8 * x.dtype.itemsize
-        x = x._replace(dtype=np.dtype(f"u{x.dtype.itemsize}"))
-    if output_unsigned:
-        low, high, output_zp = 0, high - low, output_zp % (1 << out_type.bits)
-    saturates = out_type.bits < 32 or output_unsigned
-    factors = [
-        View.of(values.astype(np.int32)) if len(values) > 1 else int(values[0])
-        for values in (multiplier, shift)
-    ]
-    return apply(
-        schedule,
-        _scale,
-        out_type.numpy,
-        node.shape,
-        x,
-        *factors,
-        int(input_zp),
-        int(output_zp),
-        limits=(low, min(high, 2**31 - 1)) if saturates else None,
-        scale32=bool(scale32),
-        double_round=rounding_mode == "DOUBLE_ROUND",
-    )
-
-
 def _plain(formula: Formula, schedule: Schedule, node: Node, *xs: View | int, **attrs: Any) -> View:
     attrs.pop("nan_mode", None)
     return apply(schedule, formula, node.dtype.numpy, node.shape, *xs, **attrs)
@@ -340,7 +279,7 @@ def _plain(formula: Formula, schedule: Schedule, node: Node, *xs: View | int, **
 
 def _mul(schedule: Schedule, node: Node, a: View, b: View, shift: int) -> View:
     if shift:
-        return _plain(_multiply_and_shift, schedule, node, a, b, int(shift))
+        return _plain(_multiply_and_shift, schedule, node, a, b, int(shift), long_shift=shift > 32)
     return _plain(_multiply, schedule, node, a, b)
 
 
@@ -392,7 +331,6 @@ RULES: dict[str, Callable[..., View]] = {
     Op.NEGATE: lambda schedule, node, x, input_zp, output_zp: _plain(
         _negate, schedule, node, x, int(input_zp + output_zp)
     ),
-    Op.RESCALE: _rescale,
     Op.TABLE: _table,
 }
 

@@ -16,6 +16,9 @@ from tosa_ref.ir.dtypes import Shape
 from tosa_ref.ir.nodes import Node
 from tosa_ref.ir.operators import Op
 
+# A row of this many elements takes longer to find than to copy, so columns are copied instead.
+_FEW_CHANNELS = 4
+
 
 def unravel(index: Value, shape: Sequence[Value]) -> list[Value]:
     """The position of an element on each axis. The length of the first axis is not used."""
@@ -75,6 +78,8 @@ def assign(schedule: Schedule, out: View, x: View) -> View:
     """`out[...] = x`."""
     if out.size:
         target, source = with_merged_axes(out, x.broadcast(out.shape))
+        if len(target.shape) > 1 and target.shape[-1] <= _FEW_CHANNELS < target.shape[-2]:
+            target, source = _swap_last_axes(target), _swap_last_axes(source)
         schedule.call(_copy, matrix_size(target.shape), target, source, whole_rows=False)
     return out
 

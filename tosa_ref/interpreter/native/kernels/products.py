@@ -1,7 +1,8 @@
 """Integer convolutions and MATMUL, as products of two matrices of bytes.
 
-Processors multiply unsigned by signed bytes, four to each 32-bit lane. So the left factor is
-shifted to be unsigned, and a 16-bit factor is split into two planes, of its low and high bytes.
+Processors multiply narrow integers, and add a few products to each 32-bit lane. So each factor is
+shifted to fit the type that the instruction takes, and if that is a byte, a 16-bit factor is split
+into two planes, of its low and high bytes.
 With `a` and `b` as the shifted factors, and `a0` and `b0` as their shifted zero points,
 
     sum((a - a0) * (b - b0)) = sum(a * b) - b0 * sum(a) - a0 * sum(b - b0).
@@ -19,55 +20,51 @@ import numpy as np
 
 from tosa_ref.interpreter.cost import MACS_PER_STEP
 from tosa_ref.interpreter.native.calling import WORD, Matrix, Tensor, Tile
+from tosa_ref.interpreter.native.instructions import (
+    GROUP,
+    LEFT,
+    MOST_PRODUCTS,
+    RIGHT,
+    as_planes,
+    dot,
+    plane_count,
+    plane_offset,
+)
 from tosa_ref.interpreter.native.kernels.bounds import safe_bias, zero_points
 from tosa_ref.interpreter.native.kernels.elementwise import with_checked_bias
 from tosa_ref.interpreter.native.kernels.movement import assign, dense, new_rows, reshape
-from tosa_ref.interpreter.native.kernels.windows import Placed, Window
+from tosa_ref.interpreter.native.kernels.windows import Window, placements
 from tosa_ref.interpreter.native.language import (
     Pointer,
     Span,
     Value,
     Variable,
+    interleaved,
     maximum,
     minimum,
     where,
 )
-from tosa_ref.interpreter.native.machine import FEATURES, LANES, REGISTERS
+from tosa_ref.interpreter.native.machine import LANES, REGISTERS
 from tosa_ref.interpreter.native.runner import precomputed
-from tosa_ref.interpreter.native.schedule import CACHE_LINE, Schedule
-from tosa_ref.interpreter.native.tensors import View
+from tosa_ref.interpreter.native.schedule import Schedule
+from tosa_ref.interpreter.native.tensors import CACHE_LINE, View
 from tosa_ref.ir.dtypes import Shape
 from tosa_ref.ir.nodes import Node
 from tosa_ref.ir.operators import Op
 
-_GROUP = 4
-"""The bytes that one lane multiplies and adds at a time."""
-_VECTOR_BYTES = _GROUP * LANES
-# This many groups of 255 * 128 still fit in a 32-bit lane.
-_MOST_GROUPS = 1 << 14
+_QUAD = 4
+"""The depth is packed and multiplied in steps of this many elements."""
+_VECTOR_BYTES = _QUAD * LANES
+_BYTE = np.dtype(np.int8)
 _ROW_HEADER = WORD.itemsize
 # Weights of this size stay in the second-level cache from one tile to the next.
 _CACHED_WEIGHT_BYTES = 1 << 18
 _ROWS_FOR_CACHED_WEIGHTS, _ROWS_FOR_FAR_WEIGHTS = 24, 96
-_HAS_VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES and LANES > 4
 
 
-def _dot(total: Value, unsigned: Value, signed: Value) -> Value:
-    """Add to each 32-bit lane the products of the four bytes that the factors have there."""
-    code, bits = total.code, 32 * LANES
-    if _HAS_VNNI:
-        name = f"llvm.x86.avx512.vpdpbusd.{bits}"
-        return code.call(name, np.int32, LANES, total, unsigned, signed)
-    # x86's older product of bytes saturates, so the even and odd bytes are widened to 16 bits.
-    a, b = unsigned.view(np.uint16), signed.view(np.int16)
-    for left, right in ((a & 255, b << 8 >> 8), (a >> 8, b >> 8)):
-        if LANES > 4:
-            name = "llvm.x86.avx2.pmadd.wd" if LANES == 8 else "llvm.x86.avx512.pmaddw.d.512"
-            total += code.call(name, np.int32, LANES, left, right)
-        else:
-            products = (right * left).to(np.int32)
-            total += products.pick(range(0, 2 * LANES, 2)) + products.pick(range(1, 2 * LANES, 2))
-    return total
+def _plane_bytes(quads: Any) -> Any:
+    """The room for one plane of a patch. A whole vector may be written at its last element."""
+    return quads * _QUAD * LEFT.itemsize + _VECTOR_BYTES
 
 
 def _pack_patches(
@@ -76,44 +73,44 @@ def _pack_patches(
     x: Tensor,
     zero_point: Value,
     other_zero_point: Value,
-    groups: Value,
+    quads: Value,
     *window: Any,
     dilated: bool,
     with_sums: bool,
 ) -> None:
-    channels, lanes = x.shape[-1], _VECTOR_BYTES // x.dtype.itemsize
-
-    def shifted(values: Value) -> Value:
-        return values.unsigned() ^ 1 << values.bits - 1
-
-    with tile.loop(0, tile.rows) as row:
-        placed = Placed(tile, x, window, row, dilated)
+    channels, lanes = x.shape[-1], _VECTOR_BYTES // max(x.dtype.itemsize, LEFT.itemsize)
+    padding = zero_point.to(x.dtype).spread(lanes)
+    with placements(tile, x, window, dilated) as (row, placed):
         depth = math.prod(placed.kernel, start=channels)
         planes = [
-            out.row(row).moved(groups * _GROUP * plane + _ROW_HEADER)
-            for plane in range(x.dtype.itemsize)
+            out.row(row).moved(_plane_bytes(quads) * plane + _ROW_HEADER, LEFT)
+            for plane in range(plane_count(x.dtype, LEFT))
         ]
 
-        def store(start: Value | int, span: Span, values: Value) -> None:
-            for index, plane in enumerate(planes):
-                plane.moved(start)[span] = shifted(values) >> 8 * index
+        def store(start: Value, values: Value) -> None:
+            for plane, part in zip(planes, as_planes(values, LEFT)):
+                plane[Span(start, lanes)] = part
 
         inside = math.prod((high - low for low, high in placed.ranges), start=channels)
-        with tile.when(inside < depth):
-            for span in tile.spans(depth, lanes):
-                store(0, span, zero_point.to(x.dtype))
+        with tile.when(inside < depth), tile.loop(0, depth, lanes) as start:
+            store(start, padding)
         # Without dilation, the taps along the last axis lie next to each other.
         run = math.prod((high - low for low, high in placed.ranges[-1:]), start=channels)
         with placed.taps(whole_runs=not dilated) as (pixel, tap):
             for span in tile.spans(channels if dilated else run, lanes):
-                store(tap * channels, span, pixel[span])
+                # What follows a run is padding, or else a later run overwrites it.
+                values = (
+                    pixel[span]
+                    if (mask := span.mask) is None
+                    else where(mask, pixel[span], padding)
+                )
+                store(tap * channels + span.start, values)
         if with_sums:
             total = Variable(tile.constant(0, np.int64, LANES))
-            ones = tile.constant(0x01010101, np.int32, LANES)
-            for span in tile.spans(depth, _VECTOR_BYTES):
+            zero, ones = tile.constant(0, np.int32, LANES), tile.constant(1, RIGHT, GROUP * LANES)
+            for span in tile.spans(depth, GROUP * LANES):
                 for index, plane in enumerate(planes):
-                    sums = _dot(tile.constant(0, np.int32, LANES), plane[span].view(np.int32), ones)
-                    total.value += sums << 8 * index
+                    total.value += dot(zero, plane[span], ones) << 8 * index
             out.row(row).moved(0, WORD)[0] = total.value.reduce("add") * other_zero_point
 
 
@@ -131,54 +128,45 @@ def _pack_panels(
     planes, width = w.dtype.itemsize, vectors * LANES
     panels, step = (columns + width - 1) // width, vectors * planes * _VECTOR_BYTES
     offsets = tile.lane_numbers(LANES).to(np.int64) * column_step
-    zero, ones = (tile.constant(n, np.int32, LANES) for n in (0, 0x01010101))
+    zero, ones = tile.constant(0, np.int32, LANES), tile.constant(1, LEFT, GROUP * LANES)
     with tile.loop(0, tile.rows) as row, tile.loop(0, vectors) as vector:
         batch, panel = (tile.first_row + row) // panels, (tile.first_row + row) % panels
         first = panel * width + vector * LANES
-        span = tile.span(first, columns)._replace(start=0)
-        source = w.moved(batch * batch_step + first * column_step)
-        target = out.row(row).moved(
-            width * WORD.itemsize + vector * planes * _VECTOR_BYTES, np.int32
-        )
+        span = Span(0, LANES, maximum(minimum(columns - first, LANES), 0))
+        source = w.moved(batch * batch_step + minimum(first, columns - 1) * column_step)
+        target = out.row(row).moved(width * WORD.itemsize + vector * planes * _VECTOR_BYTES, _BYTE)
         total = Variable(tile.constant(0, np.int64, LANES))
 
-        def store(group: Value, values: Value) -> None:
+        def store(quad: Value, values: Value) -> None:
             """`values` has the four elements of the first column, then those of the next."""
-            for plane in range(planes):
-                word = (values >> 8 * plane).to(np.int8).view(np.int32)
-                target.moved(group * step + plane * _VECTOR_BYTES)[Span(0, LANES)] = word
-                total.value += _dot(zero, ones, word) << 8 * plane
+            for index, plane in enumerate(as_planes(values, _BYTE)):
+                sums, place = zero, target.moved(quad * step + index * _VECTOR_BYTES)
+                for at in range(0, _QUAD, GROUP):
+                    order = [_QUAD * lane + at + i for lane in range(LANES) for i in range(GROUP)]
+                    place[Span(at * LANES, GROUP * LANES)] = groups = plane.pick(order)
+                    sums = dot(sums, ones, groups)
+                total.value += sums << 8 * index
 
-        def shifted(values: Value) -> Value:
-            """Make the low byte of a 16-bit value a signed one, which takes 128 off the value."""
-            return values ^ 128 if planes == 2 else values
-
-        def interleaved(rows: list[Value]) -> Value:
-            wide = [shifted(x).unsigned().to(f"u{_GROUP * planes}") for x in rows]
-            return sum((x << 8 * planes * i for i, x in enumerate(wide[1:], 1)), wide[0]).view(
-                w.dtype
-            )
-
-        whole_groups = depth // _GROUP
+        whole_quads = depth // _QUAD
         by_depth, by_columns = depth_step.equals(planes), column_step.equals(planes)
-        with tile.when(by_depth), tile.loop(0, whole_groups) as group:
-            words = source.moved(group * _GROUP * planes, f"u{_GROUP * planes}")
-            store(group, shifted(words.gather(offsets, span.mask).view(w.dtype)))
-        with tile.when(by_columns & ~by_depth), tile.loop(0, whole_groups) as group:
-            rows = [source.moved((group * _GROUP + i) * depth_step)[span] for i in range(_GROUP)]
-            store(group, interleaved(rows))
-        # What is left is read one element at a time, and filled up to a whole group with zeros.
-        done = where(by_depth | by_columns, whole_groups, 0)
-        with tile.loop(done, (depth + _GROUP - 1) // _GROUP) as group:
-            values = Variable(tile.constant(0, w.dtype, _GROUP * LANES))
-            count = minimum(depth - group * _GROUP, _GROUP)
+        with tile.when(by_depth), tile.loop(0, whole_quads) as quad:
+            words = source.moved(quad * _QUAD * planes, f"u{_QUAD * planes}")
+            store(quad, words.gather(offsets, span.mask).view(w.dtype))
+        with tile.when(by_columns & ~by_depth), tile.loop(0, whole_quads) as quad:
+            rows = [source.moved((quad * _QUAD + i) * depth_step)[span] for i in range(_QUAD)]
+            store(quad, interleaved(rows))
+        # What is left is read one element at a time, and filled up with what `store` makes zero.
+        done = where(by_depth | by_columns, whole_quads, 0)
+        with tile.loop(done, (depth + _QUAD - 1) // _QUAD) as quad:
+            values, whole = tile.spare(w.dtype, _QUAD * LANES), Span(0, _QUAD * LANES)
+            values[whole] = tile.constant(-plane_offset(w.dtype, _BYTE))
+            count = minimum(depth - quad * _QUAD, _QUAD)
             with tile.loop(0, minimum(columns - first, LANES)) as lane, tile.loop(0, count) as i:
-                element = source.moved(lane * column_step + (group * _GROUP + i) * depth_step)[0]
-                here = tile.lane_numbers(_GROUP * LANES).equals(lane * _GROUP + i)
-                values.value = where(here, shifted(element), values.value)
-            store(group, values.value)
+                element = source.moved(lane * column_step + (quad * _QUAD + i) * depth_step)
+                values[lane * _QUAD + i] = element[0]
+            store(quad, values[whole])
         centred = total.value - depth * zero_point
-        start = bias.moved(first * bias.dtype.itemsize)[span].to(np.int64)
+        start = bias.moved(minimum(first, columns - 1) * bias.dtype.itemsize)[span].to(np.int64)
         out.row(row).moved(0, WORD)[Span(vector * LANES, LANES)] = (
             start - centred * other_zero_point
         )
@@ -199,75 +187,113 @@ def _multiply(
     patches: Matrix,
     panels: Tensor,
     batch_rows: Value,
-    groups: Value,
+    quads: Value,
     *,
     block: _Block,
     with_sums: bool,
 ) -> None:
     width, end = block.vectors * LANES, tile.first_row + tile.rows
+    spare, itemsize = tile.spare(out.dtype, block.height * width), out.dtype.itemsize
     with tile.loop(tile.first_row // batch_rows, (end - 1) // batch_rows + 1) as batch:
         top = maximum(batch * batch_rows, tile.first_row) - tile.first_row
         bottom = minimum((batch + 1) * batch_rows, end) - tile.first_row
+        # The rows that do not fill a block go one at a time.
+        rest = bottom - (bottom - top) % block.height
+        passes = (rest - top) // block.height + bottom - rest
+        # The next panel is fetched into the cache at this many bytes a step, while one is in use.
+        pace = (passes + block.vectors * block.right_planes * _VECTOR_BYTES - 1) // passes
         with tile.loop(0, tile.columns, width) as column:
             number = (tile.first_column + column) // width
             panel = panels.moved(batch * panels.strides[0] + number * panels.strides[1])
-            spans = [tile.span(column + v * LANES, tile.columns) for v in range(block.vectors)]
-            with tile.loop(top, bottom, block.height) as first:
-                # Rows past the end repeat the last one, and write the same results again.
-                rows = [minimum(first + i, bottom - 1) for i in range(block.height)]
-                lefts, outs = [patches.row(i) for i in rows], [out.row(i) for i in rows]
-                sums = _block_sums(tile, lefts, panel, groups, block, out.dtype)
-                for v, span in enumerate(spans):
-                    start = panel.moved(0, WORD)[Span(v * LANES, LANES)].to(out.dtype)
-                    for i, (left, target) in enumerate(zip(lefts, outs)):
-                        result = sums[i, v].value + start
-                        target[span] = result - left.moved(0, WORD)[0] if with_sums else result
+            starts = [
+                panel.moved(0, WORD)[Span(v * LANES, LANES)].to(out.dtype)
+                for v in range(block.vectors)
+            ]
+            ahead = _Prefetch(Variable(panel.address + panels.strides[1]), pace)
+            # A panel that crosses the edge of the result goes by way of the stack.
+            length = tile.columns - column
+            whole = length >= width
+            stride = where(whole, out.stride, width * itemsize)
+            for height, start, stop in ((block.height, top, rest), (1, rest, bottom)):
+                with tile.loop(start, stop, height) as first:
+                    # The minimum changes nothing, but stops LLVM from deriving each row's address
+                    # from the one before, inside the innermost loop.
+                    lefts = [patches.row(minimum(first + i, stop)) for i in range(height)]
+                    sums = _block_sums(tile, lefts, panel, quads, block, starts, ahead)
+                    corner = out.row(first).moved(column * itemsize)
+                    target = Pointer(where(whole, corner.address, spare.address), out.dtype)
+                    for (i, v), total in sums.items():
+                        correction = lefts[i].moved(0, WORD)[0] if with_sums else 0
+                        target.moved(i * stride)[Span(v * LANES, LANES)] = total.value - correction
+                    with tile.when(~whole), tile.loop(0, height) as row:
+                        target = corner.moved(row * out.stride)
+                        with tile.loop(0, length) as at:
+                            target[at] = spare[row * width + at]
+
+
+class _Prefetch(NamedTuple):
+    address: Variable
+    pace: Value
 
 
 def _block_sums(
-    tile: Tile, lefts: list[Pointer], panel: Pointer, groups: Value, block: _Block, dtype: Any
+    tile: Tile,
+    lefts: list[Pointer],
+    panel: Pointer,
+    quads: Value,
+    block: _Block,
+    starts: list[Value],
+    ahead: _Prefetch,
 ) -> dict[tuple[int, int], Variable]:
-    """The sums of products for each row and each vector of columns in a block."""
-    cells = list(product(range(block.height), range(block.vectors)))
+    """For each row and each vector of columns in a block, its start plus its sum of products."""
+    cells = list(product(range(len(lefts)), range(block.vectors)))
     planes = list(product(range(block.left_planes), range(block.right_planes)))
-    weights = panel.moved(block.vectors * LANES * WORD.itemsize, np.int32)
-    totals = {cell: Variable(tile.constant(0, dtype, LANES)) for cell in cells}
+    weights = panel.moved(block.vectors * LANES * WORD.itemsize, _BYTE)
+    totals = {(i, v): Variable(starts[v]) for i, v in cells}
+    dtype, count = starts[0].dtype, block.vectors * block.right_planes
 
-    def add_groups(start: Value | int, stop: Value) -> None:
+    def add_products(sums: dict[Any, Variable], start: Value | int, stop: Value) -> None:
+        with tile.loop(start, stop) as quad:
+            Pointer(ahead.address.value, _BYTE).prefetch()
+            ahead.address.value += ahead.pace
+            vectors = weights.moved(quad * count * _VECTOR_BYTES)
+            for at in range(0, _QUAD, GROUP):
+                rights = [
+                    vectors[Span(i * _VECTOR_BYTES + at * LANES, GROUP * LANES)].to(RIGHT)
+                    for i in range(count)
+                ]
+                for (i, left), p in product(enumerate(lefts), range(block.left_planes)):
+                    plane = left.moved(_plane_bytes(quads) * p + _ROW_HEADER)
+                    group = plane.moved(
+                        (quad * _QUAD + at) * LEFT.itemsize, f"u{GROUP * LEFT.itemsize}"
+                    )
+                    repeated = group[0].spread(LANES).view(LEFT)
+                    for v, q in product(range(block.vectors), range(block.right_planes)):
+                        total = sums[(i, v), (p, q)]
+                        total.value = dot(total.value, repeated, rights[v * block.right_planes + q])
+
+    if dtype == np.int32 and len(planes) == 1:
+        # The result is known to fit, so it does no harm if a sum wraps on the way.
+        add_products({(cell, (0, 0)): total for cell, total in totals.items()}, 0, quads)
+        return totals
+    most = MOST_PRODUCTS // _QUAD
+    with tile.loop(0, quads, most) as start:
         zero = tile.constant(0, np.int32, LANES)
         sums = {key: Variable(zero) for key in product(cells, planes)}
-        with tile.loop(start, stop) as group:
-            count = block.vectors * block.right_planes
-            vectors = weights.moved(group * count * _VECTOR_BYTES)
-            rights = [vectors[Span(i * LANES, LANES)] for i in range(count)]
-            for (i, left), p in product(enumerate(lefts), range(block.left_planes)):
-                word = left.moved(groups * _GROUP * p + _ROW_HEADER, np.int32)[group].spread(LANES)
-                for v, q in product(range(block.vectors), range(block.right_planes)):
-                    total = sums[(i, v), (p, q)]
-                    total.value = _dot(total.value, word, rights[v * block.right_planes + q])
+        add_products(sums, start, minimum(start + most, quads))
         for (cell, (p, q)), total in sums.items():
             totals[cell].value += total.value.to(dtype) << 8 * (p + q)
-
-    if dtype == np.int32:
-        # The result is known to fit, so it does no harm if a sum wraps on the way.
-        add_groups(0, groups)
-    else:
-        with tile.loop(0, groups, _MOST_GROUPS) as start:
-            add_groups(start, minimum(start + _MOST_GROUPS, groups))
     return totals
 
 
 def _choose_block(rows: int, columns: int, left_planes: int, right_planes: int) -> _Block:
     """The block that wastes least on the matrix's edges, and among those the largest."""
-
-    def best(length: int, sizes: list[int]) -> int:
-        # A block of one more row or vector costs about this much less for each.
-        return min(sizes, key=lambda size: -(-length // size) * (size + 0.25))
-
-    widths = [1, 2, 3, 4] if REGISTERS == 32 else [1, 2]
-    heights = [1, 4, 6] if REGISTERS == 32 or _HAS_VNNI else [1, 4]
-    height = best(rows, [max(1, n // left_planes) for n in heights])
-    vectors = best(-(-columns // LANES), [max(1, n // right_planes) for n in widths])
+    # Beside its arithmetic, each block costs about as much as a quarter of a row or vector.
+    widths = [max(1, n // right_planes) for n in ([1, 2, 3, 4] if REGISTERS == 32 else [1, 2])]
+    vectors = min(widths, key=lambda n: -(-columns // (n * LANES)) * (n + 0.25))
+    heights = [n // left_planes for n in (6, 4)]
+    # A row by itself takes about twice as long as one in a block.
+    height = min(heights, key=lambda n: rows // n * (n + 0.25) + rows % n * 2)
     return _Block(height, vectors, left_planes, right_planes)
 
 
@@ -277,15 +303,15 @@ def _convolve(
     """`w` is [batch, depth, columns], and its batch is either one or that of `x`."""
     batches, depth, columns = w.shape
     shape = (x.shape[0], *window.extent, columns)
-    rows, groups = math.prod(shape[:-1]), -(-depth // _GROUP)
-    block = _choose_block(rows // batches, columns, x.dtype.itemsize, w.dtype.itemsize)
+    rows, quads = math.prod(shape[:-1]), -(-depth // _QUAD)
+    block = _choose_block(rows // batches, columns, plane_count(x.dtype, LEFT), w.dtype.itemsize)
     x_zp, w_zp = zero_points(node)
-    a0, b0 = x_zp + (1 << 8 * x.dtype.itemsize - 1), w_zp - 128 * (block.right_planes - 1)
+    a0, b0 = x_zp + plane_offset(x.dtype, LEFT), w_zp + plane_offset(w.dtype, _BYTE)
     addend = safe_bias(node, bias, depth)
 
     def pack(early: Schedule) -> View:
         width = block.vectors * LANES
-        size = width * (WORD.itemsize + groups * _GROUP * block.right_planes)
+        size = width * (WORD.itemsize + quads * _QUAD * block.right_planes)
         start = dense(early, (addend or View.of(np.zeros(1, np.int64))).broadcast((columns,)))
         packed, out = new_rows(np.uint8, (batches, -(-columns // width), size))
         arguments = (out, w, start, b0, a0, block.vectors)
@@ -293,7 +319,7 @@ def _convolve(
         return packed
 
     panels, x = precomputed(schedule, pack, w), dense(schedule, x)
-    length = _ROW_HEADER + groups * _GROUP * block.left_planes
+    length = _ROW_HEADER + _plane_bytes(quads) * block.left_planes
     # Rows an odd number of cache lines apart do not compete for the same places in the cache.
     length = length if length < 8 * CACHE_LINE else (-(-length // CACHE_LINE) | 1) * CACHE_LINE
     _, patches = new_rows(np.uint8, (rows, length))
@@ -303,7 +329,7 @@ def _convolve(
     # With too few rows for two tiles, all patches are made first and the columns are divided.
     by_columns = far and rows < 2 * least_rows
     schedule.start_stage(rows, 1 if by_columns else least_rows)
-    arguments = (patches, x, x_zp, b0, groups, *window)
+    arguments = (patches, x, x_zp, b0, quads, *window)
     schedule.call(
         _pack_patches, (rows, length), *arguments, dilated=window.dilated, with_sums=bool(b0)
     )
@@ -313,7 +339,7 @@ def _convolve(
     schedule.call(
         _multiply,
         (rows, columns),
-        *(out, patches._replace(shared=True), panels, rows // batches, groups),
+        *(out, patches._replace(shared=True), panels, rows // batches, quads),
         work=max(rows, MACS_PER_STEP // 4) * columns * depth // MACS_PER_STEP,
         whole_rows=False,
         block=block,

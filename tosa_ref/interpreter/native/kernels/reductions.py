@@ -26,7 +26,7 @@ def _reduce_rows(tile: Tile, out: Matrix, x: Matrix, *, combine: Formula) -> Non
         total, magnitude = (Variable(tile.constant(n, wide, LANES)) for n in (start, 0))
         for span in tile.spans(tile.columns):
             values = x.row(row)[span]
-            values = values if span.mask is None else where(span.mask, values, start)
+            values = values if (mask := span.mask) is None else where(mask, values, start)
             total.value = total.value + values if is_sum else combine(total.value, values)
             if x.dtype == np.int32:
                 magnitude.value = maximum(magnitude.value, values ^ values >> 31)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +11,11 @@ import numpy as np
 from tosa_ref.interpreter.kernels.checks import require_range
 from tosa_ref.interpreter.native.calling import Matrix, Tensor, Tile
 from tosa_ref.interpreter.native.kernels import elementwise
-from tosa_ref.interpreter.native.kernels.bounds import safe_bias, sum_bound
 from tosa_ref.interpreter.native.kernels.elementwise import greater, lesser, running_sum
 from tosa_ref.interpreter.native.kernels.movement import (
     dense,
     matrix_size,
     new_rows,
-    reshape,
     unravel,
 )
 from tosa_ref.interpreter.native.language import (
@@ -29,7 +28,6 @@ from tosa_ref.interpreter.native.language import (
     where,
 )
 from tosa_ref.interpreter.native.machine import LANES
-from tosa_ref.interpreter.native.runner import precomputed
 from tosa_ref.interpreter.native.schedule import Schedule
 from tosa_ref.interpreter.native.tensors import View
 from tosa_ref.ir.dtypes import Array, DType, Shape
@@ -54,26 +52,13 @@ class Window(NamedTuple):
         return any(gap > 1 for gap in self.dilation)
 
 
-class Placed:
+class Placed(NamedTuple):
     """A `Window` at one position, inside a kernel. It knows which taps are not padding."""
 
-    def __init__(
-        self, tile: Tile, x: Tensor, window: Sequence[Any], row: Value, dilated: bool
-    ) -> None:
-        extent, self.kernel, before, stride, dilation = window
-        batch, *position = unravel(tile.first_row + row, (x.shape[0], *extent))
-        self._tile, self._corner = tile, x.moved(batch * x.strides[0])
-        self._steps: list[Value] = []
-        self.ranges: list[tuple[Value, Value]] = []
-        for axis, place in enumerate(position):
-            start, gap = place * stride[axis] - before[axis], dilation[axis] if dilated else 1
-            low, high = (
-                minimum((maximum(edge - start, 0) + gap - 1) // gap, self.kernel[axis])
-                for edge in (0, x.shape[axis + 1])
-            )
-            self._corner = self._corner.moved(start * x.strides[axis + 1])
-            self._steps.append(x.strides[axis + 1] * gap)
-            self.ranges.append((low, high))
+    corner: Pointer
+    kernel: Sequence[Value]
+    steps: tuple[Value, ...] = ()
+    ranges: tuple[tuple[Value, Value], ...] = ()
 
     @contextmanager
     def taps(self, whole_runs: bool = False) -> Iterator[tuple[Pointer, Value]]:
@@ -81,85 +66,49 @@ class Placed:
 
         With `whole_runs`, only the first tap along the last axis is visited.
         """
-        pixel, number = self._corner, self._tile.constant(0)
+        code = self.corner.address.code
+        pixel, number = self.corner, code.constant(0)
         with ExitStack() as loops:
             for axis, (low, high) in enumerate(self.ranges):
                 once = whole_runs and axis == len(self.ranges) - 1
-                tap = low if once else loops.enter_context(self._tile.loop(low, high))
+                tap = low if once else loops.enter_context(code.loop(low, high))
                 pixel, number = (
-                    pixel.moved(tap * self._steps[axis]),
+                    pixel.moved(tap * self.steps[axis]),
                     number * self.kernel[axis] + tap,
                 )
             yield pixel, number
 
 
-def _depthwise(
-    tile: Tile,
-    out: Matrix,
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor,
-    zero_point: Value,
-    *window: Any,
-    dilated: bool,
-) -> None:
-    with tile.loop(0, tile.rows) as row:
-        placed = Placed(tile, x, window, row, dilated)
-        for span in tile.spans(tile.columns, 4 * LANES, 2 * LANES, LANES):
-            total = Variable(tile.constant(0, weights.dtype, span.lanes))
-            with placed.taps() as (pixel, tap):
-                value, weight = (
-                    pixel[span].to(weights.dtype),
-                    weights.moved(tap * weights.strides[0]),
-                )
-                if x.dtype.kind == "f":
-                    total.value = value.apply("fmuladd", weight[span], total.value)
-                else:
-                    total.value += (value - zero_point) * weight[span]
-            out.row(row)[span] = bias[span] + total.value
+@contextmanager
+def placements(
+    tile: Tile, x: Tensor, window: Sequence[Any], dilated: bool
+) -> Iterator[tuple[Value, Placed]]:
+    """Loop over the tile's rows, giving each one's number and the window at its position."""
+    extent, kernel, before, stride, dilation = window
 
+    def along_next_axis(placed: Placed, place: Value) -> Placed:
+        axis = len(placed.steps)
+        start, gap = place * stride[axis] - before[axis], dilation[axis] if dilated else 1
+        low, high = (
+            minimum((maximum(edge - start, 0) + gap - 1) // gap, kernel[axis])
+            for edge in (0, x.shape[axis + 1])
+        )
+        corner, step = placed.corner.moved(start * x.strides[axis + 1]), x.strides[axis + 1] * gap
+        return Placed(corner, kernel, (*placed.steps, step), (*placed.ranges, (low, high)))
 
-def _centred(x: Value, zero_point: Value) -> Value:
-    return x if x.dtype.kind == "f" else x.to(np.int64) - zero_point
-
-
-def _depthwise_conv(
-    schedule: Schedule,
-    node: Node,
-    x: View,
-    w: View,
-    bias: View,
-    pad: Shape,
-    stride: Shape,
-    dilation: Shape,
-    input_zp: int,
-    weight_zp: int,
-    **_: Any,
-) -> View:
-    taps, channels = w.shape[0] * w.shape[1], node.shape[3]
-    is_float = node.dtype.is_float
-    addend = bias if is_float else safe_bias(node, bias, taps)
-    accumulator = (
-        np.float32 if is_float else np.int32 if sum_bound(node, taps) < 2**31 else np.int64
-    )
-    w = reshape(schedule, w, (taps, channels))
-    weights = precomputed(
-        schedule,
-        lambda early: elementwise.apply(early, _centred, accumulator, w.shape, w, int(weight_zp)),
-        w,
-    )
-    copies = x.laid_out((*x.shape, channels // x.shape[3]), (*x.strides, 0))
-    x = dense(schedule, reshape(schedule, copies, (*x.shape[:3], channels)))
-    offsets = View.of(np.zeros(1, np.int64)) if addend is None else addend
-    offsets = dense(schedule, offsets.broadcast((channels,)))
-    window = Window(node.shape[1:3], node.inputs[1].shape[:2], pad[::2], stride, dilation)
-    sums, rows = new_rows(offsets.dtype, node.shape)
-    arguments = (rows, x, weights, offsets, int(input_zp), *window)
-    size, work = matrix_size(node.shape), node.size * taps
-    schedule.call(_depthwise, size, *arguments, work=work, dilated=window.dilated)
-    if addend is None:
-        return elementwise.with_checked_bias(schedule, sums, bias, node.dtype)
-    return sums
+    if not extent:
+        with tile.loop(0, tile.rows) as row:
+            yield row, Placed(x.moved((tile.first_row + row) * x.strides[0]), kernel)
+        return
+    # The positions along the last axis share the work on the others.
+    done = Variable(tile.constant(0))
+    with tile.repeat(lambda: done.value < tile.rows):
+        first = done.value
+        batch, *outer, last = unravel(tile.first_row + first, (x.shape[0], *extent))
+        line = reduce(along_next_axis, outer, Placed(x.moved(batch * x.strides[0]), kernel))
+        done.value = end = minimum(first + extent[-1] - last, tile.rows)
+        with tile.loop(first, end) as row:
+            yield row, along_next_axis(line, last - first + row)
 
 
 def _greater_number(a: Value, b: Value) -> Value:
@@ -185,8 +134,7 @@ def accumulator_of(combine: elementwise.Formula, dtype: np.dtype[Any]) -> np.dty
 
 def _pool(tile: Tile, out: Matrix, x: Tensor, *window: Any, combine: elementwise.Formula) -> None:
     wide = accumulator_of(combine, out.dtype)
-    with tile.loop(0, tile.rows) as row:
-        placed = Placed(tile, x, window, row, dilated=False)
+    with placements(tile, x, window, dilated=False) as (row, placed):
         for span in tile.spans(tile.columns, 4 * LANES, LANES):
             tile.span_in_use = span
             total = Variable(tile.constant(neutral(combine, wide), wide, span.lanes))
@@ -280,6 +228,5 @@ def _avg_pool(
 
 RULES: dict[str, Callable[..., View]] = {
     Op.AVG_POOL2D: _avg_pool,
-    Op.DEPTHWISE_CONV2D: _depthwise_conv,
     Op.MAX_POOL2D: _max_pool,
 }

@@ -1,0 +1,164 @@
+"""The few operations for which processors have instructions that LLVM does not find by itself."""
+
+from typing import Any
+
+import numpy as np
+
+from tosa_ref.interpreter.native.language import (
+    Operand,
+    Pointer,
+    Span,
+    Value,
+    by_register,
+    clip,
+    where,
+)
+from tosa_ref.interpreter.native.machine import FEATURES, LANES
+
+_BITS = 32 * LANES
+
+
+def _best_dot() -> tuple[str, type[np.integer[Any]], int]:
+    if ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES and LANES > 4:
+        return f"llvm.x86.avx512.vpdpbusd.{_BITS}", np.uint8, 4
+    # x86's older product of bytes saturates, so its product of 16-bit values is used.
+    if LANES == 16:
+        return "llvm.x86.avx512.pmaddw.d.512", np.int16, 2
+    if LANES == 8:
+        return "llvm.x86.avx2.pmadd.wd", np.int16, 2
+    if "dotprod" in FEATURES:
+        return "llvm.aarch64.neon.sdot.v4i32.v16i8", np.int8, 4
+    return "", np.int8, 2
+
+
+_DOT, _LEFT, GROUP = _best_dot()
+"""`dot` adds a group of this many products to each lane."""
+LEFT = np.dtype(_LEFT)
+"""The type of `dot`'s left factor."""
+RIGHT = np.dtype(np.int16 if LEFT.itemsize == 2 else np.int8)
+"""The type in which `dot` takes its right factor, whose values are signed bytes."""
+MOST_PRODUCTS = (2**31 - 1) // (128 * max(np.iinfo(LEFT).max, -np.iinfo(LEFT).min))
+"""A sum of this many of `dot`'s products fits in its lane."""
+
+
+def dot(total: Value, left: Value, right: Value) -> Value:
+    """Add to each 32-bit lane of a register the products of the factors' next `GROUP` elements."""
+    code, right = total.code, right.to(RIGHT)
+    if not _DOT:
+        products = (left.to(np.int16) * right).to(np.int32)
+        return total + (
+            products.pick(range(0, 2 * LANES, 2)) + products.pick(range(1, 2 * LANES, 2))
+        )
+    if GROUP == 2:
+        return total + code.call(_DOT, np.int32, LANES, left, right)
+    return code.call(_DOT, np.int32, LANES, total, left, right)
+
+
+def plane_count(dtype: np.dtype[Any], plane: np.dtype[Any]) -> int:
+    return max(1, dtype.itemsize // plane.itemsize)
+
+
+def plane_offset(dtype: np.dtype[Any], plane: np.dtype[Any]) -> int:
+    """What `as_planes` adds to each value, so that every part of it fits the planes' type."""
+    if plane.kind == "u":
+        return 1 << 8 * dtype.itemsize - 1
+    return -128 if plane_count(dtype, plane) == 2 else 0
+
+
+def as_planes(x: Value, plane: np.dtype[Any]) -> list[Value]:
+    """Signed values in a factor's type. If that is narrower, the low bytes and then the high."""
+    shifted = x ^ abs(plane_offset(x.dtype, plane))
+    return [(shifted >> 8 * i).to(plane) for i in range(plane_count(x.dtype, plane))]
+
+
+def shifted_product(a: Value, b: Value, addend: Value, shift: Operand) -> tuple[Value, Value]:
+    """The low and high words of `a * b + addend`, for int32 factors, after a logical shift."""
+    if "sse2" not in FEATURES:
+        wide = (a.to(np.int64) * b + addend).unsigned() >> shift
+        return wide.to(np.int32), (wide >> 32).to(np.int32)
+    # x86 multiplies the even lanes of two registers, so the odd ones take a turn in their place.
+    halves = []
+    for first in (0, 1):
+        order = [first + lane // 2 * 2 for lane in range(a.lanes)]
+        x, y, z = (
+            v.pick(order).view(np.int64) << 32 >> 32 if v.lanes else v for v in (a, b, addend)
+        )
+        halves.append(((x * y + z).unsigned() >> shift).view(np.int32))
+    even, odd = halves
+    low, high = (
+        even.pick([lane // 2 * 2 + word + lane % 2 * a.lanes for lane in range(a.lanes)], odd)
+        for word in (0, 1)
+    )
+    return low, high
+
+
+def saturated(x: Value, low: int, high: int) -> Value:
+    """int32 values clipped to a range, perhaps in a narrower type that holds it."""
+    if (low, high, LANES, x.lanes) != (-128, 127, 8, 32):
+        return clip(x, low, high)
+    # AVX2 narrows each half of a register apart. LLVM would restore the order after each step.
+    code, (a, b, c, d) = x.code, x.parts(LANES)
+    words = (code.call("llvm.x86.avx2.packssdw", np.int16, 16, *ab) for ab in ((a, b), (c, d)))
+    mixed = code.call("llvm.x86.avx2.packsswb", np.int8, 32, *words)
+    return mixed.view(np.int32).pick([0, 4, 1, 5, 2, 6, 3, 7]).view(np.int8)
+
+
+def _chosen(found: list[Value], index: Value, entries: int) -> Value:
+    """Each of `found` was looked up in the next so many entries. The index's high bits choose."""
+    while len(found) > 1:
+        is_odd = index << index.bits - entries.bit_length() < 0
+        found = [where(is_odd, odd, even) for even, odd in zip(found[::2], found[1::2])]
+        entries *= 2
+    return found[0]
+
+
+def _permuted(table: Pointer, index: Value, entries: int) -> Value:
+    """Look up a register of indices with AVX-512, which picks from two registers at a time."""
+    lanes = index.lanes
+    name = f"llvm.x86.avx512.vpermi2var.{'qi' if index.bits == 8 else 'hi'}.512"
+    found = [
+        index.code.call(
+            name, table.dtype, lanes, table[Span(at, lanes)], index, table[Span(at + lanes, lanes)]
+        )
+        for at in range(0, entries, 2 * lanes)
+    ]
+    return _chosen(found, index, 2 * lanes)
+
+
+def look_up_bytes(table: Pointer, index: Value) -> Value:
+    """Entries of a table of 256 bytes. Shuffles of registers are much faster than a gather."""
+    code = index.code
+
+    def with_avx2(index: Value) -> Value:
+        rows = [table[Span(at, 16)].pick([*range(16)] * 2) for at in range(0, 256, 16)]
+        low = index & 15
+        found = [code.call("llvm.x86.avx2.pshuf.b", np.int8, 32, row, low) for row in rows]
+        return _chosen(found, index, 16)
+
+    def with_neon(index: Value) -> Value:
+        found = code.constant(0, np.int8, 16)
+        for at in range(0, 256, 64):
+            # A lane whose index is outside these four registers keeps its value.
+            rows = [table[Span(at + 16 * i, 16)] for i in range(4)]
+            found = code.call("llvm.aarch64.neon.tbx4.v16i8", np.int8, 16, found, *rows, index - at)
+        return found
+
+    if "avx512vbmi" in FEATURES:
+        return by_register(lambda part: _permuted(table, part, 256), index, 64)
+    if "avx2" in FEATURES:
+        return by_register(with_avx2, index, 32)
+    if "neon" in FEATURES:
+        return by_register(with_neon, index, 16)
+    return table.gather(index.unsigned().to(np.int32))
+
+
+def look_up_neighbours(table: Pointer, index: Value) -> Value:
+    """In each 32-bit lane, an entry and the next from a table of 513 int16 values."""
+
+    def with_avx512(index: Value) -> Value:
+        both = (index | index + 1 << 16).view(np.int16)
+        return where(both.equals(512), table[512], _permuted(table, both, 512)).view(np.int32)
+
+    if "avx512bw" in FEATURES:
+        return by_register(with_avx512, index, LANES)
+    return table.moved(0, np.int32).gather(index * 2)

@@ -1,0 +1,195 @@
+"""DEPTHWISE_CONV2D, with one channel to each vector lane."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tosa_ref.interpreter.native.calling import WORD, Matrix, Tensor, Tile
+from tosa_ref.interpreter.native.instructions import (
+    GROUP,
+    LEFT,
+    MOST_PRODUCTS,
+    RIGHT,
+    as_planes,
+    dot,
+    plane_count,
+    plane_offset,
+)
+from tosa_ref.interpreter.native.kernels import elementwise
+from tosa_ref.interpreter.native.kernels.bounds import safe_bias, sum_bound
+from tosa_ref.interpreter.native.kernels.movement import dense, matrix_size, new_rows, reshape
+from tosa_ref.interpreter.native.kernels.windows import Window, placements
+from tosa_ref.interpreter.native.language import (
+    Span,
+    Value,
+    Variable,
+    interleaved,
+    joined,
+    minimum,
+)
+from tosa_ref.interpreter.native.machine import LANES
+from tosa_ref.interpreter.native.runner import precomputed
+from tosa_ref.interpreter.native.schedule import Schedule
+from tosa_ref.interpreter.native.tensors import View, aligned
+from tosa_ref.ir.dtypes import Array, Shape
+from tosa_ref.ir.nodes import Node
+from tosa_ref.ir.operators import Op
+
+_CHANNELS_AT_ONCE = 32
+
+
+def _tap_by_tap(
+    tile: Tile,
+    out: Matrix,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    zero_point: Value,
+    *window: Any,
+    dilated: bool,
+) -> None:
+    with placements(tile, x, window, dilated) as (row, placed):
+        for span in tile.spans(tile.columns, 4 * LANES, 2 * LANES, LANES):
+            total = Variable(tile.constant(0, weights.dtype, span.lanes))
+            with placed.taps() as (pixel, tap):
+                value, weight = (
+                    pixel[span].to(weights.dtype),
+                    weights.moved(tap * weights.strides[0]),
+                )
+                if x.dtype.kind == "f":
+                    total.value = value.apply("fmuladd", weight[span], total.value)
+                else:
+                    total.value += (value - zero_point) * weight[span]
+            out.row(row)[span] = bias[span] + total.value
+
+
+def _locate_taps(
+    tile: Tile, out: Matrix, x: Tensor, padding: Tensor, *window: Any, dilated: bool
+) -> None:
+    """Where each tap's pixel is, in bytes after the start of `x`. Other columns get `padding`."""
+    with placements(tile, x, window, dilated) as (row, placed):
+        offsets = out.row(row)
+        with tile.loop(0, tile.columns, GROUP) as tap:
+            offsets[Span(tap, GROUP)] = padding.address - x.address
+        with placed.taps() as (pixel, tap):
+            offsets[tap] = pixel.address - x.address
+
+
+def _channel_order(width: int) -> Array:
+    """The order of a run of channels in which their taps are quickest to interleave.
+
+    x86 interleaves within each 128 bits of a register, and 16-bit values fill two such results.
+    """
+    order = np.arange(width)
+    if LEFT.itemsize == 1 or width == LANES:
+        return order
+    return order.reshape(-1, LANES // 4, GROUP, 4).transpose(0, 2, 1, 3).ravel()
+
+
+def _group_by_group(
+    tile: Tile,
+    out: Matrix,
+    offsets: Matrix,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    *,
+    width: int,
+) -> None:
+    """`weights` is [runs, groups, width, GROUP]. The last run of channels may overlap another."""
+    zero, planes = tile.constant(0, np.int32, LANES), plane_count(x.dtype, LEFT)
+    order = _channel_order(width)
+    pairs = (GROUP * order[:, None] + np.arange(GROUP)).ravel().tolist()
+    with tile.loop(0, tile.rows) as row, tile.loop(0, weights.shape[0]) as run:
+        first = minimum(run * width, tile.columns - width)
+        source, channels = x.moved(first * x.dtype.itemsize), Span(first, width)
+        sums = [[Variable(zero) for _ in range(width // LANES)] for _ in range(planes)]
+        with tile.loop(0, weights.shape[1]) as group:
+            pixels = [
+                source.moved(offsets.row(row)[group * GROUP + i])[Span(0, width)]
+                for i in range(GROUP)
+            ]
+            rights = weights.moved(run * weights.strides[0] + group * weights.strides[1])
+            for totals, taps in zip(sums, zip(*(as_planes(pixel, LEFT) for pixel in pixels))):
+                lefts = interleaved(taps).pick(pairs).parts(GROUP * LANES)
+                for v, (total, left) in enumerate(zip(totals, lefts)):
+                    right = rights[Span(v * GROUP * LANES, GROUP * LANES)]
+                    total.value = dot(total.value, left, right)
+        result = bias[channels]
+        for plane, totals in enumerate(sums):
+            in_order = joined([total.value for total in totals]).pick(order.argsort().tolist())
+            result += in_order.to(out.dtype) << 8 * plane
+        out.row(row)[channels] = result
+
+
+def _convolve_groups(
+    schedule: Schedule, node: Node, x: View, w: Array, bias: Array, window: Window
+) -> View:
+    """Give several taps at a time to the processor's dot product. `w` is [taps, channels]."""
+    (taps, channels), zero_point = w.shape, int(node.attrs["input_zp"])
+    width = _CHANNELS_AT_ONCE if channels >= _CHANNELS_AT_ONCE else LANES
+    runs = np.arange(0, channels, width).clip(max=channels - width)[:, None] + _channel_order(width)
+    grouped = np.pad(w, [(0, -taps % GROUP), (0, 0)]).reshape(-1, GROUP, channels)
+    weights = aligned(grouped[..., runs].transpose(2, 0, 3, 1).astype(RIGHT))
+    start = bias - (zero_point + plane_offset(x.dtype, LEFT)) * w.sum(0, np.int64)
+    rows, padding = node.size // channels, View.of(np.full(channels, zero_point, x.dtype))
+    _, offsets = new_rows(WORD, (rows, len(grouped) * GROUP))
+    arguments = (offsets, x, padding, *window)
+    schedule.call(_locate_taps, (rows, offsets.columns), *arguments, dilated=window.dilated)
+    sums, out = new_rows(node.dtype.numpy, node.shape)
+    operands = (offsets, x, View.of(weights), View.of(aligned(start.astype(sums.dtype))))
+    schedule.call(
+        _group_by_group, (rows, channels), out, *operands, work=node.size * taps, width=width
+    )
+    return sums
+
+
+def _centred(x: Value, zero_point: Value) -> Value:
+    return x if x.dtype.kind == "f" else x.to(np.int64) - zero_point
+
+
+def _depthwise_conv(
+    schedule: Schedule,
+    node: Node,
+    x: View,
+    w: View,
+    bias: View,
+    pad: Shape,
+    stride: Shape,
+    dilation: Shape,
+    input_zp: int,
+    weight_zp: int,
+    **_: Any,
+) -> View:
+    taps, channels = w.shape[0] * w.shape[1], node.shape[3]
+    is_float = node.dtype.is_float
+    addend = bias if is_float else safe_bias(node, bias, taps)
+    copies = x.laid_out((*x.shape, channels // x.shape[3]), (*x.strides, 0))
+    x = dense(schedule, reshape(schedule, copies, (*x.shape[:3], channels)))
+    window = Window(node.shape[1:3], node.inputs[1].shape[:2], pad[::2], stride, dilation)
+    fits_dot = not is_float and not weight_zp and taps <= MOST_PRODUCTS and channels >= LANES
+    if fits_dot and addend and w.buffer.constant is not None:
+        weights = w.values().reshape(taps, channels)
+        return _convolve_groups(schedule, node, x, weights, addend.values(), window)
+    accumulator = (
+        np.float32 if is_float else np.int32 if sum_bound(node, taps) < 2**31 else np.int64
+    )
+    w = reshape(schedule, w, (taps, channels))
+    centred = precomputed(
+        schedule,
+        lambda early: elementwise.apply(early, _centred, accumulator, w.shape, w, int(weight_zp)),
+        w,
+    )
+    offsets = View.of(np.zeros(1, np.int64)) if addend is None else addend
+    offsets = dense(schedule, offsets.broadcast((channels,)))
+    sums, rows = new_rows(offsets.dtype, node.shape)
+    arguments = (rows, x, centred, offsets, int(input_zp), *window)
+    size, work = matrix_size(node.shape), node.size * taps
+    schedule.call(_tap_by_tap, size, *arguments, work=work, dilated=window.dilated)
+    if addend is None:
+        return elementwise.with_checked_bias(schedule, sums, bias, node.dtype)
+    return sums
+
+
+RULES: dict[str, Callable[..., View]] = {Op.DEPTHWISE_CONV2D: _depthwise_conv}
