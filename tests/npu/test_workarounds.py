@@ -69,6 +69,19 @@ def third_times_another(x):
     return operator(Op.MATMUL, x.narrow(0, 2, 1).reshape(2, 8, 8), port(I8, 2, 8, 8, name="y"))
 
 
+def one_table_around_a_product():
+    sums = operator(Op.MATMUL, table(port(I8, 1, 4, 8)), port(I8, 1, 8, 4, name="y"))
+    return table(rescale(sums, 1 / 999, I8))
+
+
+def padded_table(*order):
+    return table(image().permute(*order)).pad([(0, 0), (1, 1), (1, 1), (0, 0)])
+
+
+def wide_tables():
+    return table(rescale(table(planes(I16)), 2**-7, I16).permute(0, 2, 3, 1), 1)
+
+
 FAULTS = {
     "reverse_of_int32": (U55, lambda: port(I32, 1, 4, 6, 8).apply(Op.REVERSE, axis=1)),
     "tall_kernel": (U55, lambda: convolve(port(I8, 1, 80, 5, 3), (2, 1, 1, 0), kernel=(70, 3))),
@@ -97,10 +110,6 @@ FAULTS = {
         U85,
         lambda: rescale(concat([image()] * 2, 2), 0.7, I8).pad([(0, 0), (0, 2), (1, 0), (0, 0)]),
     ),
-    "transposed_table_into_a_slice": (
-        U55,
-        lambda: table(image().permute(0, 1, 3, 2)).pad([(0, 0), (1, 1), (1, 1), (0, 0)]),
-    ),
     "zero_padding_before_a_convolution": (
         U85,
         lambda: convolve(image().pad([(0, 0), (1, 1), (1, 1), (0, 0)]), input_zp=-128),
@@ -114,15 +123,12 @@ FAULTS = {
         U55,
         lambda: image().apply(Op.REDUCE_MAX, axis=1).pad([(0, 0), (0, 0), (1, 1), (1, 1)]),
     ),
-    "table_after_a_transpose": (SMALL_U55, lambda: table(image().permute(0, 1, 3, 2))),
-    "activation_after_swapped_rows": (
-        U55,
-        lambda: table(image().permute(0, 2, 1, 3)).pad([(0, 0), (1, 1), (1, 1), (0, 0)]),
-    ),
+    "activation_after_movement": (U55, lambda: padded_table(0, 2, 1, 3)),
+    "table_after_a_transpose": (SMALL_U55, one_table_around_a_product),
     "product_of_a_slice": (U55, lambda: third_times_another(port(I8, 3, 2, 8, 8))),
     "transpose_of_an_output": (U55, lambda: transposed_twice(image())),
     "widening_after_a_narrow_result": (U85, lambda: rescale(max_pool(image()), 300.3, I32)),
-    "tables_around_a_transpose": (U85, lambda: table(table(planes(I8)).permute(0, 2, 3, 1), 1)),
+    "tables_around_a_transpose": (U85, wide_tables),
 }
 
 BEYOND_BARRIERS = {
@@ -208,10 +214,6 @@ def test_one_repair_mends_every_place_of_its_form_and_no_other(log):
     assert sum(node.op == Op.CLAMP for node in tosa_ref.read(build.tosa).graph.nodes) == 4
 
 
-def wide_tables():
-    return table(rescale(table(planes(I16)), 2**-7, I16).permute(0, 2, 3, 1), 1)
-
-
 def slices_of_a_reshaped_rescale():
     x = rescale(port(I8, 1, 5, 4, 1), 0.7, I8).reshape(1, 1, 5, 4)
     return maximum(*(rescale(x.narrow(2, start, 3), 2**18, I32, -75) for start in (0, 2)))
@@ -224,10 +226,13 @@ def reshaped_output():
 @pytest.mark.parametrize(
     ("npu", "make"),
     [
-        (U85, wide_tables),
+        (U85, lambda: table(table(planes(I8)).permute(0, 2, 3, 1), 1)),
+        (U85, lambda: max_pool(table(port(I8, 1, 9, 6, 250).permute(0, 3, 2, 1)))),
+        (U55, lambda: padded_table(0, 1, 3, 2)),
+        (SMALL_U55, lambda: table(planes(I16).permute(0, 2, 1, 3))),
         (U85, slices_of_a_reshaped_rescale),
         (U85, reshaped_output),
-        (SMALL_U55, FAULTS["transposed_table_into_a_slice"][1]),
+        (SMALL_U55, lambda: padded_table(0, 2, 1, 3)),
         (U55, lambda: rescale(rescale(port(I8, 2, 8).narrow(1, 4, 4), 1, I16), 3.3, I32)),
         (U55, lambda: rescale(planes(I16).apply(Op.REDUCE_MIN, axis=3), 1, I32)),
         (U85, lambda: rescale(planes(I8).narrow(2, 2, 3), 1, I32).sum(3)),

@@ -350,30 +350,32 @@ def reduction_into_a_slice(node: Node, _: Readers) -> Node | None:
     return _with_barriers(node, lambda x: behind(x, _FUSED_AWAY).op in _REDUCING)
 
 
+@_fault(_U55 + _U85, *_ACTIVATIONS)
+def activation_after_movement(node: Node, readers: Readers) -> Node | None:
+    """Vela fuses an activation into a TRANSPOSE or REVERSE, and then mishandles the pair.
+
+    It takes the result for one that is written in order, so the next operation starts before the
+    blocks that it reads are there: see CalcBlockDep in the register_cs_generator.cpp files. A U55
+    also forgets the strides of a CONCAT or PAD after the pair, and the two smallest load the table
+    past the end of their RAM.
+    """
+    move = _source(node.inputs[0])
+    # Moved, a table with an int32 result would double the bytes to reorder.
+    if move.op not in _REORDERING or len(readers.get(move, ())) > 1 or node.dtype is DType.INT32:
+        return None
+    return _before_movement(node)
+
+
 @_fault(_WITHOUT_TABLE_RAM, Op.TABLE)
 def table_after_a_transpose(node: Node, _: Readers) -> Node | None:
     """The two smallest U55s keep tables in RAM that a TRANSPOSE or MATMUL uses too.
 
-    A TABLE that is fused into one of those is loaded past the RAM's end, and one that was loaded
-    before it is not loaded again. See PrepareCommand in
+    A table that was loaded before one of those is not loaded again. See PrepareCommand in
     architecture/ethosu55/ethos_u55_register_cs_generator.cpp.
     """
     if behind(node.inputs[0], (Op.RESHAPE, Op.TRANSPOSE, Op.RESCALE)).op == Op.MATMUL:
         return rebuilt(node, (copied(node.inputs[0]),))
     return _before_movement(node) if _source(node.inputs[0]).op == Op.TRANSPOSE else None
-
-
-@_fault(_U55, *_ACTIVATIONS)
-def activation_after_swapped_rows(node: Node, readers: Readers) -> Node | None:
-    """With an activation fused into it, a swap of rows and columns is taken for a plain copy.
-
-    The next operation then starts before the blocks that it reads are written. See CalcBlockDep in
-    architecture/ethosu55/ethos_u55_register_cs_generator.cpp.
-    """
-    swap = _source(node.inputs[0])
-    if swap.op != Op.TRANSPOSE or swap.dtype is not DType.INT8 or len(readers[swap]) > 1:
-        return None
-    return _before_movement(node) if swap.attrs["perms"][-1] == swap.rank - 1 else None
 
 
 @_fault(_U55, Op.MATMUL)
@@ -420,23 +422,9 @@ def widening_after_a_narrow_result(node: Node, readers: Readers) -> Node | None:
 def tables_around_a_transpose(node: Node, _: Readers) -> Node | None:
     """TABLE, TRANSPOSE or REVERSE, and TABLE become one operation, which has only one table.
 
-    See EthosU85OpGroup::Fuse in architecture/ethosu85/ethos_u85.cpp. Vela does not fuse two tables
-    that are neighbours, so the second goes before the movement.
+    See EthosU85OpGroup::Fuse in architecture/ethosu85/ethos_u85.cpp.
     """
     x = node.inputs[0]
-    if _source(x).op not in _REORDERING:
-        return None
     first = behind(behind(x, _REORDERING), (Op.RESCALE,))
-    if first.op not in _ACTIVATIONS:
-        return None
-    # Moved, a table with an int32 result would double the bytes to reorder.
-    return rebuilt(node, (idle(x),)) if node.dtype is DType.INT32 else _before_movement(node)
-
-
-# This comes last, because the others move tables and add CLAMPs.
-@_fault(_U55, *_WRITE_SLICES)
-def transposed_table_into_a_slice(node: Node, _: Readers) -> Node | None:
-    """A TRANSPOSE takes in the activation after it, but not the strides of a CONCAT or PAD."""
-    return _with_barriers(
-        node, lambda x: x.op in _ACTIVATIONS and _source(x.inputs[0]).op == Op.TRANSPOSE
-    )
+    fuses = _source(x).op in _REORDERING and first.op in _ACTIVATIONS
+    return rebuilt(node, (idle(x),)) if fuses else None
