@@ -129,8 +129,6 @@ def test_any_batch_size_and_both_modes(batch):
     assert sqnr(student(x), student(many)[6:]) > 45
     program = tosakit.compile(student, (many,), INT)
     assert sqnr(student(many), program(many)) > 36
-    with pytest.raises(ValueError, match="wrong shape"):
-        student(torch.randn(batch, 3, 9, 9))
 
 
 def test_pruned_weights_stay_zero_through_training():

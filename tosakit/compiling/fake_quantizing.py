@@ -22,7 +22,7 @@ def round_activations(
     `nodes` are those of a copy of the model's graph, by name. `rounded` adds the nodes that round
     a tensor to a grid, given the grid's channel axis.
     """
-    edges = _rounded_edges(shape, nodes)
+    edges = rounded_edges(shape, nodes)
     made: dict[tuple[fx.Node, bytes, int, int], fx.Node] = {}
     for (user, operand), (grids, axis) in edges.items():
         value = operand
@@ -47,7 +47,7 @@ def set_bias(layer: fx.Node, product: Product, bias: fx.Node) -> None:
     layer.args = (*layer.args[: product.bias], bias, *layer.args[product.bias + 1 :])
 
 
-def _rounded_edges(
+def rounded_edges(
     shape: Shape, nodes: dict[str, fx.Node]
 ) -> dict[tuple[fx.Node, fx.Node], tuple[list[Grid], int]]:
     """For each (user, operand), the grids in order and their channel axis, counted from the end."""

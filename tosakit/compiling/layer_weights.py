@@ -25,7 +25,7 @@ class Product(NamedTuple):
     output_axis: int
 
 
-_PRODUCTS: dict[Any, Product] = {
+PRODUCTS: dict[Any, Product] = {
     **dict.fromkeys((aten.conv1d, aten.conv2d, aten.conv3d, aten.linear), Product(1, 2, 0)),
     **dict.fromkeys(
         (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d), Product(1, 2, 1)
@@ -36,7 +36,7 @@ _PRODUCTS: dict[Any, Product] = {
 
 
 def product_of(node: fx.Node) -> Product | None:
-    return _PRODUCTS.get(packet_of(node))
+    return PRODUCTS.get(packet_of(node))
 
 
 @dataclass(frozen=True)

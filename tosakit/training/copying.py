@@ -9,12 +9,11 @@ import torch
 from torch import nn
 
 from lowering.frontend.attributes import leaves
-from lowering.frontend.devices import move_to_cpu
 from tosakit.compiling.options import Options
 
 
 def trainable_copy(model: nn.Module, options: Options) -> tuple[nn.Module, Options]:
-    """A copy in evaluation mode, on the CPU, and the options for that copy."""
+    """A copy in evaluation mode, on the model's own devices, and the options for that copy."""
     # `deepcopy` refuses a computed tensor, such as the weight that pruning leaves in a layer.
     copies = {
         id(leaf): leaf.detach().clone()
@@ -22,7 +21,6 @@ def trainable_copy(model: nn.Module, options: Options) -> tuple[nn.Module, Optio
         if torch.is_tensor(leaf) and not leaf.is_leaf
     }
     twin = copy.deepcopy(model, copies)
-    move_to_cpu(twin)
     for layer in twin.modules():
         if isinstance(layer, nn.RNNBase):
             layer.flatten_parameters()  # cuDNN wants them in one block, which a copy is not.

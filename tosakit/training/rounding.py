@@ -1,94 +1,153 @@
-"""Modules that round as the program does, and pass gradients straight through the rounding."""
+"""Puts a plan's rounding into one call of the model's own `forward`."""
 
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from quantizer import Grid, Precision
-from tosakit.compiling.layer_weights import LayerWeights
+from lowering.frontend.torch_private import pytree
+from tosakit.compiling.layer_weights import PRODUCTS, Product
+from tosakit.training.activations import round_in_place, rounded
+from tosakit.training.plan import Grids, Plan
+from tosakit.training.recomputing import around_recomputation
+from tosakit.training.sites import OperatorMode, Site, is_in_place, operator_of
+from tosakit.training.weights import WeightRounding
 
-# A weight starts this near to the integer that calibration chose, so that it rounds to that.
-_MAX_FIRST_ERROR = 0.45
-
-
-def _straight_through(value: Tensor, rounded: Tensor) -> Tensor:
-    return rounded.detach() + (value - value.detach())
-
-
-class ActivationRounding(nn.Module):
-    """Rounds to a grid, whose channels lie along `axis`. What saturates gets no gradient.
-
-    `gain` and `shift` are for a tensor that the program rounds before it applies them.
-    """
-
-    step: Tensor
-    shift: Tensor
-
-    def __init__(self, grid: Grid, axis: int, gain: Any = 1.0, shift: Any = 0.0) -> None:
-        super().__init__()
-        step = (torch.tensor(grid.scale) * gain).float()
-        step = step.reshape(-1, *[1] * (-1 - axis)) if step.dim() else step
-        self.register_buffer("step", step.where(step != 0, 1), persistent=False)
-        self.register_buffer("shift", torch.as_tensor(shift).clone(), persistent=False)
-        self.low, self.high = (end - grid.zero_point for end in grid.dtype.limits)
-
-    def forward(self, x: Tensor) -> Tensor:
-        levels = ((x.float() - self.shift) / self.step).clamp(self.low - 0.5, self.high + 0.5)
-        levels = _straight_through(levels, levels.round().clamp(self.low, self.high))
-        return (levels * self.step + self.shift).to(x.dtype)
+_PRODUCTS = {operator_of(packet): product for packet, product in PRODUCTS.items()}
+_WEIGHT_READERS = (*_PRODUCTS, "embedding")
 
 
-class WeightRounding(nn.Module):
-    """Rounds a layer's weights, on a scale that follows their largest. Zeros stay zero.
+class Rounding(OperatorMode):
+    """While this mode is on, the model's operators take and give rounded tensors."""
 
-    The largest weight always gets the largest integer, so the compiler finds the same integers
-    when it rounds the result to nearest, whatever batch norm is then folded in.
-    """
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        nodes: Mapping[Site, str],
+        layers: Mapping[str, WeightRounding],
+    ) -> None:
+        """`nodes` names the node of each site, and `layers` has the rounding of some of those."""
+        super().__init__(model)
+        self._plan, self._nodes, self._layers = plan, nodes, layers
+        planned = {*plan.results, *plan.operands, *plan.layers}
+        self._operators = {site.operator for site, node in nodes.items() if node in planned}
+        self._history: dict[str, list[str]] = defaultdict(list)
+        """The node of each call of an operator so far, or "" for a call that has none."""
+        self._calls: Counter[str] = Counter()
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        self._by_parameter = {
+            id(parameters[layer.parameter]): layers[name]
+            for name, layer in reversed(plan.layers.items())
+            if layer.parameter in parameters
+        }
+        self._rounded_weights: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
+        self._gains = WeakIdKeyDictionary()
+        """How much dropout has scaled a tensor up, since the last layer with weights."""
 
-    factors: Tensor
-    """From each weight to its integer, as they were before training."""
-    bias_correction: Tensor
+    def call(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        operator = operator_of(func)
+        if operator == "batch_norm" and len(args) > 5 and args[3] is not None:
+            args = (*args[:5], False, *args[6:])  # The program has only the running statistics.
+        around_recomputation(self._from_here)
+        node = self._next_node(operator) if operator in self._operators else ""
+        gain = self._gain(operator, args, kwargs)
+        if grids := self._plan.operands.get(node):
+            written = args[:1] if is_in_place(func) else ()
+            args, kwargs = self._rounded((args, kwargs), grids, written)
+        if operator in _WEIGHT_READERS:
+            args, kwargs = self._with_rounded_weights(node, operator, args, kwargs)
+        result = func(*args, **kwargs)
+        if gain > 1 and isinstance(result, Tensor):
+            self._gains[result] = gain
+        if grids := self._plan.results.get(node):
+            result = self._rounded(result, grids, [*args[:1], kwargs.get("out")], only_floats=False)
+            if gain > 1 and isinstance(result, Tensor):
+                self._gains[result] = gain
+        return result
 
-    def __init__(self, layer: LayerWeights, precision: Precision) -> None:
-        super().__init__()
-        gains = layer.gains()
-        factors = torch.where(layer.rows != 0, gains / layer.scales, 0)
-        self.register_buffer("factors", layer.restored(factors).float(), persistent=False)
-        self.register_buffer("bias_correction", torch.zeros(len(factors)))
-        self.max_level = precision.max_weight
-        shared = None if not precision.per_channel else layer.product.output_axis
-        self.axes = [axis for axis in range(self.factors.dim()) if axis != shared]
+    def _next_node(self, operator: str) -> str:
+        history, index = self._history[operator], self._calls[operator]
+        self._calls[operator] += 1
+        if index == len(history):
+            history.append(self._nodes.get(self.next_site(operator), ""))
+        return history[index]
 
-    def start_from(self, layer: LayerWeights, weight: Tensor) -> None:
-        """Move the weights just enough that they round as calibration chose."""
-        chosen = layer.restored(layer.levels).float()
-        errors = (weight * self.factors - chosen).clamp(-_MAX_FIRST_ERROR, _MAX_FIRST_ERROR)
-        levels = (chosen + errors).clamp(-self.max_level, self.max_level)
-        weight.copy_(torch.where(self.factors != 0, levels / self.factors, weight))
-        gains = layer.gains((1, 2))
-        if layer.bias_correction is not None:
-            # Factors that differ by input channel come from before the layer, and miss its bias.
-            correction = layer.bias_correction / (gains.flatten() if layer.differs_by(gains) else 1)
-            self.bias_correction.copy_(correction.nan_to_num(0, 0, 0))
+    def _from_here(self) -> Callable[[], "Rounding"]:
+        """Makes modes that round the next calls again, as gradient checkpointing needs."""
+        calls = self._calls.copy()
 
-    def forward(self, weight: Tensor) -> Tensor:
-        with torch.no_grad():
-            levels, kept = weight * self.factors, self.factors != 0
-            scale = (levels.abs().amax(self.axes, keepdim=True) / self.max_level).clamp(min=1e-30)
-            rounded = torch.where(kept, (levels / scale).round() * scale / self.factors, 0)
-        return _straight_through(weight * kept, rounded.to(weight.dtype))
+        def again() -> Rounding:
+            twin = copy.copy(self)
+            twin._calls = calls.copy()
+            return twin
 
-    def corrected(self, bias: Tensor | None) -> Tensor:
-        return self.bias_correction if bias is None else bias + self.bias_correction
+        return again
+
+    def _gain(self, operator: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
+        """Calibration saw no dropout, so what dropout scales up is given that much more range."""
+        gain = 1.0
+        if self._gains and operator not in _PRODUCTS:
+            tensors = filter(torch.is_tensor, pytree.tree_leaves(args))
+            gain = max((self._gains.get(x, 1.0) for x in tensors), default=1.0)
+        if operator in ("dropout", "feature_dropout"):
+            given = dict(zip(("input", "p", "train"), args)) | kwargs
+            if given["train"] and given["p"] < 1:
+                gain /= 1 - given["p"]
+        return gain
+
+    def _rounded(
+        self,
+        values: Any,
+        grids: Mapping[int, Grids],
+        written: Iterable[Any],
+        only_floats: bool = True,
+    ) -> Any:
+        """Round the tensors at some positions, which may be counted among the floats only."""
+        positions = count()
+
+        def visit(x: Tensor) -> Tensor:
+            if only_floats and not x.is_floating_point():
+                return x
+            own = grids.get(next(positions), ())
+            headroom = self._gains.get(x, 1.0) if self._gains else 1.0
+            if any(x is tensor for tensor in written):
+                round_in_place(x, own, headroom)
+                return x
+            return rounded(x, own, headroom)
+
+        if isinstance(values, Tensor):
+            return visit(values)
+        return pytree.tree_map_only(Tensor, visit, values)
+
+    def _with_rounded_weights(
+        self, node: str, operator: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        # An embedding is rounded only if a layer shares its weights.
+        product = _PRODUCTS.get(operator, Product(0, None, 0))
+        given = dict(enumerate(args)) | kwargs
+        at = _key(given, product.weight, ("weight", "other", "mat2"))
+        weight, own = given.get(at), self._layers.get(node)
+        # A parameter is rounded in any call, even one that only training makes.
+        rounding = self._by_parameter.get(id(weight), own)
+        if rounding is None or weight is None or weight.shape != rounding.layer.shape:
+            return args, kwargs
+        if (key := (id(weight), torch.is_grad_enabled())) not in self._rounded_weights:
+            # The weight is kept alive, so that no other tensor takes its id.
+            self._rounded_weights[key] = weight, rounding(weight)
+        given[at] = self._rounded_weights[key][1]
+        if product.bias is not None and own is not None:
+            at = _key(given, product.bias, ("bias", "input"))
+            given[at] = own.corrected(given.get(at))
+        args = tuple(given.pop(position) for position in range(len(args)))
+        return args, given  # type: ignore[return-value]
 
 
-class Dropout(nn.Module):
-    """The model was traced in evaluation mode, so its dropout is switched back on by this."""
-
-    def __init__(self, name: str, probability: float) -> None:
-        super().__init__()
-        self.name, self.probability = name, probability
-
-    def forward(self, x: Tensor) -> Any:
-        return getattr(torch, self.name)(x, self.probability, self.training)
+def _key(given: Mapping[Any, Any], position: int, names: tuple[str, ...]) -> Any:
+    """The position or the keyword by which an argument is passed. It is `names[0]` by default."""
+    return next((key for key in (position, *names) if key in given), names[0])

@@ -1,28 +1,35 @@
 """The module that `prepare_qat` gives, and how its program comes to compute what it does."""
 
 import copy
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, cast
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from lowering.frontend.capture import Captured
-from lowering.frontend.devices import on_cpu
+from lowering.frontend import attributes
+from lowering.frontend.devices import CpuCopies, CpuOnly
 from lowering.frontend.identity import align_names
-from lowering.frontend.signature import Signature, in_exported_order, matching
+from lowering.frontend.signature import Signature
 from lowering.frontend.torch_private import pytree
+from quantizer import Precision
 from tosakit.compiling.claiming import chosen_precision
 from tosakit.compiling.options import Options
 from tosakit.compiling.quantizing import whole_recipe
 from tosakit.compiling.stages import Finished, Source
 from tosakit.data.kept_calls import kept_batches
+from tosakit.runtime.borrowing import give_state
 from tosakit.runtime.calls import arguments_of
-from tosakit.training.batching import batch_sizes, in_batches
+from tosakit.training.checkpoint import plan_as_tensor, plan_from_tensor
 from tosakit.training.copying import for_copy, overridden
-from tosakit.training.graphs import RoundingGraph, insert_weight_rounding
-from tosakit.training.rounding import WeightRounding
+from tosakit.training.plan import Plan, add_shape
+from tosakit.training.rounding import Rounding
+from tosakit.training.sites import Site, eagerly, sites_of
+from tosakit.training.state import State
+from tosakit.training.trained_graph import set_trained_weights
+from tosakit.training.weights import WeightRounding
 
 
 class Student(nn.Module):
@@ -36,169 +43,144 @@ class Student(nn.Module):
         self.model = source.model
         """The model whose parameters are trained. Called by itself, it rounds nothing."""
         self.weight_rounding = nn.ModuleDict()
-        builders = [RoundingGraph(shape, self._tensors(), self.weight_rounding) for shape in shapes]
-        self.graphs = nn.ModuleList(builder.build() for builder in builders)
-        self._tensor_names = [builder.tensor_names for builder in builders]
-        self._signatures = [shape.captured.signature for shape in shapes]
-        self._variant_names = [str(shape.variant) for shape in shapes[1:]]
-        self._output_shapes: dict[Hashable, list[torch.Size | None]] = {}
-        self.reset()
-
         self._target, self._options = source.target, source.options
         self._node_names = align_names([shape.captured.graph for shape in shapes])
         self._calls = kept_batches([shape.kept_calls for shape in shapes if shape.kept_calls])
+        self._state = State(self.model, shapes[0].captured.signature.state)
+
+        self._nodes: dict[Site, str] = {}
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        plan, layers = Plan(str(source.target), whole_recipe(finished), {}, {}, {}, set()), []
+        for shape in shapes:
+            sites = sites_of(self.model, shape.captured)
+            self._nodes = {site: node.name for node, site in sites.items()} | self._nodes
+            layers += add_shape(plan, shape, sites, parameters)
         # Training rounds these weights to nearest, so the compiler must not fit them to data.
-        trained = frozenset(self.weight_rounding)
-        self._recipe = replace(whole_recipe(finished), rounded_to_nearest=trained)
+        recipe = replace(plan.recipe, rounded_to_nearest=frozenset(plan.layers))
+        self._follow(replace(plan, recipe=recipe))
+        starts = [own.start_from(layer) for own, layer in zip(self._layers.values(), layers)]
+        # Of the layers that share a weight, the first decides how it is rounded.
+        for layer, start in reversed(list(zip(plan.layers.values(), starts))):
+            if layer.parameter:
+                parameters[layer.parameter].detach().copy_(start)
+
+    @property
+    def _layers(self) -> dict[str, WeightRounding]:
+        return cast(dict[str, WeightRounding], dict(self.weight_rounding))
+
+    def _follow(self, plan: Plan) -> None:
+        """Round by this plan from now on. Its layers' scales are still to be filled in."""
+        self._plan, layers = plan, self._layers
+        tensors = dict(self.model.named_parameters(remove_duplicate=False))
+        for name in plan.frozen & tensors.keys():
+            tensors[name].requires_grad_(False)
+        first = next(self.model.parameters(), torch.empty(0))
+        self.weight_rounding.clear()
+        for name, layer in plan.layers.items():
+            if name not in layers or layers[name].layer != layer:
+                device = tensors.get(layer.parameter or "", first).device
+                layers[name] = WeightRounding(layer).to(device).train(self.training)
+            self.weight_rounding[name] = layers[name]
 
     def train(self, mode: bool = True) -> Self:
-        """Switch dropout on or off. Batch norm always uses its running statistics."""
+        """Set the model's mode. Batch norm always uses its running statistics."""
         super().train(mode)
-        self.model.eval()
+        for layer in self.model.modules():
+            if getattr(layer, "track_running_stats", False):
+                layer.training = False
         return self
 
     def reset(self) -> None:
         """Start a model with state again, as its program will start."""
-        self._state = list(self._signatures[0].state.values())
+        self._state.reset(self.model)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        index, tensors = self._dispatch(args, kwargs)
-        signature = self._signatures[index]
-        results = self._run(index, *tensors, *self._state)
-        outputs, states = signature.out_spec.num_leaves, len(self._state)
-        self._state = [value.detach() for value in results[outputs : outputs + states]]
-        for position, value in zip(signature.written_inputs, results[outputs + states :]):
-            tensors[position].copy_(value)
-        return signature.out_spec.unflatten(results[:outputs])
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.forward)(*args, **kwargs)
+        rounding = Rounding(self.model, self._plan, self._nodes, self._layers)
+        with self._state.carrying(self.model), eagerly(), rounding:
+            return self.model(*args, **kwargs)
 
-    def _tensors(self) -> dict[str, Tensor]:
-        every = {"remove_duplicate": False}
-        return dict([*self.model.named_parameters(**every), *self.model.named_buffers(**every)])  # type: ignore[arg-type]
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Unlike a plain module, a student also moves the tensors that are only attributes."""
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        moved = {id(tensor): tensor for tensor in (*self.parameters(), *self.buffers())}
+        held = attributes.leaves(self.model)
+        for leaf in filter(torch.is_tensor, held.values()):
+            if id(leaf) not in moved:
+                moved[id(leaf)] = fn(leaf.detach())
+        attributes.replace_leaves(self.model, lambda _, leaf: moved.get(id(leaf), leaf))
+        return self
 
-    def _dispatch(self, args: Any, kwargs: Any) -> tuple[int, list[Tensor]]:
-        """The graph that takes a call, and the call's tensors."""
-        example, *others = self._signatures
-        try:
-            name, tensors = matching(example, dict(zip(self._variant_names, others)), args, kwargs)
-            return [None, *self._variant_names].index(name), tensors
-        except ValueError:
-            for index, signature in enumerate(self._signatures):
-                if batch := _at_any_batch_size(signature, args, kwargs):
-                    return index, batch
-            raise
+    def get_extra_state(self) -> Tensor:
+        return plan_as_tensor(self._plan)
 
-    def _run(self, index: int, *tensors: Tensor) -> Sequence[Any]:
-        """Run a graph on flat inputs and state, whose batch may have any size."""
-        signature, held = self._signatures[index], self._tensors()
-        weights = [held[name] for name in self._tensor_names[index]]
-
-        def run(*operands: Tensor) -> Any:
-            return self.graphs[index](*operands, *weights)
-
-        if (sizes := batch_sizes(signature, tensors)) is None:
-            return run(*tensors)  # type: ignore[no-any-return]
-        if (index, sizes) not in self._output_shapes:
-            # Only the model itself knows which axis of each output grows with the batch.
-            args, kwargs = arguments_of(signature, tensors)
-            with torch.no_grad():
-                outputs = pytree.tree_leaves(self.model(*args, **kwargs))
-            self._output_shapes[index, sizes] = [getattr(v, "shape", None) for v in outputs]
-        return in_batches(run, signature, tensors, self._output_shapes[index, sizes])
+    def set_extra_state(self, state: Tensor) -> None:
+        plan = plan_from_tensor(state)
+        if plan.target != self._plan.target:
+            raise ValueError(f"the checkpoint is for {plan.target}, not {self._plan.target}")
+        if not plan.layers.keys() <= set(self._nodes.values()):
+            raise ValueError("the checkpoint is of another model, with layers that this one lacks")
+        if _differ_in_precision(plan, self._plan.recipe.widths):
+            raise ValueError("the checkpoint is of a student with another precision=")
+        self._follow(plan)
 
     def snapshot(self, options: Options, flags: Container[str]) -> tuple[Self, Options]:
-        """A copy to compile, on the CPU, with its options overridden by those of `compile`."""
-        copies: dict[int, Any] = {}
-        with on_cpu(self):
-            twin = copy.deepcopy(self, copies)
-        twin._options = for_copy(overridden(self._options, options, flags), copies)
-        return twin, twin._options
+        """A copy to compile: on the CPU, in evaluation mode, and in its first state.
+
+        It comes with the options of `prepare_qat`, overridden by those that `compile` was given.
+        """
+        on_cpu = CpuCopies()
+        held = [
+            *attributes.leaves(self.model).items(),
+            *attributes.leaves(self.weight_rounding).items(),
+        ]
+        copies: dict[int, Any] = {id(x): on_cpu(path, x) for path, x in held if torch.is_tensor(x)}
+        shared = self._plan, self._calls, self._options, self._target
+        copies |= {id(value): value for value in shared}
+        twin = copy.deepcopy(self, copies).eval()
+        twin.reset()
+        return twin, for_copy(overridden(self._options, options, flags), copies)
 
     def trained_source(self, source: Source) -> Source:
-        """The source of `self.model`, with the rounded weights and the recipe of the training."""
+        """The source of a snapshot's model, with its rounded weights and its recipe."""
         if source.target != self._target:
             raise ValueError(
                 f"the student was prepared for {self._target}, not {source.target}. To compile its "
                 "weights for another target, with new scales, pass student.model and calibration="
             )
-        # A choice that `compile` was not given is the one that `prepare_qat` was.
-        given = {name: value for name, value in vars(source.options).items() if value}
-        options = replace(replace(self._options, **given), min_sqnr=source.options.min_sqnr)
         align_names([trace.captured.graph for trace in source.traces], self._node_names)
         for trace in source.traces:
-            self._round_weights(trace.captured)
-        source = replace(
-            source,
-            traces=tuple(
-                replace(trace, reference=self._reference(trace.captured.signature))
-                for trace in source.traces
-            ),
-            options=options,
-            calibration=self._calls if source.calibration is None else source.calibration,
-            for_training=True,
-        )
+            set_trained_weights(trace.captured, self._layers)
         chosen = (chosen_precision(source, trace).items() for trace in source.traces)
         widths = {node.name: choice for of_trace in chosen for node, choice in of_trace}
-        if any(widths.get(name) != self._recipe.widths.get(name) for name in self.weight_rounding):
+        if _differ_in_precision(self._plan, widths):
             raise ValueError(
                 "the student was prepared with another precision: leave precision= out"
             )
-        return replace(source, recipe=replace(self._recipe, widths=widths))
-
-    @torch.no_grad()
-    def _round_weights(self, captured: Captured) -> None:
-        graph, attributes = captured.graph, captured.attributes
-
-        def value(node: Any) -> Any:
-            if node.op == "get_attr":
-                return attributes[node.target]
-            args, kwargs = fx.map_arg((node.args, node.kwargs), value)
-            return node.target(*args, **kwargs)
-
-        def constant(tensor: Tensor, before: fx.Node) -> fx.Node:
-            attributes[name := f"trained_{len(attributes)}"] = tensor
-            with graph.inserting_before(before):
-                node = graph.create_node("get_attr", name)
-            node.meta["val"] = tensor
-            return node
-
-        def corrected(rounding: WeightRounding, bias: Any, layer: fx.Node) -> fx.Node:
-            return constant(rounding.corrected(bias and value(bias)), layer)
-
-        insert_weight_rounding(
-            {node.name: node for node in graph.nodes},
-            self.weight_rounding,
-            lambda rounding, weight: constant(rounding(value(weight)), weight.next),
-            corrected,
+        return replace(
+            source,
+            traces=tuple(
+                replace(trace, reference=partial(self._run_flat, trace.captured.signature))
+                for trace in source.traces
+            ),
+            calibration=self._calls if source.calibration is None else source.calibration,
+            for_training=True,
+            recipe=replace(self._plan.recipe, widths=widths),
         )
 
-    def _reference(self, signature: Signature) -> Callable[..., Sequence[Any]] | None:
-        """The student as a flat model in evaluation mode, if it takes calls of this shape."""
-        tensors = [torch.empty(spec.shape, dtype=spec.dtype) for spec in signature.tensors]
-        try:
-            index, _ = self._dispatch(*arguments_of(signature, tensors))
-        except (TypeError, ValueError):
-            return None
-
-        def run(*tensors: Tensor) -> Sequence[Any]:
-            was_training = self.training
-            try:
-                return self.eval()._run(index, *tensors)
-            finally:
-                self.train(was_training)
-
-        return run
+    @torch.no_grad()
+    def _run_flat(self, signature: Signature, *tensors: Tensor) -> Sequence[Any]:
+        """Take inputs and state, and give outputs, state and written inputs, as a trace does."""
+        inputs = [tensor.clone() for tensor in tensors[: len(signature.tensors)]]
+        if signature.state:
+            give_state(self.model, dict(zip(signature.state, tensors[len(inputs) :])))
+        args, kwargs = arguments_of(signature, inputs)
+        with CpuOnly():
+            outputs = pytree.tree_leaves(self(*args, **kwargs))
+        state = self._state.values(self.model, signature.state)
+        return [*outputs, *state, *(inputs[index] for index in signature.written_inputs)]
 
 
-def _at_any_batch_size(signature: Signature, args: Any, kwargs: Any) -> list[Tensor] | None:
-    """A call's tensors, if it differs from a signature only in its batch size."""
-    if signature.state or signature.written_inputs:
-        return None
-    kwargs = in_exported_order(signature.in_spec, kwargs)
-    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    if len(tensors) != len(signature.tensors) or batch_sizes(signature, tensors) is None:
-        return None
-    shapes = (spec.shape for spec in signature.tensors)
-    signature.flatten(
-        *pytree.tree_map_only(Tensor, lambda t: t.new_empty(next(shapes)), (args, kwargs))
-    )
-    return tensors
+def _differ_in_precision(plan: Plan, widths: Mapping[str, Precision]) -> bool:
+    return any(widths.get(name) != plan.recipe.widths.get(name) for name in plan.layers)
