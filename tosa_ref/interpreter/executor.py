@@ -59,8 +59,19 @@ class _Run:
     iterations: int = 0
 
 
-def _blamed(error: TosaError, node: Node) -> TosaError:
+def _only_step(plan: _Plan | None) -> tuple[_Step, list[int]] | None:
+    """A plan's step, if it is one segment and so needs no bookkeeping, and its outputs' order."""
+    if not plan or len(plan.steps) != 1 or not (step := plan.steps[0]).compiled:
+        return None
+    if sorted(plan.outputs) != sorted(step.results):
+        return None
+    return step, [step.results.index(slot) for slot in plan.outputs]
+
+
+def _blamed(error: TosaError | MemoryError, node: Node) -> TosaError:
     """The error again, with the name of its operator in front."""
+    if isinstance(error, MemoryError):
+        return TosaError(f"{describe(node)}: out of memory")
     if isinstance(error, NodeError):
         return UnpredictableError(f"{describe(error.node or node)}: {error}")
     return type(error)(f"{describe(node)}: {error}")
@@ -116,10 +127,11 @@ class Executor:
         self.reset()
         self._costs: dict[Graph, int] = {}
         self._plans: dict[tuple[Graph, bool], _Plan] = {}
+        self._only_step: tuple[_Step, list[int]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A plan holds addresses in memory, so a copy must make its own."""
-        return vars(self) | {"_plans": {}}
+        return vars(self) | {"_plans": {}, "_only_step": None}
 
     def reset(self) -> None:
         """Give each variable its initial value."""
@@ -135,8 +147,24 @@ class Executor:
         """`observe` is given every node's value, and `clock` the seconds that each one took."""
         if len(inputs) != len(self.graph.inputs):
             raise TosaError(f"the graph takes {len(self.graph.inputs)} inputs, not {len(inputs)}")
+        if self._only_step and not (observe or clock):
+            step, order = self._only_step
+            try:
+                computed = step.kernel([inputs[slot] for slot in step.operands], self.threads)
+            except (TosaError, MemoryError) as error:
+                raise _blamed(error, step.node) from None
+            return [computed[index] for index in order]
         with np.errstate(all="ignore"):
-            return self._execute(self.graph, inputs, _Run(observe, clock, self.work, self.threads))
+            outputs = self._execute(
+                self.graph, inputs, _Run(observe, clock, self.work, self.threads)
+            )
+        self._only_step = _only_step(self._plans.get((self.graph, False)))
+        return outputs
+
+    @property
+    def gives_new_arrays(self) -> bool:
+        """Whether an unwatched run is known to give contiguous results that share no memory."""
+        return self._only_step is not None
 
     def _execute(self, graph: Graph, inputs: Sequence[Array], run: _Run) -> list[Array]:
         observe, clock = run.observe, run.clock
@@ -157,10 +185,8 @@ class Executor:
                 else:
                     value = kernel(self, run, node, *arrays) if stateful else kernel(*arrays)
                     computed = [np.asarray(value) if node.results is None else value]
-            except TosaError as error:
+            except (TosaError, MemoryError) as error:
                 raise _blamed(error, node) from None
-            except MemoryError:
-                raise TosaError(f"{describe(node)}: out of memory") from None
             if clock:
                 clock(node, time.perf_counter() - started)
             if observe and node.results is None:
@@ -200,10 +226,8 @@ class Executor:
         for members in groups:
             try:
                 steps.append(step(members))
-            except TosaError as error:
+            except (TosaError, MemoryError) as error:
                 raise _blamed(error, members[0]) from None
-            except MemoryError:
-                raise TosaError(f"{describe(members[0])}: out of memory") from None
             last_use.update(dict.fromkeys((*steps[-1].operands, *steps[-1].results), steps[-1]))
         outputs = [places[node] for node in graph.outputs]
         for slot in last_use.keys() - outputs:

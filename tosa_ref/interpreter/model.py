@@ -61,6 +61,9 @@ class Model:
         self.outputs = {
             name: node.type for name, node in zip(self.graph.output_names, self.graph.outputs)
         }
+        self._results_need_no_conversion = not self.graph.unsigned and not any(
+            node.dtype in NOT_IN_NUMPY for node in self.graph.outputs
+        )
         # A real model's work grows with its weights times its inputs, so that much is allowed.
         # The limit then stops only a small file that asks for far more, such as an endless loop.
         input_elements = sum(node.size for node in self.graph.inputs)
@@ -98,7 +101,10 @@ class Model:
 
     def run(self, inputs: Mapping[str, ArrayLike] = {}) -> dict[str, Array]:
         arguments = self._arguments(inputs)
-        return self._results(self._executor.run(arguments), arguments)
+        values = self._executor.run(arguments)
+        if self._results_need_no_conversion and self._executor.gives_new_arrays:
+            return dict(zip(self.graph.output_names, values))
+        return self._results(values, arguments)
 
     def trace(
         self, inputs: Mapping[str, ArrayLike] = {}, keep: Container[str] | None = None
@@ -121,11 +127,12 @@ class Model:
 
     def _arguments(self, inputs: Mapping[str, ArrayLike]) -> list[Array]:
         try:
-            if not isinstance(inputs, Mapping):
+            if not isinstance(inputs, (dict, Mapping)):
                 raise TosaError(f"the inputs must be a dict by name, not a {type(inputs).__name__}")
-            if unknown := [name for name in inputs if name not in self.inputs]:
-                raise TosaError(f"there is no input {unknown[0]!r}")
-            if missing := [name for name in self.inputs if name not in inputs]:
+            if inputs.keys() != self.inputs.keys():
+                if unknown := [name for name in inputs if name not in self.inputs]:
+                    raise TosaError(f"there is no input {unknown[0]!r}")
+                missing = [name for name in self.inputs if name not in inputs]
                 raise TosaError(f"input {missing[0]!r} is missing")
             return [_argument(name, type_, inputs[name]) for name, type_ in self.inputs.items()]
         except TosaError as error:

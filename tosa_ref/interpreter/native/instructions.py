@@ -45,10 +45,11 @@ def dot(total: Value, left: Value, right: Value) -> Value:
     """Add to each 32-bit lane of a register the products of the factors' next `GROUP` elements."""
     code, right = total.code, right.to(RIGHT)
     if not _DOT:
-        products = (left.to(np.int16) * right).to(np.int32)
-        return total + (
-            products.pick(range(0, 2 * LANES, 2)) + products.pick(range(1, 2 * LANES, 2))
-        )
+        products = left.to(np.int16) * right
+        if "neon" in FEATURES:
+            return total + code.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", np.int32, 4, products)
+        pairs = products.view(np.int32)
+        return total + (pairs << 16 >> 16) + (pairs >> 16)
     if GROUP == 2:
         return total + code.call(_DOT, np.int32, LANES, left, right)
     return code.call(_DOT, np.int32, LANES, total, left, right)

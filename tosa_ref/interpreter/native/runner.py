@@ -105,25 +105,19 @@ class Routine:
         work = sum(call.work for stage in schedule.stages for call in stage.calls)
         self._most_threads = max(1, work // _WORK_PER_THREAD) if tiles > len(schedule.stages) else 1
         self._frame = ctypes.c_int64 * (calling.FIRST_TENSOR + len(tensors))
+        self._run_tiles = _runner()
 
     def run(self, tensors: Sequence[Array], threads: int = 1) -> None:
         """The arrays must be contiguous, and as large as their buffers."""
         threads = max(1, min(threads, self._most_threads))
         memory = np.empty(self._arena_bytes + threads * self._scratch_bytes + CACHE_LINE, np.uint8)
-        arena = memory.ctypes.data + CACHE_LINE - 1 & -CACHE_LINE
-        addresses = [tensor.ctypes.data for tensor in tensors]
-        counters = _Counters()
-
-        def work(thread: int, _kept_alive: object = (memory, tensors)) -> tuple[int, Any]:
-            scratch = arena + self._arena_bytes + thread * self._scratch_bytes
-            frame = self._frame(0, arena, scratch, 0, 0, 0, *addresses)
-            shared = ctypes.addressof(counters)
-            return _runner()(0, ctypes.addressof(frame), *self._arguments, shared), frame
-
-        helpers = [workers.Job(partial(work, thread)) for thread in range(1, threads)]
-        if helpers:
+        # Other threads may start after this call has ended, so they are given what they point to.
+        shared = (_Counters(), memory, *tensors)
+        helpers = []
+        if threads > 1:
+            helpers = [workers.Job(partial(self._work, n, *shared)) for n in range(1, threads)]
             workers.offer(helpers)
-        status, frame = work(0)
+        status, frame = self._work(0, *shared)
         if status and helpers:
             for helper in helpers:
                 helper.withdraw()
@@ -133,6 +127,21 @@ class Routine:
             culprits = frame[calling.CULPRIT : calling.FIRST_TENSOR]
             message = calling.MESSAGES[status].format(*culprits)
             raise NodeError(message, self._nodes[frame[calling.FAILED_RECORD]])
+
+    def _work(self, thread: int, counters: Any, memory: Array, *tensors: Array) -> tuple[int, Any]:
+        arena = _address(memory) + CACHE_LINE - 1 & -CACHE_LINE
+        scratch = arena + self._arena_bytes + thread * self._scratch_bytes
+        frame = self._frame(0, arena, scratch, 0, 0, 0, *map(_address, tensors))
+        frame_at, counters_at = ctypes.addressof(frame), ctypes.addressof(counters)
+        return self._run_tiles(0, frame_at, *self._arguments, counters_at), frame
+
+
+def _address(array: Array) -> int:
+    """As `array.ctypes.data`, but several times as fast for an array that can be written."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):
+        return array.ctypes.data
 
 
 def precomputed(schedule: Schedule, build: Callable[[Schedule], View], *operands: View) -> View:

@@ -19,7 +19,7 @@ from tosa_ref.interpreter.native.instructions import (
 from tosa_ref.interpreter.native.kernels import elementwise
 from tosa_ref.interpreter.native.kernels.bounds import safe_bias, sum_bound
 from tosa_ref.interpreter.native.kernels.movement import dense, matrix_size, new_rows, reshape
-from tosa_ref.interpreter.native.kernels.windows import Window, placements
+from tosa_ref.interpreter.native.kernels.windows import Window, lines, placements
 from tosa_ref.interpreter.native.language import (
     Span,
     Value,
@@ -27,6 +27,7 @@ from tosa_ref.interpreter.native.language import (
     interleaved,
     joined,
     minimum,
+    where,
 )
 from tosa_ref.interpreter.native.machine import LANES
 from tosa_ref.interpreter.native.runner import precomputed
@@ -37,6 +38,8 @@ from tosa_ref.ir.nodes import Node
 from tosa_ref.ir.operators import Op
 
 _CHANNELS_AT_ONCE = 32
+# This is a multiple of every processor's GROUP.
+_TAPS_AT_ONCE = 4
 
 
 def _tap_by_tap(
@@ -65,15 +68,29 @@ def _tap_by_tap(
 
 
 def _locate_taps(
-    tile: Tile, out: Matrix, x: Tensor, padding: Tensor, *window: Any, dilated: bool
+    tile: Tile, out: Matrix, x: Tensor, padding: Tensor, down: Tensor, across: Tensor
 ) -> None:
-    """Where each tap's pixel is, in bytes after the start of `x`. Other columns get `padding`."""
-    with placements(tile, x, window, dilated) as (row, placed):
-        offsets = out.row(row)
-        with tile.loop(0, tile.columns, GROUP) as tap:
-            offsets[Span(tap, GROUP)] = padding.address - x.address
-        with placed.taps() as (pixel, tap):
-            offsets[tap] = pixel.address - x.address
+    """Where each tap's pixel is, in bytes after the start of `x`. See `_tap_offsets`."""
+    with lines(tile, (x.shape[0], down.shape[0], across.shape[0])) as ((batch, y), rows, moved):
+        line = down.moved(y * down.strides[0])
+        with tile.loop(*rows) as row, tile.loop(0, tile.columns, _TAPS_AT_ONCE) as tap:
+            taps = Span(tap, _TAPS_AT_ONCE)
+            offsets = line[taps] + across.moved((row + moved) * across.strides[0])[taps]
+            inside = offsets + batch * x.strides[0]
+            out.row(row)[taps] = where(offsets < 0, padding.address - x.address, inside)
+
+
+def _tap_offsets(x: View, window: Window, axis: int) -> View:
+    """For each position along an axis, and each tap, that axis's part of the pixel's offset.
+
+    Where the tap falls on padding, the part is so far below zero that the sum is too.
+    """
+    extent, _, before, stride, dilation = (field[axis] for field in window)
+    taps = np.indices(window.kernel, np.int64)[axis].ravel()
+    places = np.arange(extent, dtype=np.int64)[:, None] * stride - before + taps * dilation
+    inside = (places >= 0) & (places < x.shape[axis + 1])
+    offsets = np.where(inside, places * x.strides[axis + 1], -(2**61))
+    return View.of(np.pad(offsets, [(0, 0), (0, -taps.size % _TAPS_AT_ONCE)], "edge"))
 
 
 def _channel_order(width: int) -> Array:
@@ -134,9 +151,9 @@ def _convolve_groups(
     weights = aligned(grouped[..., runs].transpose(2, 0, 3, 1).astype(RIGHT))
     start = bias - (zero_point + plane_offset(x.dtype, LEFT)) * w.sum(0, np.int64)
     rows, padding = node.size // channels, View.of(np.full(channels, zero_point, x.dtype))
-    _, offsets = new_rows(WORD, (rows, len(grouped) * GROUP))
-    arguments = (offsets, x, padding, *window)
-    schedule.call(_locate_taps, (rows, offsets.columns), *arguments, dilated=window.dilated)
+    down, across = (_tap_offsets(x, window, axis) for axis in (0, 1))
+    _, offsets = new_rows(WORD, (rows, down.shape[1]))
+    schedule.call(_locate_taps, (rows, offsets.columns), offsets, x, padding, down, across)
     sums, out = new_rows(node.dtype.numpy, node.shape)
     operands = (offsets, x, View.of(weights), View.of(aligned(start.astype(sums.dtype))))
     schedule.call(

@@ -216,9 +216,9 @@ def _multiply(
             stride = where(whole, out.stride, width * itemsize)
             for height, start, stop in ((block.height, top, rest), (1, rest, bottom)):
                 with tile.loop(start, stop, height) as first:
-                    # The minimum changes nothing, but stops LLVM from deriving each row's address
-                    # from the one before, inside the innermost loop.
-                    lefts = [patches.row(minimum(first + i, stop)) for i in range(height)]
+                    lefts = [
+                        _opaque(patches.row(first + i), patches.row(stop)) for i in range(height)
+                    ]
                     sums = _block_sums(tile, lefts, panel, quads, block, starts, ahead)
                     corner = out.row(first).moved(column * itemsize)
                     target = Pointer(where(whole, corner.address, spare.address), out.dtype)
@@ -229,6 +229,11 @@ def _multiply(
                         target = corner.moved(row * out.stride)
                         with tile.loop(0, length) as at:
                             target[at] = spare[row * width + at]
+
+
+def _opaque(row: Pointer, end: Pointer) -> Pointer:
+    """The same place. If LLVM saw how rows are related, it would add them up in the inner loop."""
+    return Pointer(minimum(row.address, end.address), row.dtype)
 
 
 class _Prefetch(NamedTuple):

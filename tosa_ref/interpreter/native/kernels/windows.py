@@ -100,15 +100,27 @@ def placements(
         with tile.loop(0, tile.rows) as row:
             yield row, Placed(x.moved((tile.first_row + row) * x.strides[0]), kernel)
         return
-    # The positions along the last axis share the work on the others.
+    with lines(tile, (x.shape[0], *extent)) as ((batch, *outer), rows, moved):
+        line = reduce(along_next_axis, outer, Placed(x.moved(batch * x.strides[0]), kernel))
+        with tile.loop(*rows) as row:
+            yield row, along_next_axis(line, row + moved)
+
+
+@contextmanager
+def lines(
+    tile: Tile, shape: Sequence[Value]
+) -> Iterator[tuple[list[Value], tuple[Value, Value], Value]]:
+    """Loop over the tile's rows as positions in a shape, a whole line of its last axis at a time.
+
+    It gives the line's position, the range of its rows, and what to add to a row's number to get
+    its place in the line.
+    """
     done = Variable(tile.constant(0))
     with tile.repeat(lambda: done.value < tile.rows):
         first = done.value
-        batch, *outer, last = unravel(tile.first_row + first, (x.shape[0], *extent))
-        line = reduce(along_next_axis, outer, Placed(x.moved(batch * x.strides[0]), kernel))
-        done.value = end = minimum(first + extent[-1] - last, tile.rows)
-        with tile.loop(first, end) as row:
-            yield row, along_next_axis(line, last - first + row)
+        *outer, last = unravel(tile.first_row + first, shape)
+        done.value = end = minimum(first + shape[-1] - last, tile.rows)
+        yield outer, (first, end), last - first
 
 
 def _greater_number(a: Value, b: Value) -> Value:
