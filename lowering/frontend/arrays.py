@@ -19,7 +19,10 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     if tensor.dtype in _BY_BITS:
         held, bits = _BY_BITS[tensor.dtype]
         return tensor.view(bits).numpy(force=True).view(held)
-    return tensor.numpy(force=True)
+    try:
+        return tensor.numpy()
+    except (RuntimeError, TypeError):  # Forcing takes longer, even where it changes nothing.
+        return tensor.numpy(force=True)
 
 
 def as_pairs(tensor: torch.Tensor) -> torch.Tensor:
@@ -29,7 +32,7 @@ def as_pairs(tensor: torch.Tensor) -> torch.Tensor:
 
 def from_numpy(array: Array) -> torch.Tensor:
     array = np.asarray(array)
-    if any(stride < 0 for stride in array.strides):  # PyTorch has no reversed views.
+    if array.ndim and min(array.strides) < 0:  # PyTorch has no reversed views.
         array = array.copy()
     if array.dtype in _TORCH_TYPES:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_TORCH_TYPES[array.dtype])

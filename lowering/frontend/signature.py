@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -49,13 +50,9 @@ class Signature:
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
         """The tensors of a call, checked against those that the model was compiled for."""
-        kwargs = in_exported_order(self.in_spec, kwargs)
-        try:
-            leaves = self.in_spec.flatten_up_to((tuple(args), kwargs))
-        except ValueError:
-            raise ValueError(
-                f"the model takes {self}, but was given {_given_text(args, kwargs)}"
-            ) from None
+        is_plain = not kwargs and len(args) == self._plain_arguments
+        leaves = args if is_plain else self._leaves(args, kwargs)
+        tensors = []
         for spec, leaf in zip(self.inputs, leaves):
             if not isinstance(spec, TensorSpec):
                 if isinstance(leaf, torch.Tensor) or not _same(leaf, spec):
@@ -70,7 +67,28 @@ class Signature:
                     f"input {spec.name!r} has the wrong shape: expected {spec.shape}, "
                     f"got {tuple(leaf.shape)}. TOSA shapes are fixed when compiling"
                 )
-        return [leaf for spec, leaf in zip(self.inputs, leaves) if isinstance(spec, TensorSpec)]
+            else:
+                tensors.append(leaf)
+        return tensors
+
+    def unflatten(self, outputs: Sequence[Any]) -> Any:
+        """The model's result, from its leaves."""
+        return outputs[0] if self.out_spec.is_leaf() else self.out_spec.unflatten(outputs)
+
+    @cached_property
+    def _plain_arguments(self) -> int | None:
+        """How many arguments there are, if all are positional and none is a container."""
+        plain = pytree.tree_flatten(((0,) * len(self.inputs), {}))[1]
+        return len(self.inputs) if self.in_spec == plain else None
+
+    def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        kwargs = in_exported_order(self.in_spec, kwargs)
+        try:
+            return self.in_spec.flatten_up_to((tuple(args), kwargs))
+        except ValueError:
+            raise ValueError(
+                f"the model takes {self}, but was given {_given_text(args, kwargs)}"
+            ) from None
 
 
 def in_exported_order(in_spec: pytree.TreeSpec, kwargs: Mapping[str, Any]) -> dict[str, Any]:

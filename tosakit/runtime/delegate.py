@@ -3,14 +3,13 @@
 import json
 import threading
 import warnings
-from contextlib import nullcontext
+import weakref
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import fx
-from torch.utils.weak import WeakTensorKeyDictionary
 
 import tosa_ref
 from tosa_ref.forking import delays_forks
@@ -71,7 +70,8 @@ def ports_of(text: str) -> Delegate:
     return Delegate.from_json(b"", json.loads(text))
 
 
-_models = WeakTensorKeyDictionary()
+# The loaded files, by the `id` of the tensors that hold them, for as long as those live.
+_models: dict[int, tosa_ref.Model] = {}
 # A loaded file holds its variables while it runs, so only one such call can run at a time.
 _variables_lock = threading.Lock()
 
@@ -79,20 +79,25 @@ _variables_lock = threading.Lock()
 @delays_forks
 def run(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
     """The operator itself."""
-    if (model := _models.get(tosa)) is None:
-        model = _models[tosa] = _load(tosa.numpy())
+    if (model := _models.get(id(tosa))) is None:
+        model = _models[id(tosa)] = _load(tosa.numpy())
+        weakref.finalize(tosa, _models.pop, id(tosa), None)
     delegate = ports_of(ports)
     model.threads = torch.get_num_threads()
     inputs = {port.name: port.to_array(x) for port, x in zip(delegate.inputs, operands)}
-    with _variables_lock if delegate.variables else nullcontext():
-        for port, tensor in zip(delegate.variables, operands[len(delegate.inputs) :]):
-            model.variables[port.name] = port.to_array(tensor).copy()
-        arrays = model.run(inputs)
-        results = [(port, arrays[port.name]) for port in delegate.outputs]
-        results += [(port, model.variables[port.name].copy()) for port in delegate.variables]
-    for port, array in results:
+    if delegate.variables:
+        with _variables_lock:
+            for port, tensor in zip(delegate.variables, operands[len(delegate.inputs) :]):
+                model.variables[port.name] = port.to_array(tensor).copy()
+            arrays = model.run(inputs)
+            state = [(port, model.variables[port.name].copy()) for port in delegate.variables]
+    else:
+        arrays, state = model.run(inputs), []
+    tensors = []
+    for port, array in [(port, arrays[port.name]) for port in delegate.outputs] + state:
         port.warn_if_saturated(array)
-    return [port.to_tensor(array) for port, array in results]
+        tensors.append(port.to_tensor(array))
+    return tensors
 
 
 def trace(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:

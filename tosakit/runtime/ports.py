@@ -65,6 +65,13 @@ class Port:
         info = np.iinfo(self.dtype)
         return info.min, info.max
 
+    @cached_property
+    def _grid(self) -> tuple[Array, ...]:
+        """The scale, its reciprocal and the zero point, as arrays, which NumPy takes quickest."""
+        return tuple(
+            np.array(x, np.float32) for x in (self.scale, self.reciprocal, self.zero_point)
+        )
+
     def for_integers(self) -> "Port":
         """The port as it is for a host that gives and takes its integers."""
         return replace(self, host_dtype=self.torch_dtype)
@@ -72,23 +79,27 @@ class Port:
     def to_array(self, tensor: torch.Tensor) -> Array:
         tensor = as_pairs(tensor.permute(0, 2, 3, 1) if self.nhwc else tensor)
         if self.is_quantized:
-            return self._quantized(to_numpy(tensor.float()))
+            return self._quantized(
+                to_numpy(tensor if tensor.dtype is torch.float32 else tensor.float())
+            )
+        array = to_numpy(tensor)
         if self.limits:
-            (low, high), least, greatest = self.limits, int(tensor.min()), int(tensor.max())
+            (low, high), (least, greatest) = self.limits, map(int, _extremes(array))
             if least < low or greatest > high:
                 raise ValueError(
                     f"input {self.name!r} holds {least if least < low else greatest}, but it was "
                     f"narrowed to the range {low}..{high}: compile with an example that holds "
                     "such values, and calibrate on some too if the model is quantized"
                 )
-        return to_numpy(tensor).astype(self.dtype, copy=False)
+        return array.astype(self.dtype, copy=False)
 
+    @np.errstate(all="ignore")
     def _quantized(self, values: Array) -> Array:
-        with np.errstate(all="ignore"):
-            levels = np.asarray(values * self.reciprocal)
-        np.rint(levels, out=levels)
-        levels += np.float32(self.zero_point)
-        lowest, highest = float(levels.min()), float(levels.max())
+        _, reciprocal, zero_point = self._grid
+        levels = np.asarray(values * reciprocal)
+        np.rint(levels, levels)
+        levels += zero_point
+        lowest, highest = _extremes(levels)
         if math.isnan(lowest):
             raise ValueError(f"input {self.name!r} holds NaN, which has no integer form")
         least, greatest = self.integer_range
@@ -114,8 +125,9 @@ class Port:
     def warn_if_saturated(self, array: Array) -> None:
         """A port of 8 bits has little room, so a few of its values may saturate by design."""
         allowed = array.size * _SATURATED_SHARE_IN_8_BITS + 1 if array.itemsize == 1 else 0
+        reached = _extremes(array) if self.saturates_at and array.size else ()
         for end in self.saturates_at:
-            if np.count_nonzero(array == end) > allowed:
+            if end in reached and np.count_nonzero(array == end) > allowed:
                 what = f"state {self.state!r}" if self.state else f"output {self.name!r}"
                 warn(
                     f"{what} has saturated at {self._real((end, end))[0]:.3g}: calibrate on data "
@@ -129,15 +141,19 @@ class Port:
 
     def to_tensor(self, array: Array) -> torch.Tensor:
         if self.is_quantized:
+            scale, _, zero_point = self._grid
             array = array.astype(np.float32)
-            array -= np.float32(self.zero_point)
-            array *= np.float32(self.scale)
+            if self.zero_point:
+                array -= zero_point
+            array *= scale
         if self.host_dtype.is_complex:
             return torch.complex(*from_numpy(array).float().unbind(-1)).contiguous()
         tensor = from_numpy(array)
-        if tensor.dtype != self.host_dtype:
+        if tensor.dtype is not self.host_dtype:
             tensor = tensor.to(self.host_dtype)
-        return (tensor.permute(0, 3, 1, 2) if self.nhwc else tensor).contiguous()
+        if self.nhwc:
+            return tensor.permute(0, 3, 1, 2).contiguous()
+        return tensor if array.flags.c_contiguous else tensor.contiguous()
 
     def to_json(self) -> dict[str, Any]:
         types = {"dtype": self.dtype.name, "host_dtype": dtype_name(self.host_dtype)}
@@ -154,6 +170,12 @@ class Port:
             "saturates_at": tuple(fields.get("saturates_at", ())),
         }
         return cls(**{**fields, **typed})
+
+
+def _extremes(array: Array) -> tuple[Any, Any]:
+    """The least and greatest elements, or NaN. On small arrays, `min` and `max` take far longer."""
+    flat = array.ravel("K")
+    return flat.item(flat.argmin()), flat.item(flat.argmax())
 
 
 def dtype_name(dtype: torch.dtype) -> str:
