@@ -44,7 +44,7 @@ def main(folder, *arguments):
     with mock.patch.object(calling, "compile_function", wraps=calling.compile_function) as compiler:
         Path(folder, "results").write_bytes(network_results())
     functions = [call.args[0] for call in compiler.call_args_list]
-    products = [function for function in functions if function.name.startswith("_multiply")]
+    products = [function for function in functions if function.name.startswith("multiply")]
     Path(folder, "kernels.s").write_text("".join(map(machine.assembly, products)))
     return pytest.main(list(arguments))
 

@@ -67,6 +67,15 @@ def test_exact_convolution(op, stride, dilation, dtype, zero_point):
     np.testing.assert_array_equal(have, np.einsum(formula, patches, w, optimize=True) + bias)
 
 
+@pytest.mark.parametrize("channels", [1827, 1828])
+def test_exact_convolution_where_four_times_the_sum_just_fits(channels):
+    """Winograd's method finds that multiple, and must leave the second case to the plain one."""
+    x, w = np.full((1, 14, 14, channels), -128, np.int8), np.full((32, 3, 3, channels), -128)
+    operands = (tensor(I8, *x.shape), const(w, I8), const([7], I32))
+    have = run_on_threads(make("CONV2D", *operands, input_zp=127, **PLAIN_WINDOW), x)
+    assert np.unique(have).tolist() == [9 * channels * 255 * 128 + 7]
+
+
 @pytest.mark.parametrize("op", ["MAX_POOL2D", "AVG_POOL2D"])
 def test_exact_pooling_of_windows_that_overlap_a_lot(op):
     x = random_values(np.random.default_rng(0), I8, (2, 6, 9, 3))

@@ -30,7 +30,7 @@ def test_operands_and_results_keep_their_places(operands):
         assert not any(y.requires_grad for y in results)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("trace", [lambda f, xs: make_fx(f)(*xs), torch.jit.trace])
 def test_a_trace_holds_the_call_and_not_its_result(trace, operands):
     program = tosakit.compile(Crossed(), operands, "TOSA-1.0+FP")
