@@ -57,8 +57,11 @@ def plan(steps: Sequence[Use]) -> dict[Buffer, int]:
                 conflicts[buffer].append((other, low, high))
                 conflicts[other].append((buffer, -high, -low))
         alive.append(buffer)
-    by_size = sorted(first, key=lambda buffer: -buffer.size_bytes)
-    return _search([by_size, list(first)[::-1], list(first)], conflicts)
+    # A result lies below the operand that it overlaps, so going back in time suits a chain.
+    backwards = list(first)[::-1]
+    by_size = sorted(backwards, key=lambda buffer: -buffer.size_bytes)
+    scratch_last = sorted(backwards, key=lambda buffer: first[buffer] == last[buffer])
+    return _search([by_size, scratch_last, list(first)], conflicts)
 
 
 def _forbidden(new: Buffer, old: Buffer, overlap: Overlap | None) -> list[tuple[int, int]]:

@@ -5,11 +5,12 @@ needless clamps, and show where C's arithmetic must be made to wrap, since overf
 """
 
 import math
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from tosa_ref import DType
-from tosakit.codegen.syntax import literal
+from tosakit.codegen.syntax import literal, loop
 
 INT32, INT64, FLOAT = "int32_t", "int64_t", "float"
 Range = tuple[int, int]
@@ -102,6 +103,22 @@ class Scalars:
     def c_type(self, type_: str) -> str:
         return type_
 
+    def repeat(self, index: str, count: int, may_unroll: bool) -> None:
+        """Put the statements so far in a loop, except those that do not depend on its index.
+
+        A compiler would not move those out itself, as a store might change what they load.
+        """
+        varying, before, inside = {index}, [], []
+        for line in self.lines:
+            words = re.findall(r"\w+", line)
+            if varying.isdisjoint(words):
+                before.append(line)
+            else:
+                inside.append(line)
+                varying.update(words[2:3] if words[0] == "const" else ())
+        head, *body = loop(index, count, inside)
+        self.lines = [*before, head.removeprefix("TK_LOOP ") if may_unroll else head, *body]
+
     def variable(self, name: str, start: Value, bounds: Range) -> Value:
         self.lines.append(f"{self.c_type(start.type)} {name} = {self.operand(start)};")
         return Value(name, start.type, *bounds)
@@ -133,7 +150,7 @@ class Scalars:
         if name in _WRAPPING and type_ == INT32 and not fits(bounds):
             wrapped = f"(int32_t)((uint32_t){texts[0]} {_WRAPPING[name]} (uint32_t){texts[1]})"
             return self.let(wrapped, INT32, bounds)
-        return self.let(_STEPS[name].format(*texts), type_, bounds)
+        return self.let(_STEPS[name].format(*texts).replace("+ -", "- "), type_, bounds)
 
     def add(self, a: Value, b: Value) -> Value:
         if b.text == "0":
@@ -176,6 +193,9 @@ class Scalars:
 
     def high_product(self, a: Value, b: Value) -> Value:
         return self.step("high_product", a, b, bounds=corners(lambda x, y: x * y >> 32, a, b))
+
+    def high_product_rounded(self, a: Value, b: Value, negated_shift: Value) -> Value:
+        return self.round_right(self.high_product(a, b), negated_shift)
 
     def wide_product(self, a: Value, b: Value, shift: Value, nudge: str = "") -> Value:
         """A product in 64 bits, shifted right with rounding, of which 32 bits are kept."""

@@ -47,7 +47,11 @@ class Element:
                 return number(stored[0].item())
             bounds = range_of(stored)
         pointer = self.layer.reads(x, name, self._overlap(x))
-        return self.c.load(pointer, x.index(self.position), x.dtype, self._stride(x), bounds)
+        value = self.c.load(pointer, x.index(self.position), x.dtype, self._stride(x), bounds)
+        if x.dtype is DType.BOOL:
+            # A caller may store true as any byte but zero, and later steps trust the range.
+            return self.c.minimum(self.c.mask(value._replace(low=-128, high=127), 255), number(1))
+        return value
 
     def _overlap(self, x: Tensor) -> Overlap | None:
         y = self.result

@@ -105,7 +105,7 @@ def _scaled(c: Scalars, x: Value, factor: Value, shift: int) -> Value:
         spare = 31 - abs(factor.low).bit_length()
         factor, shift = number(factor.low << max(spare, 0)), shift + max(spare, 0)
     if shift > 32:
-        return c.round_right(c.high_product(x, factor), number(max(32 - shift, -32)))
+        return c.high_product_rounded(x, factor, number(max(32 - shift, -32)))
     return c.wide_product(x, factor, number(shift))
 
 

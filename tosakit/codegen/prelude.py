@@ -36,6 +36,8 @@ _PREAMBLE = r"""#ifndef TK_PREAMBLE
 #define TK_NOINLINE
 #define TK_LOOP
 #endif
+/* GCC copies the body of a short loop even so, unless it cannot see the count. */
+#define TK_HIDE(x) __asm__("" : "+r"(x))
 #if defined(__GNUC__)
 #define TK_INLINE static inline __attribute__((always_inline, unused))
 #define TK_ALIGNED __attribute__((aligned(4)))

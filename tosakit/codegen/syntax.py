@@ -92,9 +92,14 @@ def assembly(
     updated: Iterable[str],
     temporaries: Iterable[str] = (),
     clobbered: Iterable[str] = (),
+    low: Iterable[str] = (),
 ) -> list[str]:
-    """Inline assembly, which refers to a C variable `x` in a register as `%[x]`."""
-    operands = [f'[{name}] "+r"({name})' for name in updated]
+    """Inline assembly, which refers to a C variable `x` in a register as `%[x]`.
+
+    The variables in `low` are updated too, and lie in the first eight registers.
+    """
+    operands = [f'[{name}] "+l"({name})' for name in low]
+    operands += [f'[{name}] "+r"({name})' for name in updated]
     operands += [f'[{name}] "=&r"({name})' for name in temporaries]
     return [
         "__asm__ volatile(",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tosa_ref import DType
-from tosakit.codegen.arithmetic import INT32, Range, Scalars, Value, fits, number
+from tosakit.codegen.arithmetic import INT32, Range, Scalars, Value, corners, fits, number
 from tosakit.codegen.syntax import by_processor, loop
 
 
@@ -11,7 +11,7 @@ class NoVectorForm(Exception):
     """A step that stays scalar, and keeps its whole loop scalar."""
 
 
-_ONE_IF = "vpselq_s32(vdupq_n_s32(1), vdupq_n_s32(0), %s({0}, {1}))"
+# Comparisons take the sign of a saturated difference, because predicates can crash GCC 12.
 _STEPS = {
     "add": "vaddq_s32({0}, {1})",
     "subtract": "vsubq_s32({0}, {1})",
@@ -21,10 +21,10 @@ _STEPS = {
     "xor": "veorq_s32({0}, {1})",
     "minimum": "vminq_s32({0}, {1})",
     "maximum": "vmaxq_s32({0}, {1})",
-    "equal": _ONE_IF % "vcmpeqq_s32",
-    "greater": _ONE_IF % "vcmpgtq_s32",
-    "greater_equal": _ONE_IF % "vcmpgeq_s32",
-    "select": "vpselq_s32({1}, {2}, vcmpneq_n_s32({0}, 0))",
+    "equal": "vshrq_n_s32(vclzq_s32(veorq_s32({0}, {1})), 5)",
+    "greater": "vnegq_s32(vshrq_n_s32(vqsubq_s32({1}, {0}), 31))",
+    "greater_equal": "vaddq_n_s32(vshrq_n_s32(vqsubq_s32({0}, {1}), 31), 1)",
+    "select": "vaddq_s32({2}, vmulq_s32({0}, vsubq_s32({1}, {2})))",
     "shift_left": "vshlq_s32({0}, {1})",
     "shift_right": "vshlq_s32({0}, vnegq_s32({1}))",
     "shift_right_unsigned": "vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32({0}), "
@@ -41,7 +41,7 @@ _STEPS_WITH_LITERAL = {
     "multiply": "vmulq_n_s32({0}, {1})",
     "shift_left": "vshlq_n_s32({0}, {1})",
     "shift_right": "vshrq_n_s32({0}, {1})",
-    "round_right": "vrshrq_n_s32({0}, -({1}))",
+    "round_right": "vrshrq_n_s32({0}, {1})",
 }
 _WIDTH_LETTERS = {1: "b", 2: "h", 4: "w"}
 
@@ -90,12 +90,27 @@ class Vectors(Scalars):
             raise NoVectorForm
         texts, last = [self.operand(x) for x in operands], operands[-1]
         if name in _STEPS_WITH_LITERAL and last.is_literal and last.low:
-            return self.let(_STEPS_WITH_LITERAL[name].format(texts[0], last.text), INT32, bounds)
+            return self.let(
+                _STEPS_WITH_LITERAL[name].format(
+                    texts[0], -last.low if name == "round_right" else last.text
+                ),
+                INT32,
+                bounds,
+            )
         return self.let(_STEPS[name].format(*texts), INT32, bounds)
 
     def saturate(self, x: Value, bits: int) -> Value:
-        most = 2 ** (bits - 1) - 1
-        return self.minimum(self.maximum(x, number(-most - 1)), number(most))
+        # Two shifts do this without a register for each limit.
+        raised, most = f"vqshlq_n_s32({self.operand(x)}, {32 - bits})", 2 ** (bits - 1) - 1
+        return self.let(f"vshrq_n_s32({raised}, {32 - bits})", INT32, (-most - 1, most))
+
+    def high_product_rounded(self, a: Value, b: Value, negated_shift: Value) -> Value:
+        if not (b.is_literal and b.low > 0 and negated_shift.low > -32):
+            return super().high_product_rounded(a, b, negated_shift)
+        # Only the doubling multiplication takes a literal.
+        bounds = corners(lambda x, y: x * y >> 31, a, b)
+        doubled = self.let(f"vqdmulhq_n_s32({self.operand(a)}, {b.text})", INT32, bounds)
+        return self.round_right(doubled, number(negated_shift.low - 1))
 
     def wide_product(self, a: Value, b: Value, shift: Value, nudge: str = "") -> Value:
         if nudge or shift.high > 32:
@@ -104,7 +119,8 @@ class Vectors(Scalars):
         # VQRDMULH saturates if both operands are the least int32.
         if shift.is_literal and early >= 0 and fits(((a.low << early) - 1, a.high << early)):
             raised = self.operand(self.shift_left(a, number(early)))
-            return self.let(f"vqrdmulhq_s32({raised}, {self.operand(b)})", INT32, bounds)
+            name = "vqrdmulhq_n_s32" if b.is_literal else "vqrdmulhq_s32"
+            return self.let(f"{name}({raised}, {b.text})", INT32, bounds)
         negated = number(-shift.low) if shift.is_literal else self.subtract(number(0), shift)
         lower = f"vreinterpretq_u32_s32({self.operand(self.multiply(a, b))})"
         rounded = f"vreinterpretq_s32_u32(vrshlq_u32({lower}, {self.operand(negated)}))"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tosa_ref import DType
 from tosakit.codegen.products.shapes import Dense, Depthwise, passes
-from tosakit.codegen.syntax import C_TYPES, assembly, loop
+from tosakit.codegen.syntax import C_TYPES, assembly
 
 _TERMS_PER_STEP = 4
 _MOST_UNROLLED_STEPS, _MOST_UNROLLED_WIDENINGS, _MOST_UNROLLED_TAPS = 16, 4, 25
@@ -19,7 +19,16 @@ def widened_words(shape: Dense) -> int:
 
 def _unrolled(steps: int, most: int, run: Callable[[int], list[str]]) -> list[str]:
     turns, each, rest = passes(steps, most)
-    return [*(loop("k", turns, run(each)) if turns else []), *(run(rest) if rest else [])]
+    looped = [
+        "{",
+        f"int32_t turns = {turns};",
+        "TK_HIDE(turns);",
+        "do {",
+        *run(each),
+        "} while (--turns);",
+        "}",
+    ]
+    return [*(looped if turns else []), *(run(rest) if rest else [])]
 
 
 def _widening(shape: Dense, pointer: str) -> list[str]:
@@ -97,8 +106,8 @@ def dense(shape: Dense) -> list[str]:
 
 def _until(dtype: DType, count: int, body: list[str], step: int) -> list[str]:
     """A loop that moves `sums`, and so needs no register for a counter."""
-    head = f"const {C_TYPES[dtype]} *end = sums + {count}; sums != end; sums += {step}"
-    return [f"TK_LOOP for ({head}) {{", *body, "}"]
+    end = f"const {C_TYPES[dtype]} *end = sums + {count};"
+    return [end, "TK_HIDE(end);", "do {", *body, f"}} while ((sums += {step}) != end);"]
 
 
 def depthwise(shape: Depthwise) -> list[str] | None:

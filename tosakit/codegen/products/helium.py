@@ -65,8 +65,9 @@ def dense(shape: Dense) -> list[str] | None:
     turns, each, rest = passes(max(vectors - 2, 0), _MOST_UNROLLED_VECTORS)
     if turns >> 16:
         return None
-    # These instructions accumulate only in even registers.
-    totals = [[2 * (p * channels + o) for o in range(channels)] for p in range(pixels)]
+    # These instructions accumulate only in even registers, and loads that widen need low ones.
+    evens = [4, 10] if wide else [6, 8, 10, 12]
+    totals = [evens[p * channels : (p + 1) * channels] for p in range(pixels)]
 
     def multiply(first: bool = False, last: bool = False) -> list[str]:
         back = (vectors - 1) * lanes
@@ -90,18 +91,16 @@ def dense(shape: Dense) -> list[str] | None:
         body += [f"strd r{a}, r{b}, [%[s{p}]], #8" for a, b in zip(words[::2], words[1::2])]
     rows = [f"*w{o} = w + {o * shape.weight_row}" for o in range(channels)]
     sums = [f"*s{p} = sums + {p * shape.sum_row}" for p in range(pixels)]
-    pointers = [
-        f"{x}{n}" for x, count in zip("xws", (pixels, channels, pixels)) for n in range(count)
-    ]
     return [
         f"const {C_TYPES[types.weights]} {', '.join(rows)};",
         f"{C_TYPES[types.sums]} {', '.join(sums)};",
         "int32_t turns;",
         *assembly(
             [*_count_in_lr(-(-shape.channels // channels)), "1:", *body, "le lr, 1b"],
-            pointers,
+            [f"s{p}" for p in range(pixels)],
             ["turns"],
-            [*(("r0", "r1", "r2", "r3") if wide else ("r0", "r2", "r4", "r6")), *_clobbered(4)],
+            [*(f"r{n + half}" for n in evens for half in range(1 + wide)), *_clobbered(4)],
+            low=[*(f"x{p}" for p in range(pixels)), *(f"w{o}" for o in range(channels))],
         ),
     ]
 
@@ -165,9 +164,10 @@ def depthwise(shape: Depthwise) -> list[str] | None:
         "int32_t turns;",
         *assembly(
             instructions,
-            ["a", "b", "s", "half"],
+            ["s", "half"],
             ["turns"],
             _clobbered(4 + len(totals)),
+            low=["a", "b"],
         ),
     ]
     return ["int32_t half = 32768;", *loop("p", shape.pixels, pixel)]

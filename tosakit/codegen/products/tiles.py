@@ -21,9 +21,13 @@ from tosakit.codegen.syntax import indices, linear, loop, loops
 from tosakit.codegen.tensors import Tensor
 from tosakit.codegen.vectors import lane_loop
 
-_DENSE_TILE = 2
-# The most pixels that fit in registers comes first. A size that divides a row saves code.
+_PAIR = 2
+# A larger tile loads each channel's constants less often, but its sums take more RAM.
+_MOST_TILE_PIXELS, _MOST_TILE_SUMS = 16, 256
+# So many pixels fit in registers. The first that divides a row is taken, which saves code.
 _DEPTHWISE_TILES = (4, 5, 3)
+# The compiler may unroll the loop over a tile's pixels up to this, for scalars and for vectors.
+_MOST_UNROLLED_PIXELS = {1: 5, 4: 2}
 
 
 def product(
@@ -42,12 +46,7 @@ def product(
         g, values = g.swapped(), values.transposed((0, 1, 3, 2, 4))
     g = _one_batch_if_possible(g) if values.shape[0] == 1 else g
     is_depthwise = node.op == Op.DEPTHWISE_CONV2D
-    if is_depthwise:
-        tile = min(g.extent[1], min(_DEPTHWISE_TILES, key=lambda n: g.extent[1] % n > 0))
-        windows = depthwise_windows(layer, g, y, tile)
-    else:
-        windows = dense_windows(layer, g, y, _DENSE_TILE)
-        tile = min(windows.width, _DENSE_TILE)
+    windows = depthwise_windows(layer, g, y) if is_depthwise else dense_windows(layer, g, y, _PAIR)
     weights = Weights(
         values.transposed((0, 1, 3, 2, 4)) if windows.by_column else values,
         node.attrs["b_zp" if node.op == Op.MATMUL else "weight_zp"],
@@ -56,46 +55,44 @@ def product(
         g.zero_point,
     )
     sums = sums_of(weights)
-    types, shape = sums.types, _kernel_shape(is_depthwise, g, windows, weights, sums, tile)
-    scratch_size = tile * shape.sum_row
-    if isinstance(shape, Dense):
-        room = Tensor.new(types.weights, (shape.sum_row, shape.weight_row))
-        scratch_size += 0 if x.dtype.is_float else dsp.widened_words(shape)
-    else:
-        room = Tensor.new(types.weights, (weights.depth, shape.sum_row)).transposed((1, 0))
-    packed = pack(layer, weights, types, room)
-    scratch = layer.scratch(types.sums, scratch_size, "sums")
+    shape = (_depthwise_shape if is_depthwise else _dense_shape)(g, windows, weights, sums)
+    tile = shape.pixels if is_depthwise else _dense_tile(windows.width, channels)
+    packed = pack(layer, weights, shape)
+    spare = dsp.widened_words(shape) if isinstance(shape, Dense) and x.dtype.is_int else 0
+    scratch = layer.scratch(sums.types.sums, tile * shape.sum_row + spare, "sums")
+
+    def multiply(pixels: int) -> list[str]:
+        if isinstance(shape, Depthwise):
+            kernel = kernels.depthwise(layer.functions, shape._replace(pixels=pixels))
+            return [f"{kernel}({windows.start('ox', 0)}, {packed.pointer}, {scratch});"]
+        at_once, p = min(pixels, _PAIR), "p" if pixels > _PAIR else "0"
+        first = linear(("ox", 1), (p, 1))
+        kernel = kernels.dense(layer.functions, shape._replace(pixels=at_once))
+        starts = ", ".join(windows.start(first, n) for n in range(at_once))
+        call = f"{kernel}({starts}, {packed.pointer}, &{scratch}[{linear((p, shape.sum_row))}]);"
+        lines = [*windows.each_call(first, at_once), call]
+        return loop("p", pixels, lines, _PAIR) if pixels > _PAIR else lines
 
     def finish(pixels: int, c: Scalars) -> None:
-        for p in range(pixels):
-            position = [(linear(("pixel", 1), plus=p), node.size // channels), ("c", channels)]
-            element = Element(layer, c, position, y, tile * channels)
-            index = linear(("c", 1), plus=p * shape.sum_row)
-            total = c.load(scratch, index, types.sums, 1, limits_of(types.sums))
-            if packed.correction:
-                total = c.add(
-                    total, c.load("correction", "c", types.sums, 1, limits_of(types.sums))
-                )
-            known = {node: _biased(element, node, total, sums)}
-            element.store(y, element.evaluate(fused, tensors, known)[[node, *fused][-1]])
-
-    def run_tile(pixels: int) -> list[str]:
-        if isinstance(shape, Dense):
-            kernel = kernels.dense(layer.functions, shape._replace(pixels=pixels))
-        else:
-            kernel = kernels.depthwise(layer.functions, shape._replace(pixels=pixels))
-        starts = map(windows.start, range(1 if is_depthwise else pixels))
-        lines = [
-            *windows.each_tile(pixels),
-            f"{kernel}({', '.join(starts)}, {packed.pointer}, {scratch});",
-            *lane_loop("c", channels, partial(finish, pixels)),
-        ]
-        first = linear(
-            (batches[0][0], windows.rows * windows.width), (rows[0][0], windows.width), ("ox", 1)
-        )
-        return [f"const int32_t pixel = {first};"] * (node.size > channels) + lines
+        p, dtype = "p" if pixels > 1 else "0", sums.types.sums
+        position = [(linear(("pixel", 1), (p, 1)), node.size // channels), ("c", channels)]
+        element = Element(layer, c, position, y, tile * channels)
+        total = c.load(scratch, linear((p, shape.sum_row), ("c", 1)), dtype, 1, limits_of(dtype))
+        if packed.correction:
+            total = c.add(total, c.load(packed.correction, "c", dtype, 1, limits_of(dtype)))
+        known = {node: _biased(element, node, total, sums)}
+        element.store(y, element.evaluate(fused, tensors, known)[[node, *fused][-1]])
+        if pixels > 1:
+            c.repeat("p", pixels, may_unroll=pixels <= _MOST_UNROLLED_PIXELS[c.lanes])
 
     batches, rows = indices(["n"], g.x.shape[:1]), indices(["oy"], [windows.rows])
+    row_starts = (batches[0][0], windows.rows * windows.width), (rows[0][0], windows.width)
+
+    def run_tile(pixels: int) -> list[str]:
+        pixel = [f"const int32_t pixel = {linear(*row_starts, ('ox', 1))};"]
+        finished = lane_loop("c", channels, partial(finish, pixels))
+        return [*multiply(pixels), *pixel * (node.size > channels), *finished]
+
     each_batch = loops(rows, [*windows.each_row, *_tiles(windows.width, tile, run_tile)])
     if values.shape[0] > 1:
         return [*windows.setup, *loops(batches, [*packed.each_batch, *each_batch])]
@@ -123,23 +120,28 @@ def _one_batch_if_possible(g: Geometry) -> Geometry:
     return g._replace(x=row, extent=(1, pixels)) if row else g
 
 
-def _kernel_shape(
-    is_depthwise: bool, g: Geometry, windows: Windows, weights: Weights, sums: Sums, tile: int
-) -> Dense | Depthwise:
-    channels = weights.values.shape[1]
-    if not is_depthwise:
-        return Dense(sums.types, tile, channels, weights.depth, windows.aligned)
-    pairs_fit = weights.matrix is not None and weights.matrix.min() > -128
-    height, width = g.kernel
+def _dense_shape(g: Geometry, windows: Windows, weights: Weights, sums: Sums) -> Dense:
+    pixels, channels = min(windows.width, _PAIR), weights.values.shape[1]
+    return Dense(sums.types, pixels, channels, weights.depth, windows.aligned)
+
+
+def _dense_tile(width: int, channels: int) -> int:
+    """Whole pairs of pixels, in tiles that leave at most one pixel of a row over."""
+    most = min(_MOST_TILE_PIXELS, max(_PAIR, _MOST_TILE_SUMS // channels), width)
+    return max((n for n in range(_PAIR, most + 1, _PAIR) if width % n <= 1), default=1)
+
+
+def _depthwise_shape(g: Geometry, windows: Windows, weights: Weights, sums: Sums) -> Depthwise:
+    (height, width), matrix = g.kernel, weights.matrix
     return Depthwise(
         sums.types,
-        tile,
-        channels,
+        min(windows.width, min(_DEPTHWISE_TILES, key=lambda n: windows.width % n > 0)),
+        weights.values.shape[1],
         (height, width),
         windows.tap_steps,
         windows.pixel_step,
         windows.aligned,
-        pairs_fit,
+        pairs_fit=matrix is not None and matrix.min() > -128,
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from tosa_ref import Array, DType
 from tosakit.codegen.arithmetic import Range, fits
 from tosakit.codegen.layers import Layer
-from tosakit.codegen.products.shapes import Types
+from tosakit.codegen.products.shapes import Dense, Depthwise, Types
 from tosakit.codegen.syntax import linear, loop
 from tosakit.codegen.tensors import Tensor
 
@@ -77,16 +77,19 @@ def sums_of(weights: Weights) -> Sums:
 class Packed(NamedTuple):
     pointer: str
     each_batch: list[str]
-    correction: Tensor | None
-    """What the input's zero point adds to each channel, if that is found at run time."""
+    correction: str | None
+    """A pointer to what the input's zero point adds to each channel, if that is found at run time."""
 
 
-def pack(layer: Layer, weights: Weights, types: Types, packed: Tensor) -> Packed:
-    """`packed` is a view, [channels, depth] with their padding, of a new buffer."""
-    channels, depth = weights.values.shape[1], weights.depth
+def pack(layer: Layer, weights: Weights, shape: Dense | Depthwise) -> Packed:
+    channels, depth, types = shape.channels, weights.depth, shape.types
+    if isinstance(shape, Dense):
+        order, room = (0, 1), (shape.sum_row, shape.weight_row)
+    else:
+        order, room = (1, 0), (depth, shape.sum_row)
+    packed = Tensor.new(types.weights, room).transposed(order)
     if (matrix := weights.matrix) is not None:
         padding = [(0, full - used) for full, used in zip(packed.shape, matrix.shape)]
-        order = (0, 1) if packed.strides[1] == 1 and packed.shape[1] > 1 else (1, 0)
         array = np.pad(matrix, padding).transpose(order)
         return Packed(layer.table(array, types.weights, "weights"), [], None)
     values, pointer = weights.values, layer.temporary(packed, "packed")
@@ -97,11 +100,11 @@ def pack(layer: Layer, weights: Weights, types: Types, packed: Tensor) -> Packed
         value = f"(int16_t)({linear((value, 1), plus=-weights.zero_point)})"
     row, correction = loop("k", depth, [f"{place} = {value};"]), None
     if weights.x_zero_point:
-        correction = Tensor.new(types.sums, (channels,))
+        correction = layer.scratch(types.sums, channels, "correction")
         row = [
             f"int{64 if types.sums is DType.INT48 else 32}_t total = 0;",
             *loop("k", depth, [f"total += {place} = {value};"]),
-            f"{layer.temporary(correction, 'correction')}[c] = total * {-weights.x_zero_point};",
+            f"{correction}[c] = total * {-weights.x_zero_point};",
         ]
     cleared = [f"tk_fill({pointer}, 0, {packed.size * packed.itemsize});"]
     return Packed(

@@ -64,17 +64,17 @@ def geometry_of(node: Node, x: Tensor) -> Geometry:
 class Windows(NamedTuple):
     """The code that finds windows. The output is `rows` rows of `width` pixels in each batch.
 
-    The loops around it have the indices `n`, `oy` and `ox`, and `pixel` counts all pixels.
+    The loops around it have the indices `n` and `oy`.
     """
 
     rows: int
     width: int
-    start: Callable[[int], str]
-    """A pointer to the window of one of a tile's pixels."""
+    start: Callable[[str, int], str]
+    """A pointer to a window, given the first pixel of a kernel's call and a number after it."""
     aligned: bool
     setup: list[str]
     each_row: list[str]
-    each_tile: Callable[[int], list[str]] = lambda pixels: []
+    each_call: Callable[[str, int], list[str]] = lambda first, pixels: []
     tap_steps: tuple[int, int] = (0, 0)
     pixel_step: int = 0
     by_column: bool = False
@@ -85,22 +85,22 @@ def _on_words(x: Tensor, *distances: int) -> bool:
     return all(distance * x.itemsize % 4 == 0 for distance in distances)
 
 
-def dense_windows(layer: Layer, g: Geometry, y: Tensor, tile: int) -> Windows:
+def dense_windows(layer: Layer, g: Geometry, y: Tensor, at_once: int) -> Windows:
     """Windows whose taps are next to each other in memory."""
     x, channels = g.x, g.x.shape[-1]
     if len(g.kernel) != 2 or g.transposed or (g.dilation[1] > 1 and g.kernel[1] > 1):
-        return _patches(layer, g, tile)
+        return _patches(layer, g, at_once)
     adjacent = g.kernel[0] == 1 and (g.kernel[1] == 1 or x.strides[2] == channels)
     if adjacent and not (g.pads(0) or g.pads(1)):
-        return _direct(layer, g, y, tile)
+        return _direct(layer, g, y)
     if g.span(1) * g.kernel[0] * channels > max(_SMALL_COPY_BYTES // x.itemsize, 1.25 * x.size):
-        return _patches(layer, g, tile)
+        return _patches(layer, g, at_once)
     return _copied(layer, g, y, (channels, g.kernel[0] * channels))._replace(by_column=True)
 
 
-def depthwise_windows(layer: Layer, g: Geometry, y: Tensor, tile: int) -> Windows:
+def depthwise_windows(layer: Layer, g: Geometry, y: Tensor) -> Windows:
     if not (g.pads(0) or g.pads(1)):
-        return _direct(layer, g, y, tile)
+        return _direct(layer, g, y)
     channels = g.x.shape[-1]
     return _copied(layer, g, y, (g.span(1) * channels, channels))
 
@@ -121,7 +121,7 @@ def _overlap(g: Geometry, y: Tensor, rows_read: int) -> Overlap | None:
     return Overlap(max([0, *leads]))
 
 
-def _direct(layer: Layer, g: Geometry, y: Tensor, tile: int) -> Windows:
+def _direct(layer: Layer, g: Geometry, y: Tensor) -> Windows:
     x, (rows, width) = g.x, g.extent
     batch_step, row_step, step = (
         x.strides[0],
@@ -136,12 +136,12 @@ def _direct(layer: Layer, g: Geometry, y: Tensor, tile: int) -> Windows:
             pixel_bytes = y.size * y.itemsize // width
             overlap = Overlap(max(0, width * (pixel_bytes - step * x.itemsize)))
     pointer = layer.reads(x, "x", overlap, overreads=True)
-    terms = ("n", batch_step * (x.shape[0] > 1)), ("oy", row_step), ("ox", step)
+    terms = ("n", batch_step * (x.shape[0] > 1)), ("oy", row_step)
     taps = g.dilation[0] * x.strides[1], g.dilation[1] * x.strides[2]
     return Windows(
         rows,
         width,
-        lambda p: f"&{pointer}[{linear(*terms, plus=p * step)}]",
+        lambda first, p: f"&{pointer}[{linear(*terms, (first, step), plus=p * step)}]",
         _on_words(x, x.offset, *x.strides[:3]),
         [],
         [],
@@ -177,7 +177,7 @@ def _copied(layer: Layer, g: Geometry, y: Tensor, steps: tuple[int, int]) -> Win
     return Windows(
         rows,
         width,
-        lambda p: f"&{copy}[{linear(('ox', step), plus=p * step)}]",
+        lambda first, p: f"&{copy}[{linear((first, step), plus=p * step)}]",
         _on_words(x, *steps),
         [f"tk_fill({copy}, {g.zero_point}, {size * x.itemsize});"] if g.pads(1) else [],
         loop("ky", g.kernel[0], row) if columns > 0 else [f"(void){source};"],
@@ -186,16 +186,16 @@ def _copied(layer: Layer, g: Geometry, y: Tensor, steps: tuple[int, int]) -> Win
     )
 
 
-def _patches(layer: Layer, g: Geometry, tile: int) -> Windows:
+def _patches(layer: Layer, g: Geometry, at_once: int) -> Windows:
     """Copy each window tap by tap, which serves any convolution."""
     x, channels = g.x, g.x.shape[-1]
     depth, width = math.prod(g.kernel) * channels, math.prod(g.extent)
-    source, patch = layer.reads(x), layer.scratch(x.dtype, tile * depth, "patches")
+    source, patch = layer.reads(x), layer.scratch(x.dtype, at_once * depth, "patches")
     taps = indices((f"k{axis}" for axis in range(len(g.kernel))), g.kernel)
     places, tests, terms = [], [], [("n", x.strides[0] * (x.shape[0] > 1))]
     for axis, inner in enumerate(dense_strides(g.extent)):
         name, tap, stride = f"i{axis}", taps[axis][0], g.stride[axis]
-        out = f"(ox + p) / {inner} % {g.extent[axis]}"
+        out = f"at / {inner} % {g.extent[axis]}"
         if g.transposed:
             place = linear((out, 1), (tap, -1), plus=-g.before[axis])
             tests.append(f"{name} % {stride} == 0")
@@ -206,7 +206,7 @@ def _patches(layer: Layer, g: Geometry, tile: int) -> Windows:
         tests.append(f"{name} >= 0 && {grouped(index)} < {x.shape[axis + 1]}")
         terms.append((index, x.strides[axis + 1]))
     steps = dense_strides((*g.kernel, channels))
-    to = f"&{patch}[{linear(('p', depth), *((tap, step) for (tap, _), step in zip(taps, steps)))}]"
+    to = f"&{patch}[{linear(('patch', depth), *((tap, step) for (tap, _), step in zip(taps, steps)))}]"
     body = [
         *places,
         f"if ({' && '.join(tests)}) {{",
@@ -218,9 +218,11 @@ def _patches(layer: Layer, g: Geometry, tile: int) -> Windows:
     return Windows(
         1,
         width,
-        lambda p: f"&{patch}[{p * depth}]",
+        lambda first, p: f"&{patch}[{p * depth}]",
         _on_words(x, depth),
         [],
         [],
-        lambda pixels: loop("p", pixels, loops(taps, body)),
+        lambda first, pixels: loop(
+            "patch", pixels, [f"const int32_t at = {first} + patch;", *loops(taps, body)]
+        ),
     )
