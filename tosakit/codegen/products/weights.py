@@ -78,7 +78,7 @@ class Packed(NamedTuple):
     pointer: str
     each_batch: list[str]
     correction: str | None
-    """A pointer to what the input's zero point adds to each channel, if that is found at run time."""
+    """A pointer to what the input's zero point adds to each channel, if found at run time."""
 
 
 def pack(layer: Layer, weights: Weights, shape: Dense | Depthwise) -> Packed:

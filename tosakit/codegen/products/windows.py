@@ -206,7 +206,7 @@ def _patches(layer: Layer, g: Geometry, at_once: int) -> Windows:
         tests.append(f"{name} >= 0 && {grouped(index)} < {x.shape[axis + 1]}")
         terms.append((index, x.strides[axis + 1]))
     steps = dense_strides((*g.kernel, channels))
-    to = f"&{patch}[{linear(('patch', depth), *((tap, step) for (tap, _), step in zip(taps, steps)))}]"
+    to = f"&{patch}[{linear(('patch', depth), *zip((tap for tap, _ in taps), steps))}]"
     body = [
         *places,
         f"if ({' && '.join(tests)}) {{",
