@@ -1,137 +1,191 @@
-"""Finds masks such as -100 or -1e9, which only their use tells apart from ordinary numbers.
+"""Follows each large value of a graph forward, to find whether it is a mask such as -100 or -1e9.
 
-A large value may be a mask if it reaches nothing but operators that leave it out, as a maximum
-does. Calibration then settles it: the other values must all be far smaller.
+It may be one if it reaches nothing but operators that leave it out, as a maximum does.
+Calibration then settles it: the other values must all be far smaller.
 """
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from lowering.bounds import Interval, magnitude
-from lowering.build import scalar_value, unbroadcast
+from lowering.bounds import Bounds, Interval, magnitude
+from lowering.build import behind, scalar_value, split_constant, unbroadcast
 from lowering.composites import Composite
 from lowering.masks import FINITE_MASK_THRESHOLD, MASK_GAP, MASK_THRESHOLD
-from tosa_ref import Graph, Node
-from tosa_ref.ir.operators import MOVEMENT, Op
+from quantizer.calibration.summary import Summary
+from tosa_ref import Array, DType, Graph, Node
+from tosa_ref.ir.operators import COMPARISONS, MOVEMENT, Op
 
 MASK_MARGIN = 32
 """What stands for a mask is at least this far out, where a probability rounds to zero."""
 _LEAST_MASK = 2 * MASK_MARGIN
-# What the model is given, or gives, can be a mask only from here down.
-_PORT_MASK = -2 * FINITE_MASK_THRESHOLD
-_CARRY = MOVEMENT | {Op.CONCAT, Op.PAD, Op.SELECT, Op.ADD, Op.SUB}
+# What the model is given can be a mask only from this magnitude up.
+_PORT_MASK = 2 * FINITE_MASK_THRESHOLD
+_CARRY = MOVEMENT | {Op.CONCAT, Op.PAD, Op.SELECT, Op.ADD, Op.SUB, Op.GATHER, Op.SCATTER}
 _PICK_GREATEST = (Op.REDUCE_MAX, Op.MAX_POOL2D, Op.MAXIMUM)
 _PICK_LEAST = (Op.REDUCE_MIN, Op.MINIMUM)
+_FOLLOWED_AFTER_A_PICK = MOVEMENT | {Op.NEGATE, Op.ABS, Op.MUL, *_PICK_GREATEST, *_PICK_LEAST}
+_FLAGS = np.array([0.0, 1.0])
+_PROBES = np.outer((-1, 1), np.geomspace(1e-3, 1e4, 29)).ravel()
 
 
 @dataclass(frozen=True)
-class FiniteMask:
+class Mask:
     """A value that may be a mask."""
 
     source: Node
-    values: dict[Node, float]
-    """What it is in each tensor that it can reach."""
+    carried: dict[Node, float]
+    """What it is in each tensor that holds it wherever a place is masked."""
+    picked: dict[Node, float] = field(default_factory=dict)
+    """The same after a maximum or minimum, which gives it only if a whole row is masked."""
+
+    @property
+    def values(self) -> dict[Node, float]:
+        return self.picked | self.carried
+
+    @property
+    def is_finite(self) -> bool:
+        return abs(self.carried[self.source]) < MASK_THRESHOLD
 
     def unmasked(self, node: Node) -> Interval:
-        half = self.values[node] / 2
+        half = self.carried.get(node, self.picked.get(node, 0)) / 2
         return (half, MASK_THRESHOLD) if half < 0 else (-MASK_THRESHOLD, half)
 
-    def is_confirmed(self, observed: Mapping[Node, Interval]) -> bool:
+    def is_confirmed(self, summaries: Mapping[Node, Summary]) -> bool:
         """Whether calibration bears it out, given each tensor's range without such values."""
-        sizes = {node: magnitude(observed[node]) for node in self.values if node in observed}
-        # A factor is a mask only if it multiplies zeros and ones.
-        products = (size for n, size in sizes.items() if n.op == Op.MUL and self.source in n.inputs)
-        if self.source.op == Op.CONST and any(products):
+        source, values = self.source, self.values
+        sizes = {n: magnitude((s.low, s.high)) for n in values if (s := summaries.get(n))}
+        # Arithmetic makes a mask only from zeros and ones.
+        if source.op in (Op.MUL, Op.CAST) and sizes.get(source):
             return False
+        if source.op == Composite.FUNCTION and not decides(source):
+            operand = summaries.get(source.inputs[0])
+            if operand is None or not operand.all_integers or operand.high > 1:
+                return False
         return any(sizes.values()) and all(
-            size * MASK_GAP <= abs(self.values[node]) for node, size in sizes.items()
+            size * MASK_GAP <= abs(values[node]) for node, size in sizes.items()
         )
 
 
-def finite_masks(graph: Graph) -> list[FiniteMask]:
-    found = []
-    for node in graph.nodes:
-        for value in _candidates(node, graph) if node.dtype.is_float else ():
-            if _LEAST_MASK <= abs(value) < MASK_THRESHOLD and (
-                values := _reach(node, value, graph)
-            ):
-                found.append(FiniteMask(node, values))
-    return found
+def possible_masks(graph: Graph) -> list[Mask]:
+    flags = Bounds({node: (0, 1) for node in graph.inputs if node.dtype.is_int})
+    return [
+        mask
+        for node in graph.nodes
+        if node.dtype.is_float
+        for value in dict.fromkeys(_candidates(node, graph, flags))
+        if abs(value) >= _LEAST_MASK and (mask := _followed(node, value, graph))
+    ]
 
 
-def constants_in_result(node: Node) -> list[float]:
-    """The constants that a node itself can put into its result."""
-    if node.op == Op.CONST:
-        values = unbroadcast(node.array)
-        return [float(values.min()), float(values.max())]
-    if node.op == Composite.FUNCTION:
-        steps = [step for step in node.attrs["chain"].steps if step.op in (Op.SELECT, Op.MUL)]
-        return [scalar_value(v) or 0 for step in steps for v in step.inputs]
-    return [node.attrs.get("pad_const", 0)]
+def finite_masks(graph: Graph) -> list[Mask]:
+    """Those that only calibration can tell from ordinary numbers."""
+    return [mask for mask in possible_masks(graph) if mask.is_finite]
 
 
-def _candidates(node: Node, graph: Graph) -> Iterator[float]:
+def decides(function: Node) -> bool:
+    """Whether a FUNCTION compares its operand with something."""
+    return any(step.dtype is DType.BOOL for step in function.attrs["chain"].steps)
+
+
+def result_at(function: Node, x: Array | float) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(function.attrs["chain"](np.asarray(x)))
+
+
+def _candidates(node: Node, graph: Graph, flags: Bounds) -> Iterator[float]:
+    """The values that a node may bring in. `flags` takes each integer input to be 0 or 1."""
     if node.op == Op.INPUT:
-        yield _PORT_MASK
-    elif node.op == Op.CONST:
-        if all(user.op in _CARRY or user.op == Op.MUL for user in graph.users[node]):
-            values = unbroadcast(node.array)
-            for end in set(constants_in_result(node)):
-                if np.all((values == end) | (np.abs(values) <= abs(end) / MASK_GAP)):
-                    yield end
-    elif node.op in (Op.PAD, Composite.FUNCTION):
-        yield from set(constants_in_result(node))
+        yield from (-_PORT_MASK, _PORT_MASK)
+    elif node.op == Op.PAD:
+        yield node.attrs.get("pad_const", 0)
+    elif node.op == Op.MUL:
+        # The other factor may be 0 or 1, or 0 or -1. The readers show which.
+        factor = next(filter(None, map(scalar_value, node.inputs)), 0)
+        yield from (factor, -factor)
+    elif node.op == Op.CONST and any(user.op in _CARRY for user in graph.users[node]):
+        values = unbroadcast(node.array)
+        for end in {float(values.min()), float(values.max())}:
+            if abs(end) >= _LEAST_MASK and np.all(
+                (values == end) | (np.abs(values) <= abs(end) / MASK_GAP)
+            ):
+                yield end
+    elif node.op == Op.CAST and behind(node.inputs[0], MOVEMENT).op != Op.INPUT:
+        yield from flags[node.inputs[0]] if node.inputs[0].dtype.is_int else ()
+    elif node.op == Composite.FUNCTION:
+        yield from map(float, result_at(node, _FLAGS))
+        # A comparison may put a mask anywhere, and then gives the same one for many operands.
+        results = np.sort(result_at(node, _PROBES)) if decides(node) else np.zeros(1)
+        level = results[2:][np.isclose(results[2:], results[:-2], rtol=0.01)]
+        yield from (float(level[0]), float(level[-1])) if len(level) else ()
 
 
-def _reach(source: Node, value: float, graph: Graph) -> dict[Node, float] | None:
-    """The value in each tensor that carries it, or None if some operator would compute with it."""
-    values, pending, picked = {source: value}, [source], {}
+def _followed(source: Node, value: float, graph: Graph) -> Mask | None:
+    """Where a value gets to, or None if some operator would compute with it."""
+    mask, pending = Mask(source, {source: value}), [source]
     while pending:
         node = pending.pop()
-        value = values[node]
-        if node in graph.outputs and value > _PORT_MASK / 2:
-            return None
+        value, is_computed_with = mask.carried[node], False
         for user in graph.users[node]:
             if user.op in (_PICK_GREATEST if value < 0 else _PICK_LEAST):
-                picked[user] = value  # It comes through where a whole row is masked.
-            elif not _leaves_out(user, value):
-                if (carried := _carried(user, node, value, node is source)) is None:
-                    return None
-                if user not in values:
-                    values[user] = carried
+                mask.picked[user] = value
+            elif leaves_out(user, value):
+                continue
+            elif (carried := _carried(user, node, value)) is None:
+                is_computed_with = True
+            elif user not in mask.carried:
+                mask.carried[user] = carried
+                pending.append(user)
+        is_returned = node in graph.outputs and value > -FINITE_MASK_THRESHOLD
+        if (is_computed_with or is_returned) and mask.is_finite:
+            return None
+    pending = list(mask.picked)
+    for node in pending:
+        value = mask.picked[node]
+        for user in graph.users[node]:
+            if user.op in _FOLLOWED_AFTER_A_PICK and user not in mask.picked:
+                is_pick = user.op in (*_PICK_GREATEST, *_PICK_LEAST)
+                if carried := value if is_pick else _carried(user, node, value):
+                    mask.picked[user] = carried
                     pending.append(user)
-    for node, value in list(picked.items()):
-        pending = [node]
-        while pending:
-            picked[node := pending.pop()] = value
-            pending += [user for user in graph.users[node] if user.op in MOVEMENT]
-    return picked | values
+    return mask
 
 
-def _leaves_out(reader: Node, value: float) -> bool:
-    """Whether an operator gives the same for any value as far out as a mask."""
+def leaves_out(reader: Node, value: float) -> bool:
+    """Whether an operator gives an ordinary result without computing with a mask."""
     if reader.op == Op.CLAMP:
         return bool(abs(reader.attrs["min_val" if value < 0 else "max_val"]) < MASK_MARGIN)
     if reader.op == Composite.FUNCTION:
-        with np.errstate(all="ignore"):
-            near, far = reader.attrs["chain"](np.array([np.sign(value) * MASK_MARGIN, value]))
-        return bool(np.isfinite(far) and np.isclose(near, far, atol=1e-6))
-    if reader.op == Composite.ORDER:
+        near, far = result_at(reader, np.array([math.copysign(MASK_MARGIN, value), value]))
+        is_flat = np.isfinite(far) and np.isclose(near, far, atol=1e-6)
+        return bool(is_flat) or replaces(reader, value)
+    if reader.op == Composite.ORDER or reader.op in COMPARISONS:
         return True
     is_softmax = reader.op == Composite.SOFTMAX and not reader.attrs["log"]
     return value < 0 and (is_softmax or reader.op == Op.ARGMAX)
 
 
-def _carried(reader: Node, operand: Node, value: float, is_source: bool) -> float | None:
+def replaces(function: Node, value: float) -> bool:
+    """Whether a FUNCTION looks for a mask, and gives an ordinary number in its place."""
+    near, far = result_at(function, np.array([math.copysign(MASK_MARGIN, value), value]))
+    is_ordinary = abs(far) < max(_LEAST_MASK, min(abs(value), MASK_THRESHOLD) / MASK_GAP)
+    return bool(decides(function) and is_ordinary and not np.isclose(near, far, atol=1e-6))
+
+
+def _carried(reader: Node, operand: Node, value: float) -> float | None:
     """What a mask becomes in an operator's result, if it is still a mask there."""
     if reader.op == Op.NEGATE or (reader.op == Op.SUB and operand is reader.inputs[1]):
         return -value
+    if reader.op == Op.ABS:
+        return abs(value)
     if reader.op == Op.MUL:
-        if is_source and operand.op == Op.CONST:
-            return value if operand.size == 1 else None
-        factor = next(filter(None, map(scalar_value, reader.inputs)), 0)
-        return value * factor if abs(value * factor) >= _LEAST_MASK else None
+        pair = split_constant(reader)
+        if pair is None or pair[0] is not operand:
+            return None
+        least, greatest = float(pair[1].min()), float(pair[1].max())
+        product = value * min(least, greatest, key=abs) if least * greatest > 0 else 0
+        return product if abs(product) >= _LEAST_MASK else None
     is_log_softmax = reader.op == Composite.SOFTMAX and value < 0
-    return value if reader.op in _CARRY or reader.op == Op.GATHER or is_log_softmax else None
+    return value if reader.op in _CARRY or is_log_softmax else None

@@ -5,16 +5,18 @@ so these tensors get ranges that hold for every value that their port takes. In 
 only values for which the rest of the model is given numbers like those that it was calibrated on.
 """
 
-import bisect
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from lowering.bounds import Bounds, Interval, hull, magnitude
 from lowering.build import behind
 from lowering.composites import Composite
+from quantizer.calibration.finite_masks import result_at
+from quantizer.calibration.growth import MAX_GROWTH
 from quantizer.calibration.summary import Summary
 from quantizer.tuning import TUNING
 from tosa_ref import Array, DType, Graph, Node, ordered
@@ -33,18 +35,34 @@ _MAX_ENTRIES, _MAX_LOOKUP_WORK = 1 << 12, 1 << 16
 _POLE = 2.0**13
 # Past its table, a function must stay within this share of its magnitude from the last entry.
 _FLAT = 2.0**-14
-_SAMPLED_POINTS = 1025
+_SAMPLED_POINTS = 257
+# A range covers up to this many times what calibration saw, of which 16 bits then keep about 30 dB.
+_MAX_STRETCH = 2048
+# An int8 TABLE is exact for fewer integers than the first figure. Distances must fit in int32.
+_LEAST_GRADED, _MOST_GRADED = 256, 2**30 - 2
+
+
+class _Result(NamedTuple):
+    """What a tensor holds, for some ranges of the integer inputs."""
+
+    interval: Interval
+    table: range | None = None
+    """If it is a function that can be looked up exactly, the integers that its table holds."""
+    poles: int = 0
+    angle: float = 0
+    """If it is an angle, its largest size before whole turns are removed."""
 
 
 @dataclass
-class _Outcome:
-    """What some ranges of the integer inputs lead to."""
+class _Search:
+    """Bisects how far one end of an input's range can move."""
 
-    integers: Bounds
-    intervals: dict[Node, Interval] = field(default_factory=dict)
-    tables: dict[Node, range] = field(default_factory=dict)
-    """For each function that can be looked up exactly, the integers that its table holds."""
-    poles: int = 0
+    good: int
+    bad: int
+    first_tries: list[int] = field(default_factory=list)
+
+    def next_try(self) -> int:
+        return self.first_tries.pop() if self.first_tries else (self.good + self.bad) // 2
 
 
 class IntegerRanges:
@@ -56,37 +74,65 @@ class IntegerRanges:
         self._whole: set[Node] = set()
         """The derived tensors that can hold nothing but integers."""
         self._periodic: set[Node] = set()
+        self._from_frames: set[Node] = set()
         if summaries:
             self._find_derived()
-        sources = [n for n in ordered(self._derived, ()) if n.op == Op.INPUT and n.dtype.is_int]
+        self._cone = ordered(self._derived, ())
+        sources = [n for n in self._cone if n.op == Op.INPUT and n.dtype.is_int]
         domain = {node: self._seen(node) for node in sources if node in summaries}
-        self._calibrated: _Outcome | None = None
-        self._calibrated = self._outcome(domain)
-        self.limits: dict[Node, Interval] = {}
-        """The values that each int32 input may hold, if floats are made from it."""
-        for node in domain:
-            if node.dtype is DType.INT32:
-                self.limits[node] = domain[node] = self._widest(domain, node)
-        self._final = self._outcome(domain)
-        self.lookups = self._final.tables
+        self._functions: dict[tuple[Node, Interval], _Result] = {}
+        self._calibrated: dict[Node, _Result] = {}
+        self._calibrated, _ = self._results(domain)
+        self._functions.clear()
+        self._last_right = dict(self._calibrated)
+        wide = [node for node in domain if node.dtype is DType.INT32]
+        # A mask can seldom grow, and must not hold back a position that it is used with.
+        flags = {node for node in wide if domain[node] == (0, 1)}
+        for inputs in ([node for node in wide if node not in flags], flags):
+            self._widen(domain, inputs, side=1)
+            self._widen(domain, inputs, side=0)
+        self._final, _ = self._results(domain)
+        self.limits = {node: domain[node] for node in wide if not node.attrs.get("is_inner")}
+        """The values that each int32 input of the model may hold, if floats are made from it.
+
+        State and the host's results are not the caller's to choose. Like floats, they saturate.
+        """
+        self.lookups = {node: result.table for node, result in self._final.items() if result.table}
         """For each function that is looked up exactly, the integers that its table holds."""
+        self.graded: dict[Node, tuple[int, int]] = {}
+        """For each function of more integers than that, the least and greatest of them."""
+        for node in self._derived:
+            if node.op == Composite.FUNCTION and node.inputs[0] in self._whole:
+                low, high = self._final[node.inputs[0]].interval
+                if node not in self.lookups and _LEAST_GRADED <= high - low <= _MOST_GRADED:
+                    self.graded[node] = int(low), int(high)
         self.bounds = Bounds(self.limits)
         """The intervals of the graph's integers, for inputs within their limits."""
 
-    def covering_summaries(self) -> dict[Node, Summary]:
-        """New summaries for the tensors that can hold more than calibration saw."""
-        covering = {}
-        for node, interval in self._final.intervals.items():
+    def covered(self) -> dict[Node, Interval]:
+        """Each derived tensor's interval, unless covering it would round away what was seen."""
+        covered, feeding_floats = {}, set()
+        for node in reversed(self._derived):
+            if any(v not in self._final or v in feeding_floats for v in self._graph.users[node]):
+                feeding_floats.add(node)
             if (summary := self._summaries.get(node)) is None:
                 continue
+            interval = self._final[node].interval
             seen, size = magnitude((summary.low, summary.high)), magnitude(interval)
             is_exact = node in self.lookups or node in self._periodic
             is_count = node in self._whole and size <= _MAX_ENTRIES
-            if math.isfinite(size) and (
-                is_exact or is_count or not seen or size <= TUNING.max_interval_stretch * seen
-            ):
-                covering[node] = summary.covering(interval, all_integers=node in self._whole)
-        return covering
+            stretch = MAX_GROWTH if node in feeding_floats else _MAX_STRETCH
+            if math.isfinite(size) and (is_exact or is_count or not seen or size <= stretch * seen):
+                covered[node] = interval
+        return covered
+
+    def is_whole(self, node: Node) -> bool:
+        """Whether a float tensor is made from integers, and can hold nothing else."""
+        return node in self._whole
+
+    def is_from_frame(self, node: Node) -> bool:
+        """Whether a tensor is made from a narrow integer input, such as an image's bytes."""
+        return node in self._from_frames
 
     def is_periodic(self, node: Node) -> bool:
         """Whether a tensor is an angle that was made from integers, or is made from such angles."""
@@ -104,6 +150,8 @@ class IntegerRanges:
             self._derived.append(node)
             if node.op == Op.CAST or (self._whole.issuperset(operands) and _keeps_integers(node)):
                 self._whole.add(node)
+            if _is_frame(node) or not self._from_frames.isdisjoint(operands):
+                self._from_frames.add(node)
             sums = node.op in (Op.REDUCE_SUM, Op.MATMUL)
             if node.op == Composite.ANGLE or (
                 operands and self._periodic.issuperset(operands) and not sums
@@ -117,86 +165,99 @@ class IntegerRanges:
         # A mask may have been seen only as ones, or only as zeros.
         return (0, 1) if hull(seen, (0, 1)) == (0, 1) else seen
 
-    def _widest(self, domain: dict[Node, Interval], node: Node) -> Interval:
-        """An input's range, with each end moved outward for as long as all stays right."""
-        ends = [int(end) for end in domain[node]]
-        for side, direction in ((1, 1), (0, -1)):
+    def _widen(self, domain: dict[Node, Interval], inputs: Collection[Node], side: int) -> None:
+        """Move one end of these inputs' ranges outward, for as long as all stays right.
 
-            def fails(end: int, side: int = side) -> bool:
-                tried = (ends[0], end) if side else (end, ends[1])
-                return not self._is_right(self._outcome({**domain, node: tried}))
+        All are bisected in the same passes over the graph, so time is linear in their number.
+        """
+        outward, searches = 1 if side else -1, {}
+        for node in inputs:
+            end, last = int(domain[node][side]), int(Bounds()[node][side])
+            if (last - end) * outward > 0:
+                searches[node] = _Search(end, last + outward, [end + outward, last])
+        while searches := {n: s for n, s in searches.items() if abs(s.bad - s.good) > 1}:
+            ends = {node: search.next_try() for node, search in searches.items()}
+            tried = {node: hull(domain[node], (end, end)) for node, end in ends.items()}
+            _, blamed = self._results(domain | tried, judge=True)
+            for node in reversed(self._cone):
+                blamed.update(node.inputs if node in blamed else ())
+            for node, end in ends.items():
+                if node in blamed:
+                    searches[node].bad = end
+                else:
+                    searches[node].good, domain[node] = end, tried[node]
 
-            last = int(Bounds()[node][side])
-            further = range(ends[side] + direction, last + direction, direction)
-            if further:
-                count = bisect.bisect(further, False, key=fails) if fails(last) else len(further)
-                ends[side] += direction * count
-        return ends[0], ends[1]
+    def _results(
+        self, domain: Mapping[Node, Interval], judge: bool = False
+    ) -> tuple[dict[Node, _Result], set[Node]]:
+        """What each derived tensor holds and, with `judge`, those that go wrong.
 
-    def _is_right(self, outcome: _Outcome) -> bool:
-        calibrated = self._calibrated
-        assert calibrated is not None
-        if outcome.poles > calibrated.poles or calibrated.tables.keys() - outcome.tables.keys():
+        These pass on their last right result, so that only their own inputs get the blame.
+        """
+        integers, results, wrong = Bounds(domain), dict[Node, _Result](), set()
+        for node in self._derived:
+            result = self._result(node, integers, results)
+            if judge and self._is_right(node, result):
+                self._last_right[node] = result
+            elif judge:
+                wrong.add(node)
+                result = self._last_right[node]
+            results[node] = result
+        return results, wrong
+
+    def _result(self, node: Node, integers: Bounds, known: Mapping[Node, _Result]) -> _Result:
+        if node.op == Op.CAST:
+            return _Result(integers[node.inputs[0]])
+        if node.op == Composite.ANGLE:
+            angle = magnitude(integers[node.inputs[0]]) * np.abs(node.attrs["frequencies"]).max()
+            return _Result(Bounds()[node], angle=float(angle))
+        if _is_frame(node):
+            return _Result((node.attrs["low"], node.attrs["high"]))
+        if node.op == Composite.FUNCTION:
+            key = node, known[node.inputs[0]].interval
+            if key not in self._functions:
+                self._functions[key] = self._of_function(node, *key[1])
+            return self._functions[key]
+        return _Result(Bounds({v: known[v].interval for v in node.inputs if v in known})[node])
+
+    def _is_right(self, node: Node, result: _Result) -> bool:
+        calibrated = self._calibrated[node]
+        if result.poles > calibrated.poles or (calibrated.table and not result.table):
             return False
-        for node, (low, high) in outcome.intervals.items():
-            if node.op == Composite.ANGLE:
-                size, seen = (magnitude(o.integers[node.inputs[0]]) for o in (outcome, calibrated))
-                if size > seen and size * np.abs(node.attrs["frequencies"]).max() > _MAX_ANGLE:
-                    return False
-            elif not self._only_looked_up(node, outcome):
-                least, greatest = hull(calibrated.intervals[node], (0, 0))
-                if low < least * TUNING.integer_growth or high > greatest * TUNING.integer_growth:
-                    return False
-        return True
+        if node.op == Composite.ANGLE:
+            return result.angle <= max(calibrated.angle, _MAX_ANGLE)
+        least, greatest = (end * TUNING.integer_growth for end in hull(calibrated.interval, (0, 0)))
+        is_near = least <= result.interval[0] and result.interval[1] <= greatest
+        return is_near or self._only_looked_up(node)
 
-    def _only_looked_up(self, node: Node, outcome: _Outcome) -> bool:
+    def _only_looked_up(self, node: Node) -> bool:
         """Whether a cast integer's only readers are lookups, which read the integer itself."""
         if behind(node, MOVEMENT).op != Op.CAST or node in self._graph.outputs:
             return False
         return all(
-            user in outcome.tables or (user.op in MOVEMENT and self._only_looked_up(user, outcome))
+            self._only_looked_up(user)
+            if user.op in MOVEMENT
+            else user in self._calibrated and self._calibrated[user].table
             for user in self._graph.users[node]
         )
 
-    def _outcome(self, domain: Mapping[Node, Interval]) -> _Outcome:
-        outcome = _Outcome(Bounds(domain))
-        known = outcome.intervals
-        for node in self._derived:
-            if node.op == Op.CAST:
-                known[node] = outcome.integers[node.inputs[0]]
-            elif _is_frame(node):
-                known[node] = node.attrs["low"], node.attrs["high"]
-            elif node.op == Composite.FUNCTION:
-                known[node] = self._of_function(node, outcome)
-            else:
-                known[node] = Bounds({v: known[v] for v in node.inputs if v in known})[node]
-        return outcome
-
-    def _of_function(self, node: Node, outcome: _Outcome) -> Interval:
-        x, chain = node.inputs[0], node.attrs["chain"]
-        low, high = outcome.intervals[x]
+    def _of_function(self, node: Node, low: float, high: float) -> _Result:
         if not math.isfinite(high - low):
-            return -math.inf, math.inf
-        table = self._table(node, low, high) if x in self._whole else None
-        points = np.linspace(low, high, _SAMPLED_POINTS)
-        with np.errstate(all="ignore"):
-            values = chain(
-                np.array(table) if table else points.round() if x in self._whole else points
-            )
-            summary = self._summaries[node]
-            largest = _POLE * magnitude((summary.low, summary.high)) or math.inf
-            largest = max(largest, _POLE) if node in self._periodic else largest
-            ordinary = values[np.abs(values) < largest]
-            outcome.poles += len(values) - len(ordinary)
-            interval = (float(ordinary.min()), float(ordinary.max())) if len(ordinary) else (0, 0)
-            if table is None:
-                return interval
-            tolerance = _FLAT * magnitude(interval)
-            beyond = ((table[0], low), (table[-1], high))
-            if all(a == b or np.ptp(chain(_towards(a, b))) <= tolerance for a, b in beyond):
-                outcome.tables[node] = table
-                return interval
-        return -math.inf, math.inf
+            return _Result((-math.inf, math.inf))
+        is_whole = node.inputs[0] in self._whole
+        table = self._table(node, low, high) if is_whole else None
+        points = np.array(table) if table else sample_points(low, high)
+        values = result_at(node, points.round() if is_whole else points)
+        summary = self._summaries[node]
+        largest = _POLE * magnitude((summary.low, summary.high)) or math.inf
+        largest = max(largest, _POLE) if node in self._periodic else largest
+        ordinary = values[np.abs(values) < largest]
+        interval = (float(ordinary.min()), float(ordinary.max())) if len(ordinary) else (0, 0)
+        for last, end in ((table[0], low), (table[-1], high)) if table else ():
+            beyond = result_at(node, _towards(last, end)) if last != end else np.zeros(1)
+            if not np.isfinite(beyond).all() or np.ptp(beyond) > _FLAT * magnitude(interval):
+                return _Result((-math.inf, math.inf))
+        return _Result(interval, table, len(values) - len(ordinary))
 
     def _table(self, node: Node, low: float, high: float) -> range | None:
         """The integers for a function's table: all that can occur, or those near the seen ones."""
@@ -204,12 +265,19 @@ class IntegerRanges:
         is_cast = behind(node.inputs[0], MOVEMENT).op == Op.CAST
         if high - low < capacity and (is_cast or max(-low, high) <= _MAX_ENTRIES):
             return range(int(low), int(high) + 1)
-        if not is_cast or self._calibrated is None or node not in self._calibrated.tables:
+        seen = self._calibrated[node].table if node in self._calibrated else None
+        if not is_cast or not seen:
             return None
-        seen = self._calibrated.tables[node]
         start = max(int(low), seen.start - (capacity - len(seen)) // 2)
         stop = min(int(high) + 1, start + capacity)
         return range(max(int(low), stop - capacity), stop)
+
+
+def sample_points(low: float, high: float) -> Array:
+    """Points across an interval, and more near its ends and zero, where functions turn fastest."""
+    zero = min(max(low, 0), high)
+    runs = [_towards(*ends) for ends in ((low, high), (high, low), (zero, low), (zero, high))]
+    return np.clip(np.concatenate([np.linspace(low, high, 4 * _SAMPLED_POINTS), *runs]), low, high)
 
 
 def _is_frame(node: Node) -> bool:

@@ -1,25 +1,28 @@
 """Masks: huge values that only mean "leave this out", and must never set a scale."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from lowering.bounds import Interval, magnitude
-from lowering.build import behind, scalar_value, split_constant
+from lowering.build import behind, scalar_value, split_constant, unbroadcast
 from lowering.composites import Composite
 from lowering.masks import FINITE_MASK_THRESHOLD, MASK_THRESHOLD
 from quantizer.calibration.finite_masks import (
     MASK_MARGIN,
-    FiniteMask,
-    constants_in_result,
+    Mask,
+    leaves_out,
+    replaces,
 )
 from tosa_ref import Graph, Node
-from tosa_ref.ir.operators import MOVEMENT, Op
+from tosa_ref.ir.operators import COMPARISONS, MOVEMENT, Op
 
 # The operators that can pass a mask from an operand to their result.
 _MASK_CARRIERS = MOVEMENT | {
     Op.ADD,
     Op.SUB,
     Op.MUL,
+    Op.NEGATE,
     Op.SELECT,
     Op.CONCAT,
     Op.PAD,
@@ -28,11 +31,14 @@ _MASK_CARRIERS = MOVEMENT | {
     Op.MAXIMUM,
 }
 # Their results hold masks only where all their operands do, which calibration shows.
-_LEAVE_MASKS_OUT = (Op.REDUCE_MAX, Op.REDUCE_MIN, Op.MAX_POOL2D, Op.MINIMUM)
+_PICKS = (Op.REDUCE_MAX, Op.REDUCE_MIN, Op.MAX_POOL2D, Op.MINIMUM)
+# A mask keeps its value, where a result shows it, up to these multiples of the ordinary values.
+# The first leaves those 8 of 16 bits. The second is for one that calibration saw come through.
+_MAX_KEPT_RATIO, _MAX_SEEN_RATIO = 2**8, 2**13
 DEFAULT_INTERVAL = (-MASK_THRESHOLD, MASK_THRESHOLD)
 
 
-def unmasked_intervals(graph: Graph, finite: Iterable[FiniteMask] = ()) -> dict[Node, Interval]:
+def unmasked_intervals(graph: Graph, finite: Iterable[Mask] = ()) -> dict[Node, Interval]:
     """For each tensor, the open interval outside which a value is a mask.
 
     On the way into a softmax, models also mask with -1e4 or -1e9.
@@ -48,13 +54,18 @@ def unmasked_intervals(graph: Graph, finite: Iterable[FiniteMask] = ()) -> dict[
             continue
         for position, operand in enumerate(node.inputs):
             if operand.op in _MASK_CARRIERS or operand.op in (Op.CONST, Op.INPUT):
-                subtracted = node.op == Op.SUB and position == 1
-                unmasked[operand] = (-high, -low) if subtracted else (low, high)
+                unmasked[operand] = (-high, -low) if _negates(node, position) else (low, high)
     for mask in finite:
         for node in mask.values:
             (low, high), (least, greatest) = unmasked[node], mask.unmasked(node)
             unmasked[node] = max(low, least), min(high, greatest)
     return unmasked
+
+
+def _negates(node: Node, position: int) -> bool:
+    if node.op == Op.MUL:
+        return (scalar_value(node.inputs[1 - position]) or 0) < 0
+    return node.op == Op.NEGATE or (node.op == Op.SUB and position == 1)
 
 
 def attention_mask_inputs(
@@ -83,39 +94,101 @@ def _is_product(node: Node) -> bool:
     return node.op == Op.MATMUL
 
 
-def find_mask_magnitudes(
-    graph: Graph,
-    unmasked: dict[Node, Interval],
-    seen_with_masks: set[Node],
-    observed_range: Callable[[Node], Interval | None],
-) -> dict[Node, float]:
-    """For each tensor that may hold a mask, the finite magnitude that will stand for it."""
-    masked = set(seen_with_masks)
-    for node in graph.nodes:
-        if not node.dtype.is_float:
-            continue
-        least, greatest = unmasked[node]
-        if node.op in _LEAVE_MASKS_OUT:
-            continue
-        if (node.op in MOVEMENT and node.inputs[0] in masked) or (
-            (least, greatest) != DEFAULT_INTERVAL
-            and (
-                not masked.isdisjoint(node.inputs)
-                or not all(least < value < greatest for value in constants_in_result(node))
-            )
-        ):
-            masked.add(node)
-    mask_magnitudes: dict[Node, float] = defaultdict(float)
-    for node in reversed(graph.nodes):
-        if node in masked:
-            # A masked logit must stay far below the rest, even after an observed value is added.
-            mask_magnitudes[node] = max(
-                mask_magnitudes[node],
-                3 * magnitude(observed_range(node) or (0, 0)) + MASK_MARGIN,
-            )
-            factor = min(abs(scalar_value(v) or 1) for v in node.inputs) if node.op == Op.MUL else 1
-            for operand in masked.intersection(node.inputs):
-                mask_magnitudes[operand] = max(
-                    mask_magnitudes[operand], mask_magnitudes[node] / factor
+class StandIns:
+    """Finds the tensors that need room for a mask, and the finite magnitude that stands for it."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        masks: Collection[Mask],
+        unmasked: dict[Node, Interval],
+        seen_with_masks: set[Node],
+        observed_range: Callable[[Node], Interval | None],
+    ) -> None:
+        self._graph, self._observed = graph, observed_range
+        self.values: dict[Node, set[float]] = defaultdict(set)
+        """The true values of the masks in each tensor, as far as the model itself makes them."""
+        self._kept: dict[Node, float] = {}
+        masked = set(seen_with_masks)
+        for mask in (mask for mask in masks if mask.source.op != Op.INPUT):
+            for node, value in mask.values.items():
+                self.values[node].add(value)
+            masked |= self._on_the_way_to_results(mask, seen_with_masks)
+            if unmasked[mask.source] != DEFAULT_INTERVAL:
+                masked.add(mask.source)
+        for node in graph.nodes:
+            if node.dtype.is_float and _gets_masks(node, masked, unmasked[node]):
+                masked.add(node)
+        self.magnitudes = self._magnitudes(masked)
+        self.replaced = {
+            node: values
+            for node in graph.nodes
+            if node.op == Composite.FUNCTION and (x := node.inputs[0]) in masked
+            if (values := [v for v in self.values[x] or (-math.inf, math.inf) if replaces(node, v)])
+        }
+        """For each function that looks for masks and replaces them, their true values."""
+
+    def threshold(self, node: Node) -> float:
+        """A magnitude between a tensor's ordinary values and what stands for its masks."""
+        return 2 * self._size(node) + MASK_MARGIN / 2
+
+    def _size(self, node: Node) -> float:
+        return magnitude(self._observed(node) or (0, 0))
+
+    def _on_the_way_to_results(self, mask: Mask, seen_with_masks: set[Node]) -> set[Node]:
+        """The tensors that bring a mask to a test for it, or to a result that shows its value."""
+        values, pending = mask.values, []
+        for node, value in values.items():
+            readers = [user for user in self._graph.users[node] if user not in values]
+            if node not in mask.carried:
+                is_seen = node in seen_with_masks
+                is_read = is_seen and not all(leaves_out(reader, value) for reader in readers)
+                fits = abs(value) <= self._size(node) * (
+                    _MAX_SEEN_RATIO if is_seen else _MAX_KEPT_RATIO
                 )
-    return dict(mask_magnitudes)
+                if fits and (is_read or node in self._graph.outputs):
+                    self._kept[node] = max(self._kept.get(node, 0), abs(value) + self._size(node))
+            if node in self._kept or any(_tests_for(reader, value) for reader in readers):
+                pending.append(node)
+        found = set(pending)
+        while pending:
+            earlier = {v for v in pending.pop().inputs if v in values} - found
+            found |= earlier
+            pending += earlier
+        return found
+
+    def _magnitudes(self, masked: set[Node]) -> dict[Node, float]:
+        magnitudes = defaultdict(float, self._kept)
+        for node in reversed(self._graph.nodes):
+            if node in masked:
+                # A masked logit must stay far below the rest, even once an ordinary value is added.
+                magnitudes[node] = max(magnitudes[node], 3 * self._size(node) + MASK_MARGIN)
+                for operand in masked.intersection(node.inputs):
+                    needed = magnitudes[node] / self._least_factor(node, operand)
+                    magnitudes[operand] = max(magnitudes[operand], needed)
+        return dict(magnitudes)
+
+    def _least_factor(self, node: Node, operand: Node) -> float:
+        """How far an operator may shrink an operand's masks."""
+        if node.op != Op.MUL:
+            return 1
+        low, high = self._observed(node.inputs[node.inputs[0] is operand]) or (0, 0)
+        return min(abs(low), abs(high), 1) if low * high > 0 else 1
+
+
+def _gets_masks(node: Node, masked: set[Node], unmasked: Interval) -> bool:
+    """Whether a tensor holds masks, given which of the tensors before it do."""
+    if node.op in MOVEMENT and node.inputs[0] in masked:
+        return True
+    if unmasked == DEFAULT_INTERVAL or node.op in _PICKS:
+        return False
+    if node.op == Op.CONST:
+        values = unbroadcast(node.array)
+        return not unmasked[0] < values.min() <= values.max() < unmasked[1]
+    return not masked.isdisjoint(node.inputs)
+
+
+def _tests_for(reader: Node, value: float) -> bool:
+    if reader.op in COMPARISONS:
+        return any(abs(scalar_value(v) or 0) >= MASK_MARGIN for v in reader.inputs)
+    return reader.op == Composite.FUNCTION and replaces(reader, value)

@@ -1,17 +1,19 @@
 """The range of each tensor, from calibration, with room for masks and for what was not seen."""
 
+import copy
 import math
 
 import numpy as np
 
 from lowering.bounds import Bounds, Interval, hull
 from lowering.build import unbroadcast
-from quantizer.calibration.finite_masks import finite_masks
+from quantizer.calibration.finite_masks import Mask, possible_masks, result_at
+from quantizer.calibration.growth import grown_ranges
 from quantizer.calibration.integers import IntegerRanges
 from quantizer.calibration.masks import (
     DEFAULT_INTERVAL,
+    StandIns,
     attention_mask_inputs,
-    find_mask_magnitudes,
     unmasked_intervals,
 )
 from quantizer.calibration.statistics import Statistics
@@ -19,10 +21,12 @@ from quantizer.calibration.summary import Summary
 from quantizer.grids import Grid
 from quantizer.tuning import TUNING
 from tosa_ref import Array, Graph, Node
-from tosa_ref.ir.operators import VIEWS, Op
+from tosa_ref.ir.operators import MOVEMENT, VIEWS, Op
 
 # The fractions of each end of a range that clipping tries.
 _CLIP_FRACTIONS = np.array([1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3], np.float32)
+# Discarded values are left out of a range once they are this many times the ones that are kept.
+_DISCARDED_RATIO = 4
 
 
 def headroom(summary: Summary | None, bits: int) -> float:
@@ -43,16 +47,19 @@ class Ranges:
         self._assumed = assumed
         self.is_rehearsal = assumed is not None
         self._bounds = Bounds()
-        self._unmasked = self._settle_finite_masks(graph)
+        masks = self._confirmed_masks(graph)
+        self._unmasked = unmasked_intervals(graph, [mask for mask in masks if mask.is_finite])
+        self._leave_out_discarded(graph)
         self.integers = IntegerRanges(graph, self.summaries)
-        covering = self.integers.covering_summaries().items()
-        self.summaries = self.summaries | {
-            node: summary for node, summary in covering if self._unmasked[node] == DEFAULT_INTERVAL
-        }
+        self._cover_unseen(graph)
         observed = {node for node, summary in self.summaries.items() if summary.masked}
         observed |= attention_mask_inputs(graph, self.observed) if self.summaries else set()
-        self.mask_magnitudes = find_mask_magnitudes(graph, self._unmasked, observed, self.observed)
+        self.stand_ins = StandIns(graph, masks, self._unmasked, observed, self.observed)
+        self.mask_magnitudes = self.stand_ins.magnitudes
         """For each tensor that may hold a mask, the magnitude that stands for it."""
+        for node, values in self.stand_ins.replaced.items():
+            results = result_at(node, np.array(values))
+            self._cover(node, (float(results.min()), float(results.max())))
         self.lookups = {
             node: table
             for node, table in self.integers.lookups.items()
@@ -60,16 +67,59 @@ class Ranges:
         }
         """For each function that is looked up exactly, the integers that its table holds."""
 
-    def _settle_finite_masks(self, graph: Graph) -> dict[Node, Interval]:
+    def _confirmed_masks(self, graph: Graph) -> list[Mask]:
         """Keep the masks that calibration bears out, and put other large values back in range."""
-        seen = {node: (summary.low, summary.high) for node, summary in self.summaries.items()}
-        masks = [mask for mask in finite_masks(graph) if mask.is_confirmed(seen)] if seen else []
-        reached = {node for mask in masks for node in mask.values}
+        masks = [
+            mask
+            for mask in possible_masks(graph)
+            if mask.is_confirmed(self.summaries)
+            or (mask.source.op == Op.CONST and not mask.is_finite)
+        ]
+        reached = {node for mask in masks if mask.is_finite for node in mask.values}
         self.summaries = {
             node: summary if node in reached else summary.without_doubtful_masks()
             for node, summary in self.summaries.items()
         }
-        return unmasked_intervals(graph, masks)
+        return masks
+
+    def _leave_out_discarded(self, graph: Graph) -> None:
+        """A value that only `where` reads, and discards, may be anything and so may saturate."""
+        kept: dict[Node, Interval] = {}
+        for node in reversed(graph.nodes):
+            users, summary = graph.users[node], self.summaries.get(node)
+            wanted = [
+                self.observed(user) if user.op == Op.SELECT else kept.get(user) for user in users
+            ]
+            if not node.inputs or node in graph.outputs or not wanted or None in wanted:
+                continue
+            low, high = hull(*filter(None, wanted))
+            if node.op in MOVEMENT:
+                kept[node] = low, high
+            if summary and 0 < _DISCARDED_RATIO * max(-low, high) < max(-summary.low, summary.high):
+                self.summaries[node] = summary = copy.copy(summary)
+                summary.low, summary.high, summary.may_clip = low, high, False
+
+    def _cover_unseen(self, graph: Graph) -> None:
+        """Make room for all rows of an embedding and all integers, and for what follows them."""
+        covered = {
+            node: interval
+            for node, interval in self.integers.covered().items()
+            if self._unmasked[node][0] < interval[0] and interval[1] < self._unmasked[node][1]
+        }
+        # Making room in a whole network for the brightest image would cost too much.
+        known = {node: covered[node] for node in covered if not self.integers.is_from_frame(node)}
+        for node in graph.nodes if self.summaries else ():
+            if node.op == Op.GATHER and node.inputs[0].op == Op.CONST and node.dtype.is_float:
+                known[node] = self.observed(node) or (0, 0)
+        seen = {node: (summary.low, summary.high) for node, summary in self.summaries.items()}
+        for node, interval in grown_ranges(graph, known, seen.get).items():
+            self._cover(node, interval)
+        for node, interval in covered.items():
+            self._cover(node, interval, self.integers.is_whole(node))
+
+    def _cover(self, node: Node, interval: Interval, all_integers: bool = False) -> None:
+        if node in self.summaries:
+            self.summaries[node] = self.summaries[node].covering(interval, all_integers)
 
     def summary(self, node: Node) -> Summary | None:
         while node not in self.summaries and node.op in VIEWS:
@@ -91,13 +141,12 @@ class Ranges:
         return (summary.low, summary.high) if summary else self._assumed
 
     def values(self, constant: Node, mask_magnitude: float) -> Array:
-        """A constant's elements, unrepeated, with its masks at plus or minus `mask_magnitude`."""
+        """A constant's elements, unrepeated, with no mask beyond plus or minus `mask_magnitude`."""
         values, (least, greatest) = unbroadcast(constant.array), self._unmasked[constant]
         if least < values.min() and values.max() < greatest:
             return values
-        values = np.where(
-            values <= least, -mask_magnitude, np.where(values >= greatest, mask_magnitude, values)
-        )
+        is_mask = (values <= least) | (values >= greatest)
+        values = np.where(is_mask, values.clip(-mask_magnitude, mask_magnitude), values)
         return np.nan_to_num(values)
 
     def with_masks(self, node: Node, interval: Interval) -> Interval:

@@ -1,14 +1,16 @@
 """Elementwise arithmetic and reductions, which work in int32, and functions, which are tables."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
 from lowering.bounds import magnitude
-from lowering.build import cast, rebuilt, reshape, scalar_value, split_constant
+from lowering.build import cast, rebuilt, reshape, scalar_value, split_constant, unbroadcast
 from lowering.composites import Composite
 from lowering.registry import Unsupported
+from quantizer.calibration.finite_masks import result_at
 from quantizer.forms.builder import Builder, form
 from quantizer.forms.fixed_point import (
     Fixed,
@@ -23,10 +25,10 @@ from quantizer.forms.fixed_point import (
     times_constant,
 )
 from quantizer.forms.gated import gated
-from quantizer.forms.integers import is_looked_up, looked_up
+from quantizer.forms.integers import graded_lookup, in_integers, is_looked_up, looked_up
 from quantizer.forms.tables import int8_lookup, int16_lookup, minus_relu
 from quantizer.grids import Grid
-from tosa_ref import DType, Node, make
+from tosa_ref import Array, DType, Node, const, make
 from tosa_ref.ir.operators import COMPARISONS, Op
 
 # Two integers up to this size have a product that fits in int32.
@@ -35,6 +37,8 @@ _MAX_FACTOR = 2.0**15
 
 @form(Op.ADD, Op.SUB)
 def add(builder: Builder, node: Node) -> Fixed:
+    if all(v.op != Op.CONST for v in node.inputs) and (exact := in_integers(builder, node)):
+        return exact
     x, y = _fused_summands(builder, node) or builder.aligned(
         node.inputs, builder.ranges.mask_magnitudes.get(node, 0)
     )
@@ -79,16 +83,34 @@ def choose(builder: Builder, node: Node) -> Fixed:
 
 @form(*COMPARISONS)
 def compare(builder: Builder, node: Node) -> Node:
-    # Masks must compare equal to an infinite constant, so both sides are clamped to just under
-    # the magnitude that masks were given.
+    stand_ins = builder.ranges.stand_ins
     computed = [v for v in node.inputs if v.op != Op.CONST]
-    mask_magnitude = (
-        max((builder.ranges.mask_magnitudes.get(v, 0) for v in computed), default=0) * 0.9
-    )
-    x, y = builder.aligned(node.inputs, mask_magnitude)
-    if mask_magnitude:
-        x, y = (clamped(v, -mask_magnitude / v.scale, mask_magnitude / v.scale) for v in (x, y))
+    masked = [v for v in computed if v in stand_ins.magnitudes]
+    if not masked or len(computed) > 1:
+        return make(node.op, *(v.node for v in builder.aligned(node.inputs)))
+    # All masks are clamped to one magnitude, and the constant is put in its place beside that.
+    threshold, values = stand_ins.threshold(masked[0]), stand_ins.values[masked[0]]
+    operands = [
+        const(_beside_masks(unbroadcast(v.array), values, threshold), v.dtype)
+        if v.op == Op.CONST
+        else v
+        for v in node.inputs
+    ]
+    aligned = builder.aligned(operands)
+    end = int(aligned[0].grid.quantize(np.float32(threshold)))
+    x, y = (clamped(v, -end, end) if old in masked else v for old, v in zip(operands, aligned))
     return make(node.op, x.node, y.node)
+
+
+def _beside_masks(constant: Array, masks: Collection[float], threshold: float) -> Array:
+    """A constant that compares with masks at `threshold` as it does with their true values."""
+    placed = constant.astype(np.float64).clip(-threshold, threshold)
+    for sign in (-1, 1):
+        if sizes := [np.float32(sign * value) for value in masks if sign * value > 0]:
+            is_far = sign * constant >= threshold
+            placed = np.where(is_far & (sign * constant < min(sizes)), 0.9 * placed, placed)
+            placed = np.where(is_far & (sign * constant > max(sizes)), 1.1 * placed, placed)
+    return placed
 
 
 @form(Composite.FMOD)
@@ -224,6 +246,10 @@ def convert(builder: Builder, node: Node) -> Fixed | Node:
 def function(builder: Builder, node: Node) -> Fixed:
     if node in builder.ranges.lookups:
         return looked_up(builder, node)
+    if node in builder.ranges.integers.graded and node not in builder.ranges.mask_magnitudes:
+        return graded_lookup(builder, node)
+    if masks := builder.ranges.stand_ins.replaced.get(node):
+        return _replacing_masks(builder, node, masks)
     if node in builder.plan.gates:
         return gated(builder, node)
     if node in builder.plan.relu_corrections:
@@ -233,8 +259,6 @@ def function(builder: Builder, node: Node) -> Fixed:
         node.attrs["chain"],
         builder.plan.table_output_grid(node),
     )
-    if mask_magnitude := builder.ranges.mask_magnitudes.get(node.inputs[0]):
-        chain = chain.with_infinite_masks(0.9 * mask_magnitude)
     interpolates = node in builder.plan.interpolated
     if interpolates and x.dtype is DType.INT8:
         x = on_grid(x, Grid(DType.INT16, x.scale / 128))
@@ -247,6 +271,20 @@ def function(builder: Builder, node: Node) -> Fixed:
     if interpolates:
         return int16_lookup(x, chain, result.span[1], builder.policy)
     return int8_lookup(x, chain, result)
+
+
+def _replacing_masks(builder: Builder, node: Node, masks: Collection[float]) -> Fixed:
+    """A function that looks for masks. Its table takes what stands for a mask as the mask."""
+    threshold = builder.ranges.stand_ins.threshold(node.inputs[0])
+
+    def function(x: Array) -> Array:
+        for value in masks:
+            x = np.where(math.copysign(1, value) * x >= threshold, value, x)
+        return result_at(node, x)
+
+    x = on_grid(builder.full_precision(node.inputs[0]), Grid.spanning(0, 1.05 * threshold, 16))
+    span = builder.ranges.expected_range(node, 16) or (0, threshold)
+    return int16_lookup(x, function, magnitude(span) or 1, builder.policy)
 
 
 def _relu_plus_correction(builder: Builder, node: Node, source: Grid, result: Grid) -> Fixed:
