@@ -30,6 +30,8 @@ from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT, Op
 Form: TypeAlias = Callable[["Builder", Node], "Fixed | Node"]
 SomeForm = TypeVar("SomeForm", bound=Form)
 FORMS: dict[str, Form] = {}
+# The names of the forms that the plan chooses by an operator's place, whatever the operator.
+FLOATING, LINEAR_FEED = "floating", "linear feed"
 # An int32 tensor is scaled for its worst case. Once that is this many times its calibrated range,
 # typical values have under 16 bits left, so it is requantized to the calibrated range.
 _MAX_WORST_CASE_RATIO = 2.0**11
@@ -92,13 +94,17 @@ class Builder:
             return rebuilt(node, tuple(map(self.unquantized, node.inputs)))
         if node.op not in FORMS:
             raise Unsupported(f"{node.op} has no integer form")
-        value = FORMS[node.op](self, node)
+        wide = self.plan.wide
+        name = (
+            FLOATING if node in wide.floating else LINEAR_FEED if node in wide.linear else node.op
+        )
+        value = FORMS[name](self, node)
         if not isinstance(value, Fixed):
             return value
         if value.node.inputs and node.op != Composite.PIN:
             # A clamp or a constant factor may fold into an earlier operator, which then names it.
             value.node.origins = tuple(dict.fromkeys((*value.node.origins, *node.origins)))
-        if grid is None and self.policy.result_bits < 32 and not self.plan.has_wide_sum(node):
+        if grid is None and self.policy.result_bits < 32 and not self.plan.keeps_32_bits(node):
             grid = Grid.spanning(-value.max_real, value.max_real, 16)
         return self._no_wider_than(value, grid) if grid else value
 

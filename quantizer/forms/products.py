@@ -16,6 +16,7 @@ from quantizer.forms.builder import Builder, form
 from quantizer.forms.fixed_point import Fixed, as_int32, multiplied, on_grid, requantized
 from quantizer.forms.normalization import MAX_PROBABILITY, softmax_terms
 from quantizer.grids import Grid, Scale
+from quantizer.precision import Precision
 from quantizer.weights.given import four_bit_group_size, group_of, with_zero_point
 from quantizer.weights.rounding import IntegerWeights, quantize_weights
 from quantizer.weights.scales import Layer
@@ -77,16 +78,53 @@ def convolution(builder: Builder, node: Node) -> Fixed:
 
 
 def _with_constant_weights(builder: Builder, node: Node, x: Fixed, constant_bias: bool) -> Fixed:
-    """One convolution, or the sum of one for each byte of the activations and of the weights."""
     groups = _four_bit_groups(builder, node)
     four_bits = groups or builder.plan.precision[node].weight_bits == 4
     # TOSA has 4-bit weights only with 8-bit activations.
     direct = supports(builder.target, node.op, x.dtype) and (x.dtype is DType.INT8 or not four_bits)
-    halves = None if direct else _bytes_of(x)
-    limit = _LIMIT_IN_BYTES if halves else _ACCUMULATORS[x.dtype][1]
+    limit = _ACCUMULATORS[x.dtype][1] if direct else _LIMIT_IN_BYTES
     terms = _weights(builder, node, x, limit, constant_bias, groups)
     if len(terms) == 1:
         builder.weights[node] = terms[0], x.scale
+    return _in_parts(builder, node, x, terms, direct)
+
+
+def with_plain_weights(builder: Builder, node: Node, x: Fixed) -> Fixed:
+    """A convolution without its bias, with weights of its input's width that suit any data."""
+    direct = supports(builder.target, node.op, x.dtype)
+    limit = _ACCUMULATORS[x.dtype][1] if direct else _LIMIT_IN_BYTES
+    weight, depthwise = by_output(node, node.inputs[1].array), node.op == Op.DEPTHWISE_CONV2D
+    ones, no_bias = np.ones(1, np.float32), np.zeros(node.shape[-1])
+    layer = Layer(weight, no_bias, ones, x.max_integer, limit, Precision(), depthwise, None)
+    first, rest = _first_term(layer, pinned=False)
+    terms = [first]
+    if x.dtype is DType.INT16 and np.abs(rest.weight).max() > np.abs(weight).max() / 2**16:
+        terms.append(quantize_weights(rest, None, pinned=False))
+    y = _in_parts(
+        builder, node, replace(x, scale=1.0), [_in_ir_order(node, t) for t in terms], direct
+    )
+    return replace(y, scale=y.scale * x.scale)
+
+
+def _first_term(layer: Layer, pinned: bool) -> tuple[IntegerWeights, Layer]:
+    """A layer's weights rounded to nearest, and the layer of what that leaves."""
+    first = quantize_weights(layer, None, pinned)
+    steps = first.scale.astype(np.float32)[:, None, None] / layer.input_scale
+    weight, bias = layer.weight - first.weight * steps, layer.bias - first.bias * first.scale
+    return first, replace(layer, weight=weight, bias=bias)
+
+
+def _in_ir_order(conv: Node, integers: IntegerWeights) -> IntegerWeights:
+    levels = integers.weight[:, :, 0].T if conv.op == Op.DEPTHWISE_CONV2D else integers.weight
+    shape = *conv.inputs[1].shape[:-1], -1
+    return replace(integers, weight=np.ascontiguousarray(levels).reshape(shape))
+
+
+def _in_parts(
+    builder: Builder, node: Node, x: Fixed, terms: Sequence[IntegerWeights], direct: bool
+) -> Fixed:
+    """The sum of a convolution for each term of the weights, and for each byte unless `direct`."""
+    halves = None if direct else _bytes_of(x)
 
     def convolved(x: Fixed, levels: Node, integers: IntegerWeights) -> Fixed:
         scale: Scale = integers.scale
@@ -171,27 +209,19 @@ def _weights(
     )
     pinned = node.inputs[0] in builder.plan.pins
     patches = builder.ranges.patches.get(window_key(node, builder.plan.graph))
-
-    def in_ir_order(integers: IntegerWeights) -> IntegerWeights:
-        levels = integers.weight[:, :, 0].T if depthwise else integers.weight
-        return replace(
-            integers, weight=np.ascontiguousarray(levels).reshape(*weight.shape[:-1], -1)
-        )
+    # A bias that is corrected for loud sounds would drown quiet ones.
+    patches = None if node in builder.plan.wide.spectrum_readers else patches
 
     def quantized(layer: Layer) -> IntegerWeights:
         # Only int8 weights of int8 activations may have a zero point on every target.
         layer = with_zero_point(layer) if x.dtype is DType.INT8 else layer
-        return in_ir_order(quantize_weights(layer, patches, pinned))
+        return _in_ir_order(node, quantize_weights(layer, patches, pinned))
 
     if groups:
         return [replace(quantized(group_of(layer, own)), channels=own) for own in groups]
     if builder.plan.has_wide_weights(node):
-        first = quantize_weights(layer, None, pinned)
-        steps = first.scale.astype(np.float32)[:, None, None] / scale
-        rest = replace(
-            layer, weight=layer.weight - first.weight * steps, bias=bias - first.bias * first.scale
-        )
-        return [in_ir_order(first), quantized(rest)]
+        first, rest = _first_term(layer, pinned)
+        return [_in_ir_order(node, first), quantized(rest)]
     if len(builder.plan.graph.users[weight]) == 1 or np.ndim(x.scale):
         # Later plans mostly give a layer the same input grid, and so the same weights.
         conditions = scale.tobytes(), x.max_integer, limit, layer.precision, patches is None
@@ -238,7 +268,10 @@ def _reshaped(x: Fixed, shape: Shape) -> Fixed:
 
 
 def _product(builder: Builder, left: Fixed, right: Fixed) -> Fixed:
-    if all(supports(builder.target, Op.MATMUL, x.dtype) for x in (left, right)):
+    has_int16 = Op.MATMUL not in builder.policy.only_8_bits
+    if all(x.dtype is DType.INT8 for x in (left, right)) or (
+        has_int16 and supports(builder.target, Op.MATMUL, DType.INT16)
+    ):
         return _one_product(left, right)
     lefts, rights = (_bytes_of(x) if x.dtype is DType.INT16 else (x,) for x in (left, right))
     # The product of the two low bytes is below the rounding of either operand, so it is left out.

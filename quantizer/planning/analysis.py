@@ -13,6 +13,8 @@ from quantizer.forms.tables import relu_correction_grids, table_sqnr, without_fl
 from quantizer.grids import Grid
 from quantizer.pins import keeps_grid, pin_behind
 from quantizer.planning.gates import Gate, gate_of
+from quantizer.planning.samples import sample_grids
+from quantizer.planning.wide_range import WideRange
 from quantizer.planning.widening import Widen, Widened, name_of
 from quantizer.policy import Policy
 from quantizer.precision import CalibrationError, Precision
@@ -33,10 +35,17 @@ class ForwardAnalysis:
         policy: Policy,
         ranges: Ranges,
         precision: Mapping[Node, Precision],
+        float_nodes: set[Node],
+        state: dict[Node, Node],
         widened: Widened,
     ) -> None:
         self.graph, self.policy, self.ranges, self.precision = graph, policy, ranges, precision
         self.target, self.widened = policy.target, widened
+        self.float_nodes = float_nodes
+        """The operators that stay in float."""
+        self.state = state
+        self.samples = sample_grids(graph, state)
+        """The exact grids of the tensors that hold int16 samples."""
         pins: dict[Node, Node] = {}
         self.pins: dict[Node, Grid] = {}
         """The grids that the model itself holds."""
@@ -49,16 +58,27 @@ class ForwardAnalysis:
         self.by_channel: set[Node] = set()
         """The tensors that can have a scale for each channel at no cost."""
         for node in graph.nodes:
-            if not node.dtype.is_float:
-                continue
-            if pin := pin_behind(node, pins):
+            if node.dtype.is_float and (pin := pin_behind(node, pins)):
                 pins[node], self.pins[node] = pin, Grid.of_pin(pin)
+        self.wide = WideRange(graph, ranges, {n for n in graph.nodes if self._is_settled(n, pins)})
+        for node in graph.nodes:
+            if not node.dtype.is_float or node in self.wide.floating:
+                continue
             if node.op == Composite.FUNCTION and self._wants_interpolation(node):
                 self.interpolated.add(node)
                 if not self.holds_small_integers(node.inputs[0]):
                     self._choose_wide_form(node)
             if self._takes_channel_scales(node) and node not in ranges.mask_magnitudes:
                 self.by_channel.add(node)
+
+    def _is_settled(self, node: Node, pins: Mapping[Node, Node]) -> bool:
+        """Whether the user, the model's own scales, a mask or a lookup decides a node's form."""
+        choice = self.precision[node]
+        if choice.bits == 8 or choice.weight_bits == 4 or node in self.float_nodes:
+            return True
+        # A pin without an origin is only a port's fixed scale.
+        is_pinned = any(x in pins and pins[x].origins for x in (node, *node.inputs))
+        return is_pinned or node in self.ranges.mask_magnitudes or node in self.ranges.lookups
 
     def _choose_wide_form(self, node: Node) -> None:
         """Find a form that is cheaper or more accurate than interpolating the function itself."""
@@ -101,7 +121,8 @@ class ForwardAnalysis:
 
     def own_grid(self, node: Node, bits: int, clip: bool = True) -> Grid | None:
         """A tensor's pinned grid, or else its calibrated one, or None if it has neither."""
-        return self.pins.get(node) or self.ranges.grid(node, bits, clip)
+        exact = self.samples.get(node) if bits == 16 else None
+        return self.pins.get(node) or exact or self.ranges.grid(node, bits, clip)
 
     def required_grid(self, node: Node, bits: int, clip: bool = True) -> Grid:
         """As `own_grid`, for a tensor that cannot be quantized without one."""
@@ -167,13 +188,20 @@ class ForwardAnalysis:
             return False
         return all(user.op in (Op.ADD, Op.SUB, Composite.NORM) for user in self.graph.users[node])
 
-    def has_wide_sum(self, node: Node) -> bool:
+    def keeps_32_bits(self, node: Node) -> bool:
+        if node in self.wide.unrounded:
+            return True
         return Widen("sum", name_of(node)) in self.widened and self.can_widen_sum(node)
 
     def is_widened(self, node: Node) -> bool:
-        return Widen("activations", name_of(node)) in self.widened and self.can_widen(node)
+        if node in self.wide.floating or node in self.wide.feeds:
+            return node.op != Op.TRANSPOSE_CONV2D or self.can_widen(node)
+        is_chosen = Widen("activations", name_of(node)) in self.widened
+        return (is_chosen or node in self.wide.spectrum_readers) and self.can_widen(node)
 
     def has_wide_weights(self, node: Node) -> bool:
+        if node in self.wide.wide_weights:
+            return own_scales(node.inputs[1]) is None
         return Widen("weights", name_of(node)) in self.widened and self.can_widen_weights(node)
 
     def bits(self, node: Node) -> int:
@@ -183,7 +211,9 @@ class ForwardAnalysis:
     def default_bits(self, node: Node) -> int:
         """The width without widening: the user's choice, or else the target's."""
         choice = self.precision[node]
-        if node.op in self.policy.only_8_bits or choice.weight_bits == 4:
+        # A matrix product that lacks 16 bits is made of products of bytes, if the user asks.
+        by_bytes = node.op == Op.MATMUL and choice.bits == 16
+        if (node.op in self.policy.only_8_bits and not by_bytes) or choice.weight_bits == 4:
             return 8
         if isinstance(choice.bits, int):
             return choice.bits

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from lowering.bounds import hull
+from lowering.bounds import hull, magnitude
 from lowering.build import behind, own_scales, scalar_value
 from lowering.composites import Composite
 from lowering.passes.views import behind_views
@@ -31,6 +31,10 @@ from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, MOVEMENT, VIEWS, Op
 _ARITHMETIC = (Op.ADD, Op.SUB, Op.MUL, Composite.NORM, Composite.MEAN, Op.REDUCE_SUM, Op.SELECT)
 # A gated function's int16 input may span this many times its result's range, by the result's bits.
 _GATE_INPUT_STRETCH = {8: 32, 16: 2}
+# The port of a sum of squares has this many steps over its calibrated range, and room for far more.
+_ENERGY_STEPS = 2**23
+# Raw readings lie far from zero and vary little, so their grid has only this much room above them.
+_READING_HEADROOM = 1.25
 
 
 class Plan(ForwardAnalysis):
@@ -47,10 +51,8 @@ class Plan(ForwardAnalysis):
         shared: SharedGrids,
         widened: Widened,
     ) -> None:
-        super().__init__(graph, policy, ranges, precision, widened)
-        self.state, self.shared = state, shared
-        self.float_nodes = float_nodes
-        """The operators that stay in float."""
+        super().__init__(graph, policy, ranges, precision, float_nodes, state, widened)
+        self.shared = shared
         self.grids: dict[Node, Grid | None] = {}
         """The grid that each float tensor is kept on, or None for full precision."""
         self.operand_grids: dict[tuple[Node, Node], Grid | None] = {}
@@ -73,6 +75,9 @@ class Plan(ForwardAnalysis):
         self.output_grids |= {
             node: grid for node, grid in shared.state.items() if node in graph.outputs
         }
+        exact = self.samples
+        self.grids |= {node: exact[node] for node in graph.inputs if node in exact}
+        self.output_grids |= {node: exact[node] for node in graph.outputs if node in exact}
         requests: dict[Node, list[Grid | None]] = defaultdict(list)
         for node in graph.outputs:
             if node.dtype.is_float and node not in float_nodes:
@@ -83,6 +88,8 @@ class Plan(ForwardAnalysis):
     def is_interior(self, node: Node) -> bool:
         """Whether a tensor is only a step on the way to its one reader's result."""
         users, grid = self.graph.users[node], self.grids.get(node)
+        if self.wide.floating.issuperset((node, *users)) and node not in self.output_grids:
+            return True
         if len(users) != 1 or node in self.output_grids or node.op == Op.INPUT:
             return False
         on_readers_grid = keeps_grid(users[0]) or users[0].op in (Composite.PIN, Composite.FUNCTION)
@@ -142,6 +149,10 @@ class Plan(ForwardAnalysis):
     def _output_grid(self, node: Node) -> Grid | None:
         source = behind_views(node)
         is_chosen = self.pins or self.precision[source].bits == 8
+        if node in self.wide.energies and node in self.wide.floating:
+            return Grid(
+                DType.INT32, (magnitude(self.ranges.observed(node) or (0, 0)) or 1) / _ENERGY_STEPS
+            )
         if not is_chosen and (grid := wide_output_grid(node, self.graph, self.ranges, self.policy)):
             return grid
         wide = self.joins_unequal_ranges(source) or Widen("output", name_of(source)) in self.widened
@@ -151,6 +162,8 @@ class Plan(ForwardAnalysis):
 
     def _input_grid(self, node: Node, requests: list[Grid | None]) -> Grid:
         """A port is wider than the target's default only where that was chosen for it."""
+        if node in self.wide.readings and (grid := self._reading_grid(node)):
+            return grid
         readers, common = list(self._readers(node)), _common_grid(requests)
         bits = 16 if self.is_widened(node) else max(map(self.default_bits, readers))
         summary = self.ranges.summary(node)
@@ -165,6 +178,12 @@ class Plan(ForwardAnalysis):
             return pin or Grid.spanning(0, 0, 8)
         return self.required_grid(node, bits, clip=node not in self.output_grids)
 
+    def _reading_grid(self, node: Node) -> Grid | None:
+        summary = self.ranges.summary(node)
+        if summary is None or summary.all_integers or node in self.samples:
+            return None
+        return Grid.spanning(summary.low * _READING_HEADROOM, summary.high * _READING_HEADROOM, 16)
+
     def _readers(self, node: Node) -> Iterator[Node]:
         """An input, its views, and the operators that read any of them."""
         pending = [node]
@@ -177,7 +196,7 @@ class Plan(ForwardAnalysis):
         """The grid that all readers request, if the operator can work on it, or else another."""
         if node.op == Composite.PIN:
             return self.pins[node]
-        if self.has_wide_sum(node):
+        if self.keeps_32_bits(node):
             return None
         common = _common_grid(requests)
         if common and self.joins_unequal_ranges(node) and (common.bits == 8 or common.per_channel):
@@ -209,11 +228,16 @@ class Plan(ForwardAnalysis):
         if node.op == Op.CONCAT and result_grid and result_grid.bits == 32 and not self.pins:
             # The parts of a 32-bit output are widened only where they are joined.
             return result_grid if behind(x, MOVEMENT).op == Op.CONCAT else None
+        if node in self.wide.floating or node in self.wide.wide_operands:
+            return None
         if keeps_grid(node) or node.op in JOINING:
             return result_grid
         if first and (grid := self.shared_input_grid(node)):
             # Scales by channel cannot pass back through a transpose, so they are applied after it.
             return None if grid.per_channel and x not in self.by_channel else grid
+        if node.op in CONVOLUTIONS and first and node in self.wide.linear:
+            grid = self._reading_grid(x) if node in self.wide.readings else None
+            return grid or self.narrow_operand_grid(node, x, self.bits(node))
         if node.op in CONVOLUTIONS and first:
             return self._conv_input_grid(node)
         if node.op in CONVOLUTIONS:
@@ -231,7 +255,7 @@ class Plan(ForwardAnalysis):
         factor = max(scalar_value(v) or 0 for v in node.inputs) if node.op == Op.MUL else 0
         if result_grid and 0 < factor < math.inf and x not in self.ranges.mask_magnitudes:
             return Grid(result_grid.dtype, result_grid.scale / factor, result_grid.zero_point)
-        if self.policy.result_bits == 32 or x.op == Op.CONST or self.has_wide_sum(x):
+        if self.policy.result_bits == 32 or x.op == Op.CONST or self.keeps_32_bits(x):
             return None
         if node.op in (Op.MAXIMUM, Op.MINIMUM) and result_grid and not self.pins:
             # Saturating the operands to the result's range changes nothing. A narrower range of

@@ -1,28 +1,48 @@
-"""Folds an image's normalization into the first convolution, which then reads the port itself.
+"""Folds what is done to an input into the first convolution, which then reads the port itself.
 
-The optimizer cannot do that for a padded convolution, whose zeros stand for the normalized mean.
-Here the image gets a border of that mean instead, rounded to the port's grid, so the result is
-close rather than equal, and only a quantized model may have it.
+A signal's window goes into its Fourier transform, and an image's normalization into its first
+layer. The optimizer cannot do the latter for a padded convolution, whose zeros stand for the
+normalized mean. Here the image gets a border of that mean instead, rounded to the port's grid, so
+the result is close rather than equal, and only a quantized model may have it.
 """
 
 import numpy as np
 
-from lowering.build import behind, own_scales, rebuilt
+from lowering.build import behind, own_scales, rebuilt, reshape, split_constant
 from lowering.composites import Composite
 from lowering.value import Value, concat, constant
+from quantizer.planning.readings import linear_in_inputs
 from tosa_ref import Array, DType, Graph, Node, Op, const, evaluate, originating
 from tosa_ref.ir.operators import MOVEMENT
 
 _AFFINE = (Op.ADD, Op.SUB, Op.MUL)
 
 
-def fold_normalization(graph: Graph) -> Graph:
+def fold_into_first_layers(graph: Graph) -> Graph:
+    signals = linear_in_inputs(graph.nodes, graph)
+
     def visit(old: Node, inputs: tuple[Node, ...]) -> Node:
         node = rebuilt(old, inputs)
         with originating(node.origins):
-            return (node.op == Op.CONV2D and _folded(node)) or node
+            if node.op != Op.CONV2D:
+                return node
+            # A transform has one convolution for its real parts, and one for the imaginary ones.
+            is_transform = old in signals and len(graph.users[old.inputs[0]]) > 1
+            return (is_transform and _with_window(node)) or _folded(node) or node
 
     return graph.mapped(visit)
+
+
+def _with_window(conv: Node) -> Node | None:
+    frames, weight, bias = conv.inputs
+    product = behind(frames, (Op.RESHAPE,))
+    if product.op != Op.MUL or own_scales(weight) is not None:
+        return None
+    x, window = split_constant(product) or (product, np.empty(0))
+    if x.shape != product.shape or not window.shape[-1:] == (window.size,) == frames.shape[-1:]:
+        return None
+    windowed = const(weight.array * window.reshape(-1), DType.FP32)
+    return rebuilt(conv, (reshape(x, frames.shape), windowed, bias))
 
 
 def _folded(conv: Node) -> Node | None:

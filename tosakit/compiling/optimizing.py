@@ -11,7 +11,7 @@ from lowering.passes.integers import input_limits, narrowed
 from quantizer import precision_of, simplify_for_integers
 from quantizer.weights.clusters import with_cluster_scales
 from tosa_ref import Graph, Node
-from tosakit.compiling.input_folding import fold_normalization
+from tosakit.compiling.input_folding import fold_into_first_layers
 from tosakit.compiling.options import Options
 from tosakit.compiling.port_grids import fixed_grids, with_pinned_ports
 from tosakit.compiling.stages import Part, Shape, Source
@@ -45,7 +45,7 @@ def optimize(options: Options, shape: Shape) -> Shape:
 def _optimized(part: Part, nhwc_io: bool, quantizes: bool) -> Part:
     images_in, images_out = _images(part) if nhwc_io else ((), ())
     graph = lowering.optimize(_with_nhwc(part.graph, images_in, images_out))
-    graph = fold_normalization(graph) if quantizes else graph
+    graph = fold_into_first_layers(graph) if quantizes else graph
     limits, read = input_limits(graph, part.target), set(graph.read_inputs)
     ranges = [limits.get(node) if node in read else None for node in graph.inputs]
     graph = narrowed(_with_bounds(graph, limits))

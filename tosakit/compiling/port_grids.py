@@ -1,6 +1,7 @@
-"""Ports whose scale is known before calibration: 8-bit frames, and those that the user fixes.
+"""Ports whose scale is known before calibration: frames, samples, and those that the user fixes.
 
-Each becomes a PIN beside the port, so the quantizer treats it as a scale that the model brought.
+An 8-bit frame or a fixed scale becomes a PIN beside the port, so the quantizer treats it as a scale
+that the model brought. Int16 samples become a marked float input, which it may round further.
 """
 
 import math
@@ -14,8 +15,9 @@ from torch import fx
 from lowering.build import rebuilt
 from lowering.composites import Composite
 from partitioner import Region
-from tosa_ref import DType, Graph, Node, Op, make
-from tosa_ref.ir.operators import MOVEMENT
+from quantizer.planning.samples import SAMPLES
+from tosa_ref import DType, Graph, Node, Op, const, make, ordered
+from tosa_ref.ir.operators import ELEMENTWISE, MOVEMENT
 from tosakit.compiling.options import PortScales
 from tosakit.compiling.stages import Shape
 
@@ -70,7 +72,7 @@ def _checked(name: str, given: object) -> _Grid:
 
 
 def with_pinned_ports(graph: Graph, region: Region, fixed: Mapping[fx.Node, _Grid]) -> Graph:
-    grids = {}
+    graph, grids = _with_samples_as_floats(graph, region), {}
     for node, host in zip(graph.inputs, region.inputs):
         if host in fixed:
             grids[node] = fixed[host]
@@ -92,6 +94,59 @@ def with_pinned_ports(graph: Graph, region: Region, fixed: Mapping[fx.Node, _Gri
         for node, host in zip(graph.mapped(visit).outputs, region.outputs)
     )
     return Graph(tuple(ports.get(node, node) for node in graph.inputs), outputs, graph.output_names)
+
+
+def _with_samples_as_floats(graph: Graph, region: Region) -> Graph:
+    if not (samples := _samples(graph, region)):
+        return graph
+
+    def visit(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if node in samples and node.op == Op.INPUT:
+            attrs = {SAMPLES: True, "bounds": DType.INT16.limits}
+            return Node(Op.INPUT, (), attrs, DType.FP32, node.shape, name=node.name)
+        if node in samples:
+            inputs = tuple(const(x.array, DType.FP32) if x.op == Op.CONST else x for x in inputs)
+        is_cast = node.op == Op.CAST and node.inputs[0] in samples
+        return inputs[0] if is_cast else rebuilt(node, inputs)
+
+    return graph.mapped(visit)
+
+
+def _samples(graph: Graph, region: Region) -> set[Node]:
+    """The int16 tensors that are only moved, joined and kept before they are cast to float."""
+    hosts = dict(zip((*graph.inputs, *graph.outputs), (*region.inputs, *region.outputs)))
+    ends = {node for node, host in hosts.items() if host.meta["val"].dtype == torch.int16}
+    pairs = [{graph.inputs[old], graph.outputs[new]} for old, new in region.state.items()]
+    ports = {node for node in graph.inputs if node in ends and graph.users[node]}
+    while ports:
+        samples = set(ports)
+        for node in graph.nodes:
+            operands = [x for x in node.inputs if x.op != Op.CONST]
+            if node.op in (*MOVEMENT, Op.CONCAT, Op.PAD) and samples.issuperset(operands):
+                samples.add(node)
+        unfit = [node for node in samples if node in hosts and node not in ends]
+        unfit += [node for pair in pairs if not pair <= samples for node in pair & samples]
+        unfit += [
+            node
+            for node in samples
+            for reader in graph.users[node]
+            if reader not in samples and not _is_float_signal(reader, graph)
+        ]
+        if not unfit:
+            return samples
+        ports -= set(ordered(unfit, ()))
+    return set()
+
+
+def _is_float_signal(cast: Node, graph: Graph) -> bool:
+    """Whether a node casts to float, but not to make angles, which integers give exactly."""
+    if cast.op != Op.CAST or not cast.dtype.is_float:
+        return False
+    reached = {cast}
+    for node in graph.nodes:
+        if (node.op in ELEMENTWISE or node.op in MOVEMENT) and not reached.isdisjoint(node.inputs):
+            reached.add(node)
+    return not any(node.op in (Op.SIN, Op.COS) for node in reached)
 
 
 def _pinned(x: Node, grid: _Grid) -> Node:
