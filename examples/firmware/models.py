@@ -10,6 +10,8 @@ from torch import nn
 
 import tosakit
 
+TARGET = "ethos-u55-128+cortex-m55"
+
 
 def keywords():
     """Scores twelve words, from a second of speech features."""
@@ -25,14 +27,14 @@ def keywords():
 
 
 class Spots(nn.Module):
-    """Finds the three most likely places of an object in a picture."""
+    """Finds the three most likely places of an object in a picture. The NPU has no top-k."""
 
     def __init__(self):
         super().__init__()
         self.heat = nn.Sequential(nn.Conv2d(3, 16, 3, 2), nn.ReLU(), nn.Conv2d(16, 1, 3, 2))
 
     def forward(self, image):
-        return self.heat(image).flatten(1)
+        return self.heat(image).flatten(1).topk(3)
 
 
 def main(folder):
@@ -41,7 +43,7 @@ def main(folder):
     for name, (model, shape) in models.items():
         batches = [(torch.randn(shape),) for _ in range(8)]
         program = tosakit.compile(
-            model.eval(), batches[0], "ethos-u55-128", calibration=batches, nhwc_io=True
+            model.eval(), batches[0], TARGET, calibration=batches, nhwc_io=True
         )
         program.to_c(folder, name)
 

@@ -12,9 +12,9 @@ def to_bytes(tensor, dtype, scale, zero_point, nhwc):
     return array.astype(dtype).tobytes()
 
 
-def assert_holds(array, expected, scale, zero_point, nhwc):
+def assert_holds(array, expected, scale, zero_point, nhwc, tolerance=0):
     if scale and expected.is_floating_point():
         array = (array.astype(np.float32) - np.float32(zero_point)) * np.float32(scale)
     tensor = torch.from_numpy(np.array(array)).to(expected.dtype)
     tensor = tensor.permute(0, 3, 1, 2) if nhwc else tensor
-    torch.testing.assert_close(tensor, expected, rtol=0, atol=0)
+    torch.testing.assert_close(tensor, expected, rtol=tolerance, atol=tolerance)

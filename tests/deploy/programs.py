@@ -15,7 +15,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 CASES = {}
 
 
-def case(make):
+def compiled_once(make):
     """`make` gives a program, and a function that draws the inputs of some calls in a row."""
 
     @functools.cache
@@ -30,8 +30,12 @@ def case(make):
         program.reset()
         return program, [*draw(), *draw(), *draw()]
 
-    CASES[make.__name__] = fresh
     return fresh
+
+
+def case(make):
+    CASES[make.__name__] = compiled_once(make)
+    return CASES[make.__name__]
 
 
 def compiled(model, draw, target, **options):

@@ -15,7 +15,7 @@ from tosakit.deploy.c.text import model_identifier
 HOSTILE = 'a*/ #error "x"\n??/\\ /* ünï'
 
 
-def call_on_board(program, header, calls):
+def call_on_board(program, header, calls, tolerance=0):
     """Statements for the calls, the bytes that they read, and a check of what they report."""
     functions = dict(zip(["forward", *program.variants], qemu.functions_of(header), strict=True))
     statements, given, expected = [], [], []
@@ -33,7 +33,7 @@ def call_on_board(program, header, calls):
     def check(reports):
         for data, (port, tensor) in zip(reports, expected, strict=True):
             array = np.frombuffer(data, port.dtype).reshape(port.shape)
-            ports.assert_holds(array, tensor, port.scale, port.zero_point, port.nhwc)
+            ports.assert_holds(array, tensor, port.scale, port.zero_point, port.nhwc, tolerance)
 
     return statements, given, check
 

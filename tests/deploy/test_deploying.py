@@ -33,7 +33,10 @@ def counting(target):
     ("form", "make", "message"),
     [
         ("c", lambda: programs.on_the_host()[0], r"(?s)on the host.*aten\.sin"),
-        ("c", lambda: programs.recurrent(FP)[0], r"is for TOSA-1.0\+FP"),
+        ("c", lambda: counting(MI), "from TOSA 1.0"),
+        ("c", lambda: float_program(lambda m, x: x * 2, dtype=torch.float16), "no fp16"),
+        ("pte", lambda: programs.recurrent("cortex-m4")[0], "code for cortex-m4"),
+        ("tflite", lambda: programs.recurrent("cortex-m4")[0], "is for cortex-m4"),
         ("tflite", lambda: programs.recurrent(FP)[0], r"is for TOSA-1.0\+FP"),
         ("tflite", lambda: programs.in_a_row()[0], "holds one delegate"),
         ("tflite", lambda: programs.variants()[0], "one variant.*one step"),
@@ -102,8 +105,10 @@ def test_a_loaded_program_deploys_the_same_files_without_the_compiler(tmp_path):
 
 def test_the_command(cli):  # noqa: F811
     programs.variants()[0].save("saved")
-    cli("deploy", "saved", "-o", "m.pte")
-    cli("deploy", "saved", "--format", "c", "-o", "firmware", "--name", "net")
+    shown = cli("deploy", "saved", "-o", "m.pte").out
+    assert f"{os.path.getsize('m.pte'):,} bytes" in shown and "planned memory" in shown
+    shown = cli("deploy", "saved", "--format", "c", "-o", "firmware", "--name", "net").out
+    assert f"{programs.variants()[0].footprint.flash_bytes:,} bytes" in shown
     assert "one step" in cli("deploy", "saved", "-o", "m.tflite", status=1).err
     cli("deploy", "saved", "-o", "m.tflite", "--variant", "one step")
     assert sorted(os.listdir()) == ["firmware", "m.pte", "m.tflite", "saved"]

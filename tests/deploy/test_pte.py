@@ -5,12 +5,13 @@ import sys
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import tosakit
 from tests.deploy import programs
 from tests.deploy.executorch_runtime import Runtime, blocks_of
 from tests.support import FP, INT, U55, Net
-from tosakit.deploy import vgf, vulkan
+from tosakit.deploy import pte, vgf, vulkan
 from tosakit.deploy.pte.kernels import into_port
 
 
@@ -80,6 +81,22 @@ def test_integer_ports_and_state_need_no_kernels(tmp_path):
     assert plan.operators == [] and [delegate.id for delegate in plan.delegates] == [
         "EthosUBackend"
     ]
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("host", [(), ["aten.mean"]])
+def test_a_camera_frame_does_not_pass_through_floats(host, runtime, tmp_path):
+    from executorch.exir._serialize._program import deserialize_pte_binary
+
+    def draw():
+        return [(torch.randint(256, (1, 3, 64, 64), dtype=torch.uint8),)]
+
+    model = Net(lambda m, x: m.conv(x.float() / 255).mean((2, 3)), conv=nn.Conv2d(3, 1, 3, 4))
+    program, _ = programs.compiled(model, draw, U55, keep_on_host=host)
+    planned = pte.write(program.contents, path := tmp_path / "m.pte")[0].size_bytes
+    [plan] = deserialize_pte_binary(path.read_bytes()).program.execution_plan
+    assert planned == sum(plan.non_const_buffer_sizes) < (3.1 if host else 2.1) * 3 * 64 * 64
+    assert_gives_the_programs_results(runtime.methods(path), program, draw(), 1e-6 * len(host))
 
 
 @pytest.mark.system

@@ -1,6 +1,5 @@
 """Back ends: what the compiler knows about each device. Importing this needs no torch."""
 
-import tosakit.backends.ethos_u  # noqa: F401  (makes its names known)
 from tosakit.backends.backend import Backend, BuildError, Estimates, Refusal
 from tosakit.backends.build import Build, CommandStream, Driver, Firmware, Slot
 from tosakit.backends.target import Target

@@ -61,6 +61,10 @@ class Backend:
     """The name of the device's own compiler, under which its estimates are shown."""
     keeps_unread_inputs: ClassVar[bool] = True
     """Whether a file may have an input that nothing in it reads."""
+    is_processor: ClassVar[bool] = False
+    """Whether it runs generated C. Its floats are slow, and serve only where integers cannot."""
+    usual_processor: ClassVar[str] = ""
+    """The name of a processor that often sits beside the device, for the advice in errors."""
 
     @classmethod
     def named(cls, name: str, **options: Any) -> Backend | None:
@@ -163,5 +167,6 @@ def find_backend(name: str, **options: Any) -> Backend:
         raise refusals[0]
     raise TargetError(
         f"unknown target {name!r}: expected one such as 'TOSA-1.0+FP', 'TOSA-1.0+INT+int16', "
-        "'TOSA-0.80+BI' or 'ethos-u55-128'. For another device, first import its back end"
+        "'TOSA-0.80+BI', 'cortex-m55' or 'ethos-u55-128'. For another device, first import its "
+        "back end"
     )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import tosa_ref
 from tosa_ref import Node, TargetError
 from tosakit.backends.backend import Backend, find_backend
+from tosakit.backends.cortex_m import CortexM
 from tosakit.backends.ethos_u import EthosU
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class Target(tosa_ref.Target):
         sram_bytes: int | None = None,
         smallest: bool = False,
     ) -> Target:
-        """An Ethos-U, such as "ethos-u55-128".
+        """An Ethos-U, such as "ethos-u55-128", or with its processor, "ethos-u55-128+cortex-m55".
 
         Args:
             system_config: The name of a system in the configuration.
@@ -70,6 +71,7 @@ class Target(tosa_ref.Target):
             sram_bytes: The most SRAM that a delegate may use.
             smallest: Use the least SRAM, whatever that costs in cycles.
         """
+        name, plus, companion = name.partition("+")
         npu = EthosU.configured(
             name,
             system_config,
@@ -78,7 +80,25 @@ class Target(tosa_ref.Target):
             sram_bytes=sram_bytes,
             smallest=smallest,
         )
-        return cls.parse(npu)
+        return replace(cls.parse(npu), companion=cls.parse(companion) if plus else None)
+
+    @classmethod
+    def cortex_m(cls, name: str) -> Target:
+        """A Cortex-M with no NPU, such as "cortex-m55" or "cortex-m0plus"."""
+        return cls.parse(CortexM.configured(name))
+
+    @property
+    def quantizes_by_default(self) -> bool:
+        """Whether a float model needs calibration data. Otherwise it stays in float without."""
+        return self.has_integer and (self.backend.is_processor or not self.has_float)
+
+    @property
+    def processor_advice(self) -> str:
+        """A line for an error about operators on the host, if a processor could take them."""
+        if self.companion or not self.backend.usual_processor:
+            return ""
+        both = f"{self}+{self.backend.usual_processor}"
+        return f"\nTo run what the NPU lacks as C on its processor, use a target like {both!r}"
 
     @property
     def region_targets(self) -> tuple[Target, ...]:
@@ -89,7 +109,9 @@ class Target(tosa_ref.Target):
 
     def review(self, model: torch.nn.Module) -> None:
         for own in self.region_targets:
-            own.backend.review(model)
+            # A processor has only the warning that its NPU has already given.
+            if not (self.companion and own.backend.is_processor):
+                own.backend.review(model)
 
     def device_objection(self, node: Node) -> str | None:
         return self.backend.objection(node)

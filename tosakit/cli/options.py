@@ -30,7 +30,7 @@ target = click.option(
     "--target",
     default="TOSA-1.0+FP",
     metavar="TARGET",
-    help="TOSA-1.0+FP (the default), TOSA-1.0+INT, TOSA-0.80+BI, ethos-u55-128, ...",
+    help="TOSA-1.0+FP (the default), TOSA-1.0+INT, ethos-u55-128, cortex-m55, ...",
 )
 html = click.option("--html", type=PATH, help="Also write a report, as one page.")
 imports = click.option(

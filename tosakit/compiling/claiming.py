@@ -1,6 +1,7 @@
 """The passes that decide what runs where."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import fx
@@ -19,6 +20,7 @@ from partitioner.selection import Selector, selected
 from quantizer import CalibrationError, Precision, Quantizer, simplify_for_integers
 from tosa_ref import Graph
 from tosakit.backends import Target
+from tosakit.compiling import sharing
 from tosakit.compiling.debugging import dump, naming_failures, naming_variant
 from tosakit.compiling.stages import Export, Part, Shape, Source, Trace
 from tosakit.runtime.fallbacks import Fallback
@@ -31,7 +33,9 @@ class DelegationError(ValueError):
     def __init__(self, target: Target, fallbacks: Sequence[Fallback]) -> None:
         self.fallbacks = list(fallbacks)
         lines = "".join(f"\n  {fallback}" for fallback in fallbacks)
-        super().__init__(f"{len(fallbacks)} operator(s) cannot run on {target}:{lines}")
+        super().__init__(
+            f"{len(fallbacks)} operator(s) cannot run on {target}:{lines}{target.processor_advice}"
+        )
 
 
 def capture(exports: Sequence[Export]) -> tuple[Trace, ...]:
@@ -53,7 +57,7 @@ def capture(exports: Sequence[Export]) -> tuple[Trace, ...]:
 def claim(source: Source, trace: Trace) -> Shape:
     """Give each node float IR or a reason to stay on the host, and group the former in regions."""
     captured, target, options = trace.captured, source.target, source.options
-    precision = None
+    precision: Mapping[fx.Node, Precision] | None = None
     if source.may_quantize and _quantizes(captured, target, source.calibration is not None):
         precision = chosen_precision(source, trace)
     elif options.precision:
@@ -65,14 +69,18 @@ def claim(source: Source, trace: Trace) -> Shape:
         for selector in options.keep_on_host
         for node in _selected(source, trace, selector)
     }
-    vetoes |= {node: why for node in captured.graph.nodes if (why := trace.vetoes.get(node.name))}
     vetoes |= dict.fromkeys(step_counters(captured), "batch norm's step counter")
     targets = target.region_targets
     for node, choice in (precision or {}).items():
         if choice.bits == "float" and not any(own.has_float for own in targets):
             vetoes[node] = f"float was asked for, and {target} has none"
-    claims = Claims(captured, targets, rehearse, precision, vetoes)
-    partition = Partition(claims, [own.backend.fits for own in targets])
+    unbuilt = {node: why for node in captured.graph.nodes if (why := trace.vetoes.get(node.name))}
+    if targets[-1].backend.is_processor:
+        claims = partial(Claims, captured, targets, rehearse, vetoes=vetoes)
+        partition, precision = sharing.with_processor(claims, targets, precision, unbuilt.keys())
+    else:
+        alone = Claims(captured, targets, rehearse, precision, vetoes | unbuilt)
+        partition = Partition(alone, [own.backend.fits for own in targets])
     if options.whole and partition.fallbacks:
         raise DelegationError(target, fallbacks(partition))
     parts = tuple(Part(region, targets[region.place], region.graph) for region in partition.regions)
@@ -99,18 +107,19 @@ def rehearse(target: Target, piece: Graph, precision: Precision | None) -> None:
 
 
 def _quantizes(captured: Captured, target: Target, has_data: bool) -> bool:
-    """Whether to quantize. A target with both profiles does so only if there are scales to use."""
+    """Whether to quantize. A target that is at home in float does so only if it has scales."""
     pinned = any(map(holds_scale, captured.graph.nodes))
     if not target.has_integer or has_data or pinned:
         return target.has_integer
-    if target.has_float:
+    if not target.quantizes_by_default:
         return False
     traced = [node.meta.get("val") for node in captured.graph.nodes]
     tensors = [value for value in traced if isinstance(value, torch.Tensor)]
     if any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
+        in_float = ". For C that stays in float, compile for 'TOSA-1.0+FP'"
         raise CalibrationError(
             f"{target} needs calibration data: pass calibration=, an iterable of input tuples "
-            "like those the model will see (a DataLoader will do)"
+            f"like those the model will see (a DataLoader will do){in_float * target.has_float}"
         )
     return False
 

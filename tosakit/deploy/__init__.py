@@ -4,6 +4,16 @@
 its own way.
 """
 
+from typing import NamedTuple
+
+
+class MemoryUse(NamedTuple):
+    """One line of what a format takes on the device."""
+
+    memory: str
+    size_bytes: int
+    note: str = ""
+
 
 class DeployError(ValueError):
     """A format cannot hold a program, or a tool that writes it is missing."""

@@ -48,7 +48,10 @@ def require_wholly_delegated(methods: Iterable[Contents], form: str) -> None:
     for method in methods:
         if left := host_operators(method):
             listed = "".join(f"\n  {line}" for line in left)
-            raise DeployError(f"{form} cannot hold operators on the host, as a .pte can:{listed}")
+            advice = method.target.processor_advice
+            raise DeployError(
+                f"{form} cannot hold operators on the host, as a .pte can:{listed}{advice}"
+            )
         if not method.delegates:
             raise DeployError(f"{form} needs a delegate, and the model computes nothing")
 
@@ -56,7 +59,7 @@ def require_wholly_delegated(methods: Iterable[Contents], form: str) -> None:
 def require_no_variables(delegate: Delegate) -> None:
     if delegate.variables:
         raise DeployError(
-            "no device format holds TOSA variables: compile for a target without '+variable', "
+            "only C holds TOSA variables: compile for a target without '+variable', "
             "whose state passes through ports"
         )
 

@@ -4,7 +4,7 @@ Each tensor is kept in the form that its reader wants, so a step converts it onl
 program's own conversions would change its bytes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
@@ -49,14 +49,19 @@ class Method:
     updates: dict[Buffer, Buffer] = field(default_factory=dict)
     """For each buffer of state that changes, the one that holds its next value."""
 
-    def steps_with_updates(self) -> list[Step]:
-        """The steps for a runtime that keeps the state. They leave it ready for the next call."""
+    def steps_with_updates(self, fallible: Container[int | None] = ()) -> list[Step]:
+        """The steps for a runtime that keeps the state. They leave it ready for the next call.
+
+        The `fallible` delegates may refuse their inputs, so no state changes before they have run.
+        """
         steps, returned = self.steps, [buffer for _, buffer in self.outputs]
         copies, sources = [], list(self.updates.values())
         for state, new in self.updates.items():
             at = next((i for i, step in enumerate(steps) if new in step.results), None)
             shared = new in returned or sources.count(new) > 1
-            if at is None or shared or any(state in step.operands for step in steps[at + 1 :]):
+            later = [] if at is None else steps[at + 1 :]
+            is_needed = any(state in step.operands or step.delegate in fallible for step in later)
+            if at is None or shared or is_needed:
                 copies.append(Step((new,), (state,)))
             else:
                 # A delegate has read all of its inputs by the time that it writes an output.
@@ -136,9 +141,12 @@ class _Planner:
 
     def _call(self, index: int, call: Any) -> None:
         ports, read = ports_of(call.args[1]), self.method.contents.inputs_read(index)
-        given = {port.name: (node, port) for port, node in zip(ports.inputs, call.args[2])}
-        operands = tuple(self._as(*given[name]) for name in read)
-        results = tuple(Buffer(port.name, port) for port in ports.outputs)
+        pairs = list(zip(call.args[2], (*ports.inputs, *ports.variables)))
+        given = {port.name: (node, port) for node, port in pairs[: len(ports.inputs)]}
+        # Variables come last among the operands and among the results.
+        wanted = [*(given[name] for name in read), *pairs[len(ports.inputs) :]]
+        operands = tuple(self._as(node, port) for node, port in wanted)
+        results = tuple(Buffer(port.name, port) for port in (*ports.outputs, *ports.variables))
         self.method.steps.append(Step(operands, results, index))
         self.held |= {user: [results[user.args[1]]] for user in call.users}
 

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from tosakit.deploy import DeployError
+from tosakit.deploy import DeployError, MemoryUse
 from tosakit.deploy.files import write_file
 from tosakit.deploy.flatbuffer import Writer
 from tosakit.deploy.layout import aligned
@@ -20,10 +20,16 @@ _ETHOS_U_OPTIONS = (1, 4, 1)  # The number 1 as a FlexBuffer, which the operator
 _NOT_IN_ARENA = -1
 
 
-def write(program: Contents, path: str | os.PathLike[str], variant: str | None = None) -> None:
+def write(
+    program: Contents, path: str | os.PathLike[str], variant: str | None = None
+) -> list[MemoryUse]:
+    """Returns the memory that it needs to run."""
     command_streams(program, _FORM)  # A wrong target is the first thing to report.
     methods = verified({MAIN: one_delegate(program, variant, _FORM)})
-    write_file(path, _Model(make_plan(methods, own_types=False).methods[MAIN]).to_bytes())
+    model = _Model(make_plan(methods, own_types=False).methods[MAIN])
+    write_file(path, model.to_bytes())
+    planned = aligned(model.stream.arena_bytes) + model.stream.fast_arena_bytes
+    return [MemoryUse("tensor arena", planned, "to which the interpreter adds its own tables")]
 
 
 def _ports(method: Method) -> tuple[list[tuple[str, Buffer]], list[tuple[str, Buffer]]]:

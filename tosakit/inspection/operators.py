@@ -133,7 +133,7 @@ def _is_functional(op: OpOverload) -> bool:
 def _row(name: str, overloads: list[OpOverload], target: Target) -> Support:
     route = "lowered" if not overloads or any(map(find, overloads)) else "decomposed"
     claim = partial(Claims, targets=target.region_targets, rehearse=rehearse)
-    precision: dict[Any, Any] | None = None if target.has_float else {}
+    precision: dict[Any, Any] | None = {} if target.quantizes_by_default else None
     reasons = {
         overload_name(op): next(iter(claim(call, precision=precision).refusals.values()), "")
         for op in overloads

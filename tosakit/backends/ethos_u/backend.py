@@ -42,6 +42,7 @@ class EthosU(Backend):
     tosa: ClassVar[str] = "TOSA-1.0+INT+int16+int4+doubleround"
     compiler = "Vela"
     keeps_unread_inputs: ClassVar[bool] = False
+    usual_processor: ClassVar[str] = "cortex-m55"
     default_accelerator: ClassVar[str] = ""
     """The NPU that a subclass's own `name` stands for, such as "ethos-u55-128"."""
 
@@ -148,19 +149,10 @@ class EthosU(Backend):
         require_numba()
 
     def review(self, model: torch.nn.Module) -> None:
-        import torch
+        from tosakit.backends.training_mode import training_mode_advice
 
-        nn = torch.nn
-        dropouts = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
-        affected = (
-            f", so its {type(module).__name__} {path!r} acts as it does in training"
-            for path, module in model.named_modules()
-            if module.training
-            if isinstance(module, dropouts) or getattr(module, "track_running_stats", False)
-        )
-        if (example := next(affected, "")) or model.training:
-            message = f"the model is in training mode{example}: call model.eval() before compiling"
-            warn(f"{message} for {self}", NpuWarning)
+        if advice := training_mode_advice(model):
+            warn(f"{advice} for {self}", NpuWarning)
 
     def build(self, delegate: Delegate) -> Build | None:
         from tosakit.backends.ethos_u.repairing import checked_build

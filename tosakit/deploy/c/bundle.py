@@ -3,16 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Self
 
 from tosakit.backends import CommandStream, Driver, Firmware
 from tosakit.backends.build import Memory
+from tosakit.codegen import Constants
 from tosakit.deploy import DeployError
 from tosakit.deploy.c.arena import arena_offsets
+from tosakit.deploy.c.processor import ProcessorCode, with_processor_code
 from tosakit.deploy.c.text import Identifiers, identifier
-from tosakit.deploy.layout import aligned, extent
-from tosakit.deploy.methods import MAIN, command_streams, require_wholly_delegated
+from tosakit.deploy.layout import ALIGNMENT, aligned, extent
+from tosakit.deploy.methods import MAIN, require_wholly_delegated
 from tosakit.deploy.plan import Buffer, Method, Step, make_plan
 from tosakit.runtime.contents import Contents
 
@@ -54,14 +56,24 @@ class Bundle:
     """The function that quantizes or dequantizes one value of a port, by the port's accessor."""
     driver: Driver | None
     """None if no delegate is for an NPU."""
+    constants: Constants
+    """Those of the delegates that are C."""
 
     @classmethod
-    def of(cls, name: str, methods: Mapping[str, Contents]) -> Self:
-        firmware = {variant: command_streams(method, FORM) for variant, method in methods.items()}
+    def of(
+        cls, name: str, methods: Mapping[str, Contents], output_names: Sequence[str] = ()
+    ) -> Self:
         require_wholly_delegated(methods.values(), FORM)
+        # No variant's names can start as those of the generated code do.
+        stems = Identifiers(f"{name}_{identifier(variant)}" for variant in methods)
+        constants = Constants(stems.new(f"{name}_cpu"))
+        prefixes = (stems.new(f"{name}_cpu{number}") for number in count())
+        methods = {v: with_processor_code(m, constants, prefixes) for v, m in methods.items()}
         plan, names = make_plan(methods, own_types=False), Identifiers()
+        main = plan.methods[MAIN]
+        main.outputs[: len(output_names)] = zip(output_names, (b for _, b in main.outputs))
         functions = [
-            _function(name, f"stages{number}", variant, method, firmware[variant], names)
+            _function(name, f"stages{number}", variant, method, names)
             for number, (variant, method) in enumerate(plan.methods.items())
         ]
         converters = {
@@ -72,7 +84,7 @@ class Bundle:
             if buffer.form.scale is not None
         }
         lasting = {buffer: f"kept{index}" for index, buffer in enumerate(plan.lasting)}
-        return cls(name, functions, lasting, converters, _driver(methods, firmware))
+        return cls(name, functions, lasting, converters, _driver(functions), constants)
 
     @property
     def macro(self) -> str:
@@ -80,7 +92,7 @@ class Bundle:
 
     @property
     def arena_bytes(self) -> int:
-        return max(function.arena_bytes for function in self.functions)
+        return max(ALIGNMENT, *(function.arena_bytes for function in self.functions))
 
     @property
     def fast_arena_bytes(self) -> int:
@@ -95,6 +107,10 @@ class Bundle:
     @property
     def streams(self) -> list[CommandStream]:
         return [c for f in self.functions for c in f.firmware if isinstance(c, CommandStream)]
+
+    @property
+    def processor_code(self) -> list[ProcessorCode]:
+        return [c for f in self.functions for c in f.firmware if isinstance(c, ProcessorCode)]
 
     @cached_property
     def commands(self) -> dict[bytes, str]:
@@ -126,11 +142,12 @@ def _function(
     stages: str,
     variant: str,
     method: Method,
-    firmware: Sequence[Firmware],
     names: Identifiers,
 ) -> Function:
     suffix = "" if variant == MAIN else f"_{identifier(variant)}"
-    steps, stem = method.steps_with_updates(), model + suffix
+    firmware = _firmware(method.contents)
+    fallible = [index for index, code in enumerate(firmware) if isinstance(code, ProcessorCode)]
+    steps, stem = method.steps_with_updates(fallible), model + suffix
     outputs = [(f"output_{n.removeprefix('output_')}", buffer) for n, buffer in method.outputs]
     return Function(
         names.new(f"{model}_run{suffix}"),
@@ -146,18 +163,29 @@ def _function(
     )
 
 
-def _driver(
-    methods: Mapping[str, Contents], firmware: Mapping[str, Sequence[Firmware]]
-) -> Driver | None:
+def _firmware(method: Contents) -> list[Firmware]:
+    found: list[Firmware] = []
+    for index, target in enumerate(method.delegate_targets):
+        code = method.build_of(index).for_firmware()
+        if not isinstance(code, CommandStream | ProcessorCode):
+            raise DeployError(
+                f"{FORM} holds commands for an Ethos-U and code for a processor, and delegate "
+                f"{index} is for {target}"
+            )
+        found.append(code)
+    return found
+
+
+def _driver(functions: Sequence[Function]) -> Driver | None:
     drivers = [
-        target.backend.driver(build)
-        for name, method in methods.items()
-        for target, build, code in zip(method.delegate_targets, method.builds, firmware[name])
-        if isinstance(code, CommandStream)
+        function.method.contents.delegate_targets[index].backend.driver(build)
+        for function in functions
+        for index, build in enumerate(function.method.contents.builds)
+        if isinstance(function.firmware[index], CommandStream)
     ]
     if any(driver is None or driver != drivers[0] for driver in drivers):
         raise DeployError(
             f"{FORM} is set up for one NPU, which its back end must describe in `driver`, and "
-            f"{methods[MAIN].target} does not have exactly one"
+            f"{functions[0].method.contents.target} does not have exactly one"
         )
     return drivers[0] if drivers else None

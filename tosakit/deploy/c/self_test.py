@@ -1,110 +1,61 @@
 """A function that checks a board against results that were recorded from the TOSA.
 
-The board makes up the inputs by the same formula as this module, and compares checksums of the
-outputs, so the test takes no flash for its tensors.
+The board makes up the inputs by the same formula as `recording`, and compares checksums of the
+outputs, so the test takes no flash for its tensors. Only floats cannot be compared so. Where a
+delegate computes in float, its outputs are stored, and the board's must be near them. The stored
+ones then take their place, so that the rest of the run is exact again.
 """
 
-import math
-import warnings
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 import numpy as np
 
-from tosa_ref import Array, Model, UnpredictableError
-from tosakit.backends.random_inputs import ordinary_inputs
-from tosakit.deploy import DeployError
+from tosa_ref import Array, TosaError
+from tosakit.backends import Slot
 from tosakit.deploy.c.bundle import Bundle, Function
-from tosakit.deploy.c.text import braced
+from tosakit.deploy.c.processor import ProcessorCode
+from tosakit.deploy.c.recording import FILL_IN_C, Call, recorded_calls, tested_functions
+from tosakit.deploy.c.text import braced, byte_array, element_type, float_literal, indented
 from tosakit.deploy.forms import size_bytes
-from tosakit.deploy.plan import Buffer
-from tosakit.runtime.accuracy import AccuracyWarning
+from tosakit.deploy.plan import Buffer, Step
+from tosakit.warning import warn
 
-Values = dict[Buffer, Array]
 _FILLER = "0x5a"
-_MIXERS = 0x9E3779B1, 0x85EBCA6B
-_FLOAT_STEPS = 1024  # A made-up float is a whole number of 1/1024ths, which C and NumPy agree on.
 
-_HELPERS = f"""\
-/* Writes `count` numbers from `low` to `low + span - 1`. Floats are those divided by \
-{_FLOAT_STEPS}. */
-static inline void fill(uint8_t *to, uint32_t count, size_t size, bool real, uint32_t seed,
-                        int64_t low, uint64_t span) {{
-    for (uint32_t i = 0; i < count; i++, to += size) {{
-        uint32_t mixed = (i + seed) * {_MIXERS[0]:#x}u;
-        mixed = (mixed ^ (mixed >> 15)) * {_MIXERS[1]:#x}u;
-        int64_t number = low + (int64_t)(mixed * span >> 32);
-        memcpy(to, &number, size);
-        if (real) {{
-            float value = (float)(int32_t)number / {_FLOAT_STEPS};
-            memcpy(to, &value, sizeof value);
-        }}
-    }}
-}}
-
+_CHECKSUM = """\
 /* This is the CRC-32 of zlib. */
-static inline uint32_t checksum(const uint8_t *data, size_t bytes) {{
+static uint32_t checksum(const uint8_t *data, size_t bytes) {
     uint32_t sum = 0xffffffffu;
-    for (size_t i = 0; i < bytes; i++) {{
+    for (size_t i = 0; i < bytes; i++) {
         sum ^= data[i];
         for (int bit = 0; bit < 8; bit++) sum = (sum >> 1) ^ (sum & 1 ? 0xedb88320u : 0);
-    }}
+    }
     return ~sum;
-}}"""
+}"""
 
+_AGREES = """\
+static bool agrees(float found, float wanted, float tolerance) {
+    return found == wanted || fabsf(found - wanted) <= tolerance || (isnan(found) && isnan(wanted));
+}"""
 
-class _Fill(NamedTuple):
-    """One made-up input."""
-
-    buffer: Buffer
-    seed: int
-    low: int
-    high: int
-
-    @property
-    def is_real(self) -> bool:
-        return self.buffer.form.dtype == np.float32
-
-    def array(self) -> Array:
-        """What `fill` writes. A double is only ever copied, so it gets an integer's bits."""
-        form = self.buffer.form
-        mixed = (np.arange(math.prod(form.shape), dtype=np.uint32) + self.seed) * _MIXERS[0]
-        mixed = (mixed ^ (mixed >> 15)) * _MIXERS[1]
-        numbers = (mixed.astype(np.uint64) * (self.high - self.low + 1) >> 32).astype(np.int64)
-        numbers = numbers.reshape(form.shape) + self.low
-        if self.is_real:
-            return np.asarray(numbers / _FLOAT_STEPS, np.float32)
-        return np.asarray(numbers).astype(f"i{form.dtype.itemsize}").view(form.dtype)
-
-    def statement(self, address: str) -> str:
-        form, real = self.buffer.form, str(self.is_real).lower()
-        numbers = f"{self.seed}u, {self.low}, {self.high - self.low + 1}u"
-        return (
-            f"fill({address}, {math.prod(form.shape)}, {form.dtype.itemsize}, {real}, {numbers});"
-        )
+_HELPERS = {"fill(": FILL_IN_C, "checksum(": _CHECKSUM, "agrees(": _AGREES}
 
 
 def self_test(bundle: Bundle) -> str:
-    name, lines = bundle.name, list[str]()
-    state = {b: b.initial for b in bundle.lasting if b.initial is not None}
-    # A second round shows that the state carries over.
-    rounds = 2 if any(function.method.updates for function in bundle.functions) else 1
-    for function in bundle.functions * rounds:
-        fills, values = _recorded_call(function, state)
-        state |= {old: values[new] for old, new in function.method.updates.items()}
-        lines.append(f"memset(arena, {_FILLER}, {bundle.macro}_ARENA_BYTES);")
-        lines += [fill.statement(bundle.address(function, fill.buffer)) for fill in fills]
-        lines.append(f"if ((status = {function.name}()) != 0) return status;")
-        for buffer in function.outputs.values():
-            found = f"checksum({bundle.address(function, buffer)}, {size_bytes(buffer.form)})"
-            lines.append(f"if ({found} != {zlib.crc32(values[buffer].tobytes()):#x}u) return 1;")
+    name, stored = bundle.name, dict[bytes, str]()
+    try:
+        lines = [line for call in recorded_calls(bundle) for line in _replay(bundle, call, stored)]
+        lines = ["int status;", *lines, "return 0;"]
+    except (TosaError, ValueError) as error:
+        warn(f"{name}_self_test cannot pass: no made-up input has a result: {error}", UserWarning)
+        lines = [f"return {bundle.macro}_ERROR_INPUT;"]
+    helpers = [text for helper, text in _HELPERS.items() if any(helper in line for line in lines)]
+    arrays = (byte_array(array, content) for content, array in stored.items())
+    parts = "".join(f"{part}\n\n" for part in (*helpers, *arrays))
     return f"""\
 #ifndef {bundle.macro}_NO_SELF_TEST
-{_HELPERS}
-
-/* The arena is filled before each run, so that an idle NPU cannot pass on earlier results. */
-{braced("static int replay(void)", ["int status;", *lines, "return 0;"])}
+{parts}/* The arena is filled before each run, so that earlier results cannot pass. */
+{braced("static int replay(void)", lines)}
 
 int {name}_self_test(void) {{
     int status = unready();
@@ -117,46 +68,63 @@ int {name}_self_test(void) {{
 #endif"""
 
 
-def _recorded_call(function: Function, state: Mapping[Buffer, Array]) -> tuple[list[_Fill], Values]:
-    """Inputs on which the result is defined, and the value of every buffer for them."""
-    models = [delegate.load() for delegate in function.method.contents.delegates]
-    for fills in _ever_tamer(function.method.inputs):
-        inputs = {fill.buffer: fill.array() for fill in fills}
-        try:
-            # Made-up inputs are unlike the calibration data, and may saturate a port.
-            with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
-                return fills, _run(function, models, {**state, **inputs})
-        except (UnpredictableError, ValueError) as error:
-            cause = error
-    raise DeployError(f"no input for the self-test was found on which the model runs: {cause}")
+def stored_bytes(bundle: Bundle) -> int:
+    """The most flash that the self-test's data takes."""
+    results = (
+        buffer
+        for function in tested_functions(bundle)
+        for step in function.steps
+        for buffer, _, _ in _inexact_results(function, step)
+    )
+    return sum(size_bytes(buffer.form) for buffer in results)
 
 
-def _ever_tamer(buffers: list[Buffer]) -> Iterator[list[_Fill]]:
-    """Integers keep to the ranges of `ordinary_inputs`. Floats lose their signs after a failure."""
-    integers = [b for b in buffers if b.form.dtype.kind != "f" and size_bytes(b.form)]
-    ports = [b.form.to_json() | {"name": index} for index, b in enumerate(integers)]
-    for attempt, arrays in enumerate(ordinary_inputs(ports)):
-        ranges = {b: (int(a.min()), int(a.max())) for b, a in zip(integers, arrays.values())}
-        reals = 1 if attempt else -_FLOAT_STEPS, _FLOAT_STEPS
-        # Each input takes its numbers from its own stretch of the sequence.
-        yield [
-            _Fill(buffer, zlib.crc32(str(index).encode()), *ranges.get(buffer, reals))
-            for index, buffer in enumerate(buffers)
-        ]
+def _inexact_results(function: Function, step: Step) -> list[tuple[Buffer, Slot, float]]:
+    """Each result that may differ from the interpreter's, with its place and its tolerance."""
+    code = None if step.delegate is None else function.firmware[step.delegate]
+    if not isinstance(code, ProcessorCode):
+        return []
+    tolerances = {"f": code.float_tolerance, "i": code.integer_tolerance}
+    return [
+        (buffer, slot, tolerance)
+        for buffer, slot in zip(step.results, code.outputs)
+        if (tolerance := tolerances.get(buffer.form.dtype.kind))
+    ]
 
 
-def _run(function: Function, models: list[Model], values: Values) -> Values:
-    for step in function.method.steps:
-        operands = [values[buffer] for buffer in step.operands]
-        if step.delegate is not None:
-            contents = function.method.contents
-            delegate, read = contents.delegates[step.delegate], contents.inputs_read(step.delegate)
-            unread = {port.name: np.zeros(port.shape, port.dtype) for port in delegate.inputs}
-            outputs = models[step.delegate].run(unread | dict(zip(read, operands)))
-            values |= zip(step.results, (outputs[port.name] for port in delegate.outputs))
-        elif step.converts:
-            tensor = step.operands[0].form.to_tensor(operands[0])
-            values[step.results[0]] = step.results[0].form.to_array(tensor)
-        else:
-            values[step.results[0]] = operands[0]
-    return values
+def _replay(bundle: Bundle, call: Call, stored: dict[bytes, str]) -> list[str]:
+    function, values = call.function, call.values
+    lines = [f"memset(arena, {_FILLER}, {bundle.macro}_ARENA_BYTES);"]
+    lines += [fill.statement(bundle.address(function, fill.buffer)) for fill in call.fills]
+    calls = [step for step in function.method.steps if step.delegate is not None]
+    inexact = [_inexact_results(function, step) for step in calls]
+    if not any(inexact):
+        lines.append(f"if ((status = {function.name}()) != 0) return status;")
+    else:
+        lines.append("blocking = true;")
+        for stage, results in enumerate(inexact):
+            lines.append(f"if ((status = {function.stages}({stage})) != 0) return status;")
+            replacing = []
+            for buffer, slot, share in results:
+                array = stored.setdefault(values[buffer].tobytes(), f"recorded{len(stored)}")
+                lines += _comparison(buffer, values[buffer], f"arena + {slot.offset}", array, share)
+                replacing.append(f"memcpy(arena + {slot.offset}, {array}, {slot.size_bytes});")
+            lines += replacing
+        lines.append(f"{function.stages}({len(calls)});")
+    for buffer in function.outputs.values():
+        found = f"checksum({bundle.address(function, buffer)}, {size_bytes(buffer.form)})"
+        lines.append(f"if ({found} != {zlib.crc32(values[buffer].tobytes()):#x}u) return 1;")
+    return lines
+
+
+def _comparison(buffer: Buffer, value: Array, found: str, wanted: str, share: float) -> list[str]:
+    reals = value.astype(np.float64) - (buffer.form.zero_point or 0)
+    tolerance = share * np.abs(reals[np.isfinite(reals)]).max(initial=0)
+    tolerance = tolerance if value.dtype.kind == "f" else max(tolerance, 1)
+    lines = [
+        f"{element_type(buffer)} found, wanted;",
+        f"memcpy(&found, {found} + i * sizeof found, sizeof found);",
+        f"memcpy(&wanted, {wanted} + i * sizeof wanted, sizeof wanted);",
+        f"if (!agrees((float)found, (float)wanted, {float_literal(tolerance)})) return 1;",
+    ]
+    return [f"for (size_t i = 0; i < {value.size}; i++) {{", *indented(lines), "}"]

@@ -1,9 +1,11 @@
 """The source file: the arrays, and the functions that run each delegate in turn."""
 
 from tosakit.backends import CommandStream
+from tosakit.codegen import preamble
 from tosakit.deploy.c import driver, memories
 from tosakit.deploy.c.bundle import Bundle, Function
 from tosakit.deploy.c.conversion import conversion
+from tosakit.deploy.c.processor import ProcessorCode
 from tosakit.deploy.c.self_test import self_test
 from tosakit.deploy.c.text import NOTICE, braced, byte_array, indented, quoted
 from tosakit.deploy.forms import size_bytes
@@ -28,6 +30,9 @@ static bool blocking, started;"""
     parts = [
         "\n".join([NOTICE, *(f"#include {file}" for file in includes)]),
         *([driver.checks(bundle, npu)] if npu else ()),
+        # This comes first, so that its local names shadow none of the variables below.
+        *([preamble(), bundle.constants.source] if bundle.processor_code else ()),
+        *(code.source for code in bundle.processor_code),
         progress,
         *memories.definitions(bundle),
         *(driver.definitions(bundle, npu) if npu else ()),
@@ -101,8 +106,11 @@ def _run(bundle: Bundle, function: Function) -> list[str]:
         code = function.firmware[step.delegate]
         for buffer, slot in zip(step.operands, code.inputs, strict=True):
             stages[-1] += copy(buffer, slot.offset, inwards=True)
-        assert isinstance(code, CommandStream)
-        stages[-1].append(f"return {driver.invocation(bundle, code)};")
+        if isinstance(code, ProcessorCode):
+            stages[-1].append(f"return {code.entry}(arena) ? {bundle.macro}_ERROR_INPUT : 0;")
+        else:
+            assert isinstance(code, CommandStream)
+            stages[-1].append(f"return {driver.invocation(bundle, code)};")
         stages.append([])
         for buffer, slot in zip(step.results, code.outputs, strict=True):
             stages[-1] += copy(buffer, slot.offset, inwards=False)

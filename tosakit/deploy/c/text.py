@@ -41,8 +41,8 @@ def model_identifier(name: str) -> str:
 class Identifiers:
     """Hands out each identifier once."""
 
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
 
     def new(self, wanted: str) -> str:
         found, number = wanted, 1

@@ -3,16 +3,18 @@
 import os
 from importlib.util import find_spec
 
-from tosakit.deploy import DeployError
+from tosakit.deploy import DeployError, MemoryUse
 from tosakit.deploy.files import write_file
 from tosakit.deploy.methods import host_operators, methods_of, verified
 from tosakit.deploy.plan import make_plan
 from tosakit.deploy.pte import direct
 from tosakit.deploy.pte.blobs import blobs_of
+from tosakit.deploy.pte.memory import memory_needed
 from tosakit.runtime.contents import Contents
 
 
-def write(program: Contents, path: str | os.PathLike[str]) -> None:
+def write(program: Contents, path: str | os.PathLike[str]) -> list[MemoryUse]:
+    """Returns the memory that it needs to run."""
     methods = methods_of(program)
     for method in methods.values():
         _require_real_ports(method)
@@ -31,6 +33,7 @@ def write(program: Contents, path: str | os.PathLike[str]) -> None:
     else:
         data = direct.serialize(make_plan(methods, own_types=True), blobs)
     write_file(path, data)
+    return memory_needed(data, methods)
 
 
 def _require_real_ports(method: Contents) -> None:

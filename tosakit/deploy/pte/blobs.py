@@ -18,6 +18,11 @@ def blobs_of(method: Contents) -> list[Blob]:
     for index, (delegate, target) in enumerate(zip(method.delegates, method.delegate_targets)):
         # Vulkan is no stand-in for a named device that shares a program with another.
         is_plain = not (method.target.companion and str(target.backend))
+        if target.backend.is_processor:
+            raise DeployError(
+                f"a .pte cannot hold code for {target}: write C, or compile for an NPU alone, "
+                "which leaves what it lacks to ExecuTorch's own kernels"
+            )
         if method.builds[index] is None and is_plain:
             vgf.require_convertible(delegate, target)
             blobs.append(Blob("VgfBackend", vgf.convert(delegate.tosa)))

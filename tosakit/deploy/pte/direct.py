@@ -16,7 +16,7 @@ from tosakit.deploy.flatbuffer import Writer
 from tosakit.deploy.layout import ALIGNMENT, aligned, consecutive_offsets, extent, shared_offsets
 from tosakit.deploy.plan import Buffer, Method, Plan, Step
 from tosakit.deploy.pte.blobs import Blob
-from tosakit.deploy.pte.kernels import CAST, Kernel, into_port, out_of_port
+from tosakit.deploy.pte.kernels import CAST, FLIP_SIGN, Kernel, into_port, out_of_port
 
 _SCALAR_TYPES = {
     torch.uint8: 0,
@@ -134,6 +134,9 @@ class _ExecutionPlan:
         arguments = [self.tensors[b] for b in (*instruction.operands, *instruction.results)]
         kind, index = _DELEGATE_CALL, instruction.delegate
         if kernel:
+            if kernel.name == FLIP_SIGN:
+                # Two tensors share the result's memory, which saves a cast and its buffer.
+                arguments[1] = self._tensor(instruction.results[0], torch.uint8)
             others = map(self._argument, (*kernel.arguments, *_DEFAULTS.get(kernel.name, ())))
             # The result comes twice: as the `out` argument, and as the value that is returned.
             arguments = [arguments[0], *others, arguments[1], arguments[1]]
@@ -155,9 +158,9 @@ class _ExecutionPlan:
                 )
         return self._value(_INT, ("Int64", _SCALAR_TYPES.get(value, value)))
 
-    def _tensor(self, buffer: Buffer) -> int:
+    def _tensor(self, buffer: Buffer, dtype: torch.dtype | None = None) -> int:
         w, form, lasts = self.writer, buffer.form, buffer in self.state
-        dtype = form.host_dtype if form.host_dtype.is_complex else form.torch_dtype
+        dtype = dtype or (form.host_dtype if form.host_dtype.is_complex else form.torch_dtype)
         if dtype not in _SCALAR_TYPES:
             raise DeployError(f"a .pte cannot hold {buffer.name!r}, which is {dtype}")
         memory, offsets = (_STATE_MEMORY, self.state) if lasts else (_CALL_MEMORY, self.offsets)

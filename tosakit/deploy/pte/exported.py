@@ -19,7 +19,7 @@ from lowering.frontend.locks import one_trace
 from tosakit.deploy import DeployError
 from tosakit.deploy.methods import running_forms
 from tosakit.deploy.pte.blobs import Blob
-from tosakit.deploy.pte.kernels import CAST, Kernel, into_port, out_of_port
+from tosakit.deploy.pte.kernels import CAST, FLIP_SIGN, Kernel, into_port, out_of_port
 from tosakit.runtime.contents import Contents
 from tosakit.runtime.delegate import Delegate, call_delegate, ports_of
 from tosakit.runtime.ports import Port
@@ -128,11 +128,11 @@ class _Interpreter(fx.Interpreter):
 
 def _apply(kernels: Sequence[Kernel], tensor: torch.Tensor) -> torch.Tensor:
     for kernel in kernels:
-        if kernel.name == CAST:
-            tensor = tensor.to(kernel.result.host_dtype)
-        else:
+        if kernel.name != CAST:
             operator = attrgetter(kernel.name.replace("::", "."))(torch.ops)
             tensor = operator(tensor, *kernel.arguments)
+        if kernel.name in (CAST, FLIP_SIGN):
+            tensor = tensor.to(kernel.result.host_dtype)
     return tensor
 
 

@@ -9,6 +9,8 @@ from tosakit.deploy.forms import plain_form
 from tosakit.runtime.ports import Port
 
 CAST = "aten::_to_copy"
+FLIP_SIGN = "aten::bitwise_xor"
+"""Takes 128 from a uint8. Its result has the right bits for an int8, but is still a uint8."""
 _TO_NHWC, _TO_NCHW = [0, 2, 3, 1], [0, 3, 1, 2]
 
 
@@ -24,7 +26,10 @@ def into_port(port: Port) -> list[Kernel]:
     """As `Port.to_array`."""
     kernels, shape, dtype = [], port.host_shape, port.torch_dtype
     floats = plain_form(shape, torch.float32)
-    if port.is_quantized:
+    if (port.host_dtype, dtype, port.scale, port.zero_point) == (torch.uint8, torch.int8, 1, -128):
+        # By way of float32, a camera's frame would take four times its size.
+        kernels.append(Kernel(FLIP_SIGN, (128,), plain_form(shape, dtype), "Scalar_out"))
+    elif port.is_quantized:
         kernels += _cast(port.host_dtype, floats)
         if (scale := _scale_with_reciprocal(port.reciprocal)) is None:
             kernels.append(Kernel("aten::mul", (float(port.reciprocal),), floats, "Scalar_out"))
