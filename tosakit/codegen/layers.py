@@ -49,7 +49,7 @@ class Argument(NamedTuple):
     def text(self, offsets: dict[Buffer, int]) -> str:
         if isinstance(self.target, str):
             return f"{self.target} + {self.offset}" if self.offset else self.target
-        return f"({self.pointer_type})(arena + {offsets[self.target] + self.offset})"
+        return f"({self.pointer_type})(void *)(arena + {offsets[self.target] + self.offset})"
 
 
 class Layer:

@@ -58,7 +58,7 @@ TK_INLINE int32_t tk_min(int32_t a, int32_t b) { return a < b ? a : b; }
 TK_INLINE int32_t tk_max(int32_t a, int32_t b) { return a > b ? a : b; }
 
 #if TK_DSP
-#define TK_SATURATE(x, bits) ((int32_t)__ssat(x, bits))
+#define TK_SATURATE(x, bits) ((int32_t)__builtin_arm_ssat(x, bits))
 #else
 #define TK_SATURATE(x, bits) tk_min(tk_max(x, -(1 << (bits - 1))), (1 << (bits - 1)) - 1)
 #endif
