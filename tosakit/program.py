@@ -1,6 +1,5 @@
 """A compiled model, with the methods that run, save, inspect and deploy it."""
 
-import operator
 import os
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,9 +24,9 @@ from tosakit.runtime import bundle, evaluation, storage
 from tosakit.runtime.accuracy import Accuracy, ErrorReport, Measurable
 from tosakit.runtime.contents import Contents
 from tosakit.runtime.delegate import delegate_calls, ports_of
-from tosakit.runtime.integer_state import integer_ports, with_integer_state
-from tosakit.runtime.memory import require_separate_writes, with_own_memory
+from tosakit.runtime.integer_state import integer_ports
 from tosakit.runtime.ports import Port
+from tosakit.runtime.running import Runner
 from tosakit.runtime.state import State
 
 
@@ -64,9 +63,8 @@ class Program:
             variant._state = self._state
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy derives these from its own host graph."""
-        derived = ("_constants", "_running_module")
-        return {name: value for name, value in vars(self).items() if name not in derived}
+        """A copy makes its own runner."""
+        return {name: value for name, value in vars(self).items() if name != "_runner"}
 
     @property
     def module(self) -> fx.GraphModule:
@@ -93,6 +91,8 @@ class Program:
     def _dispatch(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple["Program", list[torch.Tensor]]:
+        if not self.variants:
+            return self, self.signature.flatten(args, kwargs)
         signatures = {name: variant.signature for name, variant in self.variants.items()}
         name, inputs = matching(self.signature, signatures, args, kwargs)
         return (self if name is None else self.variants[name]), inputs
@@ -100,45 +100,18 @@ class Program:
     @delays_forks
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         program, inputs = self._dispatch(args, kwargs)
-        with torch.set_grad_enabled(False):  # This is quicker to enter than no_grad().
-            return program._run(inputs)
+        return program._runner.run(inputs, program._state)
 
     @cached_property
-    def _running_module(self) -> fx.GraphModule:
-        return with_integer_state(self.contents, self._state.ports)
-
-    @cached_property
-    def _constants(self) -> list[torch.Tensor]:
-        attributes = (node.target for node in self.module.graph.find_nodes(op="get_attr"))
-        constants = (operator.attrgetter(name)(self.module) for name in attributes)
-        return [value for value in constants if isinstance(value, torch.Tensor)]
-
-    def _run(self, given: list[torch.Tensor]) -> Any:
-        """It runs on the CPU. The outputs go to the device of the first input that is elsewhere."""
-        signature, count = self.signature, self.signature.out_spec.num_leaves
-        elsewhere = [tensor.device for tensor in given if not tensor.is_cpu]
-        inputs = [tensor.cpu() for tensor in given] if elsewhere else given
-        with self._state.lock():
-            state = self._state.operands()
-            require_separate_writes(signature, given, state)
-            # forward() is called directly, since a GraphModule prints a traceback when it fails.
-            results = self._running_module.forward(*inputs, *state.values())
-            results = with_own_memory(results, [*inputs, *state.values(), *self._constants])
-            outputs = results[:count]
-            if elsewhere:
-                outputs = [y.to(elsewhere[0]) if torch.is_tensor(y) else y for y in outputs]
-            for index, value in zip(signature.written_inputs, results[count + len(state) :]):
-                given[index].copy_(value)
-            # The state changes last, so that a call that fails leaves it as it was.
-            self._state.update(results[count : count + len(state)])
-        return signature.out_spec.unflatten(outputs)
+    def _runner(self) -> Runner:
+        return Runner(self.contents, self._state.ports)
 
     @delays_forks
     @torch.no_grad()
     def delegate_inputs(self, *args: Any, **kwargs: Any) -> list[dict[str, Array]]:
         """The arrays that each TOSA file gets in a call, to feed another runtime. State is kept."""
         program, inputs = self._dispatch(args, kwargs)
-        module = program._running_module
+        module = program._runner.module
         interpreter = fx.Interpreter(module, garbage_collect_values=False)
         interpreter.run(*(tensor.cpu() for tensor in inputs), *self._state.operands().values())
         return [
