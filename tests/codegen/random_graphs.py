@@ -14,7 +14,7 @@ from tests.tosa_ref.building import random_values
 from tosa_ref import DType, Graph, const, make, placeholder
 
 I8, I16, I32, I48 = DType.INT8, DType.INT16, DType.INT32, DType.INT48
-_CHANNELS = (1, 2, 3, 4, 7, 8, 16, 17, 24, 32, 45, 64, 130)
+_CHANNELS = (1, 2, 3, 4, 7, 8, 16, 17, 24, 32, 45, 64, 130, 264)
 _MOST_ELEMENTS = 12_000
 
 
@@ -93,7 +93,7 @@ class _Builder:
         return self.rescale(y, x.dtype.bits + 8 + math.log2(weights.size / channels) / 2)
 
     def convolution(self, x):
-        (kernel, attrs), channels = self.window(x), self.pick(x.shape[3], *_CHANNELS[:-1])
+        (kernel, attrs), channels = self.window(x), self.pick(x.shape[3], *_CHANNELS[:-2])
         return self.weighted("CONV2D", x, (channels, *kernel, x.shape[3]), channels, **attrs)
 
     def pointwise(self, x):

@@ -123,6 +123,10 @@ class Scalars:
         self.lines.append(f"{self.c_type(start.type)} {name} = {self.operand(start)};")
         return Value(name, start.type, *bounds)
 
+    def add_lanes(self, total: str, x: Value) -> None:
+        """Add to a scalar variable, which must not overflow."""
+        self.lines.append(f"{total} += {x.text};")
+
     def operand(self, x: Value) -> str:
         return x.text
 

@@ -15,6 +15,7 @@ from tosakit.codegen.elementwise import elementwise
 from tosakit.codegen.fusion import FOLDS, RESHAPES, groups
 from tosakit.codegen.layers import OVERREAD_BYTES
 from tosakit.codegen.products.tiles import product
+from tosakit.codegen.rewrites import rewritten
 from tosakit.codegen.schedule import Schedule
 from tosakit.codegen.support import objection
 from tosakit.codegen.syntax import indented, round_up
@@ -74,6 +75,7 @@ class _Walk:
         self.schedule, self.variables = schedule, variables
 
     def run(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+        graph = rewritten(graph)
         tensors = dict(zip(graph.inputs, inputs))
         constants = {node for node, x in tensors.items() if x.array is not None}
         for node in graph.nodes:

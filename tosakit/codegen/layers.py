@@ -21,7 +21,7 @@ class Functions:
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
         self._names: dict[tuple[str, ...], str] = {}
-        self._taken = {f"{prefix}_run"}
+        self._taken = set[str]()
         self.definitions: list[str] = []
 
     def define(
@@ -76,6 +76,11 @@ class Layer:
         known = self._overlaps.get(x.storage, overlap)
         self._overlaps[x.storage] = known.both(overlap) if known and overlap else None
         return self._parameter(Argument(type_, x.storage, x.offset * x.itemsize), name)
+
+    def keeps(self, x: Tensor) -> None:
+        """Forbid the result to overlap an operand."""
+        if isinstance(x.storage, Buffer):
+            self._overlaps[x.storage] = None
 
     def table(self, array: Array, dtype: DType, name: str) -> str:
         return self.reads(Tensor.of(array, dtype), name)

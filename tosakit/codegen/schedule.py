@@ -30,7 +30,7 @@ class Schedule:
         body = write(layer)
         arguments = list(layer.parameters)
         function = self.functions.define(
-            _name(nodes[0]),
+            f"layer_{_name(nodes[0])}",
             ", ".join(node.op for node in nodes)
             + f" to {nodes[-1].type}" * (not nodes[-1].results),
             ", ".join(x.pointer_type + name for x, name in layer.parameters.items()),

@@ -64,6 +64,9 @@ class Vectors(Scalars):
         self.c_type(x.type)
         return f"vdupq_n_s32({x.text})" if x.is_literal else x.text
 
+    def add_lanes(self, total: str, x: Value) -> None:
+        self.lines.append(f"{total} = vaddvaq_s32({total}, {self.operand(x)});")
+
     def load(self, pointer: str, index: str, dtype: DType, stride: int, bounds: Range) -> Value:
         letter = _letter(dtype)
         if stride == 0:

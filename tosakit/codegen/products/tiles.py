@@ -24,6 +24,7 @@ from tosakit.codegen.vectors import lane_loop
 _PAIR = 2
 # A larger tile loads each channel's constants less often, but its sums take more RAM.
 _MOST_TILE_PIXELS, _MOST_TILE_SUMS = 16, 256
+_LEAST_BLOCK = 32
 # So many pixels fit in registers. The first that divides a row is taken, which saves code.
 _DEPTHWISE_TILES = (4, 5, 3)
 # The compiler may unroll the loop over a tile's pixels up to this, for scalars and for vectors.
@@ -56,8 +57,16 @@ def product(
     )
     sums = sums_of(weights)
     shape = (_depthwise_shape if is_depthwise else _dense_shape)(g, windows, weights, sums)
-    tile = shape.pixels if is_depthwise else _dense_tile(windows.width, channels)
     packed = pack(layer, weights, shape)
+    tile = shape.pixels
+    if isinstance(shape, Dense):
+        shape = shape._replace(channels=_block(channels))
+        tile = _dense_tile(windows.width, shape.channels)
+    blocks = indices(["block"], [channels // shape.channels])
+    block = blocks[0][0]
+    if shape.channels < channels:
+        # Later blocks read the windows again, so the result may not overwrite them.
+        layer.keeps(x)
     spare = dsp.widened_words(shape) if isinstance(shape, Dense) and x.dtype.is_int else 0
     scratch = layer.scratch(sums.types.sums, tile * shape.sum_row + spare, "sums")
 
@@ -69,17 +78,23 @@ def product(
         first = linear(("ox", 1), (p, 1))
         kernel = kernels.dense(layer.functions, shape._replace(pixels=at_once))
         starts = ", ".join(windows.start(first, n) for n in range(at_once))
-        call = f"{kernel}({starts}, {packed.pointer}, &{scratch}[{linear((p, shape.sum_row))}]);"
+        first_row = linear((packed.pointer, 1), (block, shape.channels * shape.weight_row))
+        call = f"{kernel}({starts}, {first_row}, &{scratch}[{linear((p, shape.sum_row))}]);"
         lines = [*windows.each_call(first, at_once), call]
         return loop("p", pixels, lines, _PAIR) if pixels > _PAIR else lines
 
     def finish(pixels: int, c: Scalars) -> None:
         p, dtype = "p" if pixels > 1 else "0", sums.types.sums
-        position = [(linear(("pixel", 1), (p, 1)), node.size // channels), ("c", channels)]
+        position = [
+            (linear(("pixel", 1), (p, 1)), node.size // channels),
+            *blocks,
+            ("c", shape.channels),
+        ]
         element = Element(layer, c, position, y, tile * channels)
         total = c.load(scratch, linear((p, shape.sum_row), ("c", 1)), dtype, 1, limits_of(dtype))
         if packed.correction:
-            total = c.add(total, c.load(packed.correction, "c", dtype, 1, limits_of(dtype)))
+            channel = linear((block, shape.channels), ("c", 1))
+            total = c.add(total, c.load(packed.correction, channel, dtype, 1, limits_of(dtype)))
         known = {node: _biased(element, node, total, sums)}
         element.store(y, element.evaluate(fused, tensors, known)[[node, *fused][-1]])
         if pixels > 1:
@@ -90,8 +105,8 @@ def product(
 
     def run_tile(pixels: int) -> list[str]:
         pixel = [f"const int32_t pixel = {linear(*row_starts, ('ox', 1))};"]
-        finished = lane_loop("c", channels, partial(finish, pixels))
-        return [*multiply(pixels), *pixel * (node.size > channels), *finished]
+        finished = lane_loop("c", shape.channels, partial(finish, pixels))
+        return [*pixel * (node.size > channels), *loops(blocks, [*multiply(pixels), *finished])]
 
     each_batch = loops(rows, [*windows.each_row, *_tiles(windows.width, tile, run_tile)])
     if values.shape[0] > 1:
@@ -123,6 +138,12 @@ def _one_batch_if_possible(g: Geometry) -> Geometry:
 def _dense_shape(g: Geometry, windows: Windows, weights: Weights, sums: Sums) -> Dense:
     pixels, channels = min(windows.width, _PAIR), weights.values.shape[1]
     return Dense(sums.types, pixels, channels, weights.depth, windows.aligned)
+
+
+def _block(channels: int) -> int:
+    """How many channels to sum at a time: all, unless they are many and divide into vectors."""
+    sizes = range(_MOST_TILE_SUMS, _LEAST_BLOCK - 1, -4)
+    return next((size for size in sizes if channels % size == 0), channels)
 
 
 def _dense_tile(width: int, channels: int) -> int:

@@ -6,11 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tosa_ref import Array, DType
-from tosakit.codegen.arithmetic import Range, fits
+from tosakit.codegen.arithmetic import Range, Scalars, fits, number
+from tosakit.codegen.elementwise import Element, loop_nest
 from tosakit.codegen.layers import Layer
 from tosakit.codegen.products.shapes import Dense, Depthwise, Types
-from tosakit.codegen.syntax import linear, loop
+from tosakit.codegen.syntax import loop, loops
 from tosakit.codegen.tensors import Tensor
+from tosakit.codegen.vectors import lane_loop
 
 
 class Weights(NamedTuple):
@@ -93,20 +95,22 @@ def pack(layer: Layer, weights: Weights, shape: Dense | Depthwise) -> Packed:
         array = np.pad(matrix, padding).transpose(order)
         return Packed(layer.table(array, types.weights, "weights"), [], None)
     values, pointer = weights.values, layer.temporary(packed, "packed")
-    position = [("n", values.shape[0]), ("c", channels), ("k", depth)]
-    value = f"{layer.reads(values, 'weights')}[{values.index(position)}]"
-    place = f"{pointer}[{linear(*zip('ck', packed.strides))}]"
-    if weights.zero_point:
-        value = f"(int16_t)({linear((value, 1), plus=-weights.zero_point)})"
-    row, correction = loop("k", depth, [f"{place} = {value};"]), None
+    taps = loop_nest(depth, [period for period in values.periods if period < depth])
+    position = [("n", values.shape[0]), ("channel", channels), *taps]
+    target = packed.box((0, 0), (channels, depth))
+
+    def build(c: Scalars) -> None:
+        value = Element(layer, c, position).load(values, "weights")
+        value = value if types.x.is_float else c.subtract(value, number(weights.zero_point))
+        c.store(pointer, target.index(position[1:]), types.weights, packed.strides[1], value)
+        if weights.x_zero_point:
+            c.add_lanes("total", value)
+
+    row, correction = loops(taps[:-1], lane_loop(*taps[-1], build)), None
     if weights.x_zero_point:
         correction = layer.scratch(types.sums, channels, "correction")
-        row = [
-            f"int{64 if types.sums is DType.INT48 else 32}_t total = 0;",
-            *loop("k", depth, [f"total += {place} = {value};"]),
-            f"{correction}[c] = total * {-weights.x_zero_point};",
-        ]
+        product = f"{'(int64_t)' * (types.sums is DType.INT48)}total * {-weights.x_zero_point}"
+        row = ["int32_t total = 0;", *row, f"{correction}[channel] = {product};"]
     cleared = [f"tk_fill({pointer}, 0, {packed.size * packed.itemsize});"]
-    return Packed(
-        pointer, cleared * (packed.size > channels * depth) + loop("c", channels, row), correction
-    )
+    lines = cleared * (packed.size > target.size) + loop("channel", channels, row)
+    return Packed(pointer, lines, correction)
