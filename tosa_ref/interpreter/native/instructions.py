@@ -1,5 +1,6 @@
 """The few operations for which processors have instructions that LLVM does not find by itself."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tosa_ref.interpreter.native.language import (
     where,
 )
 from tosa_ref.interpreter.native.machine import FEATURES, LANES
+from tosa_ref.ir.dtypes import Array
 
 _BITS = 32 * LANES
 
@@ -73,7 +75,7 @@ def as_planes(x: Value, plane: np.dtype[Any]) -> list[Value]:
 
 
 def shifted_product(a: Value, b: Value, addend: Value, shift: Operand) -> tuple[Value, Value]:
-    """The low and high words of `a * b + addend`, for int32 factors, after a logical shift."""
+    """The low and high words of `a * b + addend`, for int32 factors, shifted right by up to 32."""
     if "sse2" not in FEATURES:
         wide = (a.to(np.int64) * b + addend).unsigned() >> shift
         return wide.to(np.int32), (wide >> 32).to(np.int32)
@@ -84,13 +86,14 @@ def shifted_product(a: Value, b: Value, addend: Value, shift: Operand) -> tuple[
         x, y, z = (
             v.pick(order).view(np.int64) << 32 >> 32 if v.lanes else v for v in (a, b, addend)
         )
-        halves.append(((x * y + z).unsigned() >> shift).view(np.int32))
+        halves.append((x * y + z).unsigned())
     even, odd = halves
-    low, high = (
-        even.pick([lane // 2 * 2 + word + lane % 2 * a.lanes for lane in range(a.lanes)], odd)
-        for word in (0, 1)
-    )
-    return low, high
+
+    def merged(in_low_words: Value, in_high_words: Value) -> Value:
+        order = [lane + lane % 2 * a.lanes for lane in range(a.lanes)]
+        return in_low_words.view(np.int32).pick(order, in_high_words.view(np.int32))
+
+    return merged(even >> shift, odd << 32 - shift), merged(even >> shift >> 32, odd >> shift)
 
 
 def saturated(x: Value, low: int, high: int) -> Value:
@@ -104,17 +107,11 @@ def saturated(x: Value, low: int, high: int) -> Value:
     return mixed.view(np.int32).pick([0, 4, 1, 5, 2, 6, 3, 7]).view(np.int8)
 
 
-def _chosen(found: list[Value], index: Value, entries: int) -> Value:
-    """Each of `found` was looked up in the next so many entries. The index's high bits choose."""
-    while len(found) > 1:
-        is_odd = index << index.bits - entries.bit_length() < 0
-        found = [where(is_odd, odd, even) for even, odd in zip(found[::2], found[1::2])]
-        entries *= 2
-    return found[0]
-
-
 def _permuted(table: Pointer, index: Value, entries: int) -> Value:
-    """Look up a register of indices with AVX-512, which picks from two registers at a time."""
+    """Look up a register of indices with AVX-512.
+
+    One instruction picks from two registers' worth of entries, and the higher bits choose a pair.
+    """
     lanes = index.lanes
     name = f"llvm.x86.avx512.vpermi2var.{'qi' if index.bits == 8 else 'hi'}.512"
     found = [
@@ -123,18 +120,32 @@ def _permuted(table: Pointer, index: Value, entries: int) -> Value:
         )
         for at in range(0, entries, 2 * lanes)
     ]
-    return _chosen(found, index, 2 * lanes)
+    bit = 2 * lanes
+    while len(found) > 1:
+        found = [where((index & bit).equals(0), *pair) for pair in zip(found[::2], found[1::2])]
+        bit *= 2
+    return found[0]
+
+
+def prepared_table(table: Array) -> Array:
+    """A table of 256 bytes as `look_up_bytes` takes it."""
+    if "avx512vbmi" in FEATURES or "avx2" not in FEATURES:
+        return table
+    # In each half, a row of 16 holds what must be added to the row before it.
+    return np.diff(table.reshape(2, 8, 16), axis=1, prepend=np.int8(0)).ravel()
 
 
 def look_up_bytes(table: Pointer, index: Value) -> Value:
-    """Entries of a table of 256 bytes. Shuffles of registers are much faster than a gather."""
+    """Entries of a `prepared_table`. Shuffles of registers are much faster than a gather."""
     code = index.code
 
     def with_avx2(index: Value) -> Value:
-        rows = [table[Span(at, 16)].pick([*range(16)] * 2) for at in range(0, 256, 16)]
-        low = index & 15
-        found = [code.call("llvm.x86.avx2.pshuf.b", np.int8, 32, row, low) for row in rows]
-        return _chosen(found, index, 16)
+        # A shuffle gives zero for a negative index, so only the rows up to the wanted one count.
+        halves = [code.constant(0, np.int8, 32)] * 2
+        for at, half in product(range(0, 128, 16), (0, 1)):
+            row, rest = table[Span(128 * half + at, 16)].pick([*range(16)] * 2), (index & 127) - at
+            halves[half] += code.call("llvm.x86.avx2.pshuf.b", np.int8, 32, row, rest)
+        return where(index < 0, halves[1], halves[0])
 
     def with_neon(index: Value) -> Value:
         found = code.constant(0, np.int8, 16)

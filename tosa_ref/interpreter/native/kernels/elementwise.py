@@ -11,6 +11,7 @@ from tosa_ref.interpreter.native.calling import Matrix, Tile
 from tosa_ref.interpreter.native.instructions import (
     look_up_bytes,
     look_up_neighbours,
+    prepared_table,
     shifted_product,
 )
 from tosa_ref.interpreter.native.kernels import functions
@@ -53,7 +54,7 @@ def _map(
         flat &= repeats if x.shared else gapless
     height = where(flat, where(period > 0, period, tile.rows), 1)
     narrowest = min(x.dtype.itemsize for x in matrices)
-    lanes = _NARROW_LANES if narrowest < 4 else LANES
+    lanes = _NARROW_LANES if narrowest < 4 else _NARROW_LANES // 2
     spare = tile.spare(out.dtype, lanes)
     with tile.loop(0, tile.rows, height) as row:
         count = minimum(tile.rows - row, height) * tile.columns
@@ -268,7 +269,9 @@ def _interpolate_int16(x: Value, table: Pointer) -> Value:
 
 
 def _table(schedule: Schedule, node: Node, x: View, table: Array) -> View:
-    formula = _look_up_int8 if x.dtype == np.int8 else _interpolate_int16
+    formula = _interpolate_int16
+    if x.dtype == np.int8:
+        formula, table = _look_up_int8, prepared_table(table)
     return apply(schedule, formula, node.dtype.numpy, node.shape, x, table=table)
 
 

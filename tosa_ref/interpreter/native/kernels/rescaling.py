@@ -1,6 +1,6 @@
 """RESCALE, which multiplies by `multiplier / 2**shift` and rounds.
 
-Each formula gives twice the result, rounded down, so that adding one and halving rounds it.
+Each 32-bit formula gives twice the result, rounded down, so that adding one and halving rounds it.
 """
 
 from collections.abc import Callable
@@ -19,6 +19,8 @@ from tosa_ref.ir.nodes import Node
 from tosa_ref.ir.operators import Op
 
 _TOO_LARGE = "the value {} is too large for a shift of {}"
+# Many processors cannot shift signed 64-bit lanes, so a product is first raised above zero.
+_RAISE = 1 << 62
 
 
 def _nudge(value: Value, applies: Value | None, double_round: bool) -> Value:
@@ -76,6 +78,8 @@ def _scale_in_64_bits(
     output_zp: Value,
     multiplier: Value,
     shift: Value,
+    raised_half: Value,
+    excess: Value,
     limits: tuple[int, int] | None,
     scale32: bool,
     double_round: bool,
@@ -85,9 +89,12 @@ def _scale_in_64_bits(
     if scale32:
         require(((value >> shift - 1) + 1).unsigned() <= 1, _TOO_LARGE, value, shift)
     product = value * multiplier.to(np.uint32) + _nudge(value, shift > 31, double_round)
-    result = fitted((product >> (shift - 1 & 63)) + 1 >> 1, DType.INT32)
+    result = ((product + raised_half).unsigned() >> shift).view(np.int64) - excess
+    result = fitted(result, DType.INT32)
     if not limits:
         return result
+    if limits[0] == -(2**15):  # int16 has no zero point.
+        return clip(result.to(np.int32), *limits)
     return clip(fitted(result + output_zp, DType.INT32).to(np.int32), *limits)
 
 
@@ -126,7 +133,12 @@ def _rescale(
     bits = min(8 * x.dtype.itemsize + 1, 32)
     factors: tuple[Array, ...]
     if not scale32 or (x.dtype.itemsize >= 4 and x.dtype != np.int32):
-        formula, options["scale32"], factors = _scale_in_64_bits, bool(scale32), (multiplier, shift)
+        formula, options["scale32"], shift = (
+            _scale_in_64_bits,
+            bool(scale32),
+            shift.astype(np.int64),
+        )
+        factors = (multiplier, shift, _RAISE + (1 << shift - 1), _RAISE >> shift)
     elif multiplier.tolist() == [2**30] and least >= bits and not options["double_round"]:
         options["doubled"] = _by_shifts
         factors = (np.maximum(31 - shift, 0), np.maximum(shift - 31, 0))
