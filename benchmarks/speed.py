@@ -18,7 +18,8 @@ import tosa_ref
 import tosakit
 from benchmarks import models
 
-ROUNDS = 10
+# There are at least this many rounds, and more for as long as these seconds last.
+ROUNDS, SECONDS = 10, 1
 TARGETS = {"float": "TOSA-1.0+FP", "int8": "TOSA-1.0+INT", "int16": "TOSA-1.0+INT+int16"}
 # ONNX Runtime quantizes every operator or only the products. Its better figure counts.
 ONNX_OPERATORS = {"onnx_all": None, "onnx_products": ["Conv", "MatMul", "Gemm"]}
@@ -93,10 +94,12 @@ def onnx_runtime_int8(model, example, calibration, operators):
     return lambda arrays: session.run(None, dict(zip(names, arrays)))[0]
 
 
-def least_milliseconds(rivals, clock=time.process_time):
+def least_milliseconds(rivals, clock=time.thread_time):
     """Each function runs twice in each round, so that its weights can be in the cache."""
     times = {name: [] for name in rivals}
-    for _ in range(ROUNDS):
+    rounds, end = 0, clock() + SECONDS
+    while rounds < ROUNDS or clock() < end:
+        rounds += 1
         for name, function in rivals.items():
             for _ in range(2):
                 start = clock()
@@ -114,6 +117,9 @@ def measure(name):
         kind: tosakit.compile(model, example, target, calibration=calibration[:2], min_sqnr=None)
         for kind, target in TARGETS.items()
     }
+    programs["default"] = tosakit.compile(
+        model, example, TARGETS["int8"], calibration=calibration[:2]
+    )
     int8 = programs["int8"]
     file, (arrays,) = tosa_ref.load(int8.delegates[0].tosa), int8.delegate_inputs(*example)
     file.threads = 1
@@ -150,6 +156,7 @@ def measure(name):
         "over_onnx_runtime": figures["int8"] / figures["onnx_runtime"],
         "over_eager": figures["float"] / figures["eager"],
         "over_int8": figures["int16"] / figures["int8"],
+        "default_over_int8": figures["default"] / figures["int8"],
         "second_thread": elapsed[1] / elapsed[2],
     }
 

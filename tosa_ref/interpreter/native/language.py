@@ -7,6 +7,7 @@ code, and `Code.when` and `Code.loop` give the branches and loops that run with 
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ from tosa_ref.interpreter.native.machine import FEATURES, LANES
 
 Operand: TypeAlias = "Value | int | float"
 _POINTER = ir.PointerType()
+# An instruction that would change nothing is left out, since each one takes time to compile.
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "sdiv": 1, "shl": 0, "ashr": 0, "xor": 0}
+_MEMMOVE = ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 # No system has smaller pages of memory.
 _PAGE_BYTES = 4096
 
@@ -41,6 +45,8 @@ def _int32_vector(*numbers: int) -> Any:
 
 def _binary(signed: str, unsigned: str = "", real: str = "") -> Callable[[Value, Operand], Value]:
     def apply(self: Value, other: Operand) -> Value:
+        if isinstance(other, int) and other == _NEUTRAL.get(signed) and not self.is_float:
+            return self
         a, b = matched(self, other)
         name = {"i": signed, "f": real}.get(a.dtype.kind, unsigned or signed)
         return a.holding(getattr(a.code.builder, name)(a.llvm, b.llvm))
@@ -195,11 +201,17 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
 
 def maximum(a: Value, b: Operand) -> Value:
     """The greater. A NaN in `a` is kept, and one in `b` is not."""
-    return where(a < b, *reversed(matched(a, b)))
+    a, b = matched(a, b)
+    if a.dtype.kind == "i":
+        return a.apply("smax", b)
+    return where(a < b, b, a)
 
 
 def minimum(a: Value, b: Operand) -> Value:
-    return where(a > b, *reversed(matched(a, b)))
+    a, b = matched(a, b)
+    if a.dtype.kind == "i":
+        return a.apply("smin", b)
+    return where(a > b, b, a)
 
 
 def clip(x: Value, low: Operand, high: Operand) -> Value:
@@ -302,8 +314,7 @@ class Pointer:
         crosses = (source.address & _PAGE_BYTES - 1) > _PAGE_BYTES - size
         with code.when(crosses & (span.length < span.lanes), likely=False):
             spare = code.spare(np.uint8, size)
-            with code.loop(0, span.length * self.dtype.itemsize) as index:
-                spare[index] = source[index]
+            spare.copy_from(source, span.length * self.dtype.itemsize)
             address.value = spare.address
         return Pointer(address.value, self.dtype)
 
@@ -322,6 +333,11 @@ class Pointer:
             spare[Span(0, span.lanes)] = value
             with code.loop(0, span.length) as index:
                 target[index + span.start] = spare[index]
+
+    def copy_from(self, source: Pointer, count: Value) -> None:
+        """Copy elements with the C library, which takes much less time to compile than a loop."""
+        code, size = self.address.code, count * self.dtype.itemsize
+        code.call_address(code.constant(_MEMMOVE), self.address, source.address, size)
 
     def prefetch(self) -> None:
         """Start to read this place into the second-level cache. It need not exist."""
@@ -414,11 +430,17 @@ class Code:
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
         """A loop over `range(start, stop, step)`."""
-        counter = Variable(matched(self.arguments[0], start)[1])
-        with self.repeat(lambda: counter.value < stop):
-            index = counter.value
-            yield index
-            counter.value = index + step
+        first, before = matched(self.arguments[0], start)[1], self.builder.block
+        body, end = (self.function.append_basic_block() for _ in range(2))
+        self.builder.cbranch((first < stop).llvm, body, end)
+        self.builder.position_at_end(body)
+        index = first.holding(self.builder.phi(first.llvm.type))
+        index.llvm.add_incoming(first.llvm, before)
+        yield index
+        following = index + step
+        index.llvm.add_incoming(following.llvm, self.builder.block)
+        self.builder.cbranch((following < stop).llvm, body, end)
+        self.builder.position_at_end(end)
 
     def span(self, start: Value, stop: Value, lanes: int = LANES) -> Span:
         """One vector from `start`, cut short where it would reach `stop`, which lies after it."""

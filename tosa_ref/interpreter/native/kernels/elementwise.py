@@ -78,8 +78,8 @@ def _map(
                 for x in sources
             ]
             results[span] = formula(*values, **keywords)
-        with tile.when(short), tile.loop(0, count) as index:
-            target[index] = spare[index]
+        with tile.when(short, likely=False):
+            target.copy_from(spare, count)
 
 
 def apply(

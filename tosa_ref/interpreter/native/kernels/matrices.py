@@ -134,34 +134,39 @@ def pack_panels(
         target = out.row(row).moved(width * WORD.itemsize + vector * planes * _VECTOR_BYTES, BYTE)
         total = Variable(tile.constant(0, np.int64, LANES))
 
-        def store(quad: Value, values: Value) -> None:
-            """`values` has the four elements of the first column, then those of the next."""
-            for index, plane in enumerate(as_planes(values, BYTE)):
+        by_depth, by_columns = depth_step.equals(planes), column_step.equals(planes)
+        with tile.loop(0, (depth + QUAD - 1) // QUAD) as quad:
+            corner, count = (
+                source.moved(quad * QUAD * depth_step),
+                minimum(depth - quad * QUAD, QUAD),
+            )
+            # It gets the four elements of the first column, then those of the next. Where the
+            # depth ends, it keeps what `as_planes` makes zero.
+            values = Variable(tile.constant(-plane_offset(w.dtype, BYTE), w.dtype, QUAD * LANES))
+            whole = count.equals(QUAD)
+            with tile.when(whole & by_depth):
+                words = corner.moved(0, f"u{QUAD * planes}").gather(offsets, span.mask)
+                values.value = words.view(w.dtype)
+            with tile.when(whole & by_columns & ~by_depth):
+                values.value = interleaved(
+                    [corner.moved(i * depth_step)[span] for i in range(QUAD)]
+                )
+            with tile.when(~(whole & (by_depth | by_columns))):
+                spare, everything = tile.spare(w.dtype, QUAD * LANES), Span(0, QUAD * LANES)
+                spare[everything] = values.value
+                with (
+                    tile.loop(0, minimum(columns - first, LANES)) as lane,
+                    tile.loop(0, count) as i,
+                ):
+                    spare[lane * QUAD + i] = corner.moved(lane * column_step + i * depth_step)[0]
+                values.value = spare[everything]
+            for index, plane in enumerate(as_planes(values.value, BYTE)):
                 sums, place = zero, target.moved(quad * step + index * _VECTOR_BYTES)
                 for at in range(0, QUAD, GROUP):
                     order = [QUAD * lane + at + i for lane in range(LANES) for i in range(GROUP)]
                     place[Span(at * LANES, GROUP * LANES)] = groups = plane.pick(order)
                     sums = dot(sums, ones, groups)
                 total.value += sums << 8 * index
-
-        whole_quads = depth // QUAD
-        by_depth, by_columns = depth_step.equals(planes), column_step.equals(planes)
-        with tile.when(by_depth), tile.loop(0, whole_quads) as quad:
-            words = source.moved(quad * QUAD * planes, f"u{QUAD * planes}")
-            store(quad, words.gather(offsets, span.mask).view(w.dtype))
-        with tile.when(by_columns & ~by_depth), tile.loop(0, whole_quads) as quad:
-            rows = [source.moved((quad * QUAD + i) * depth_step)[span] for i in range(QUAD)]
-            store(quad, interleaved(rows))
-        # What is left is read one element at a time, and filled up with what `store` makes zero.
-        done = where(by_depth | by_columns, whole_quads, 0)
-        with tile.loop(done, (depth + QUAD - 1) // QUAD) as quad:
-            values, whole = tile.spare(w.dtype, QUAD * LANES), Span(0, QUAD * LANES)
-            values[whole] = tile.constant(-plane_offset(w.dtype, BYTE))
-            count = minimum(depth - quad * QUAD, QUAD)
-            with tile.loop(0, minimum(columns - first, LANES)) as lane, tile.loop(0, count) as i:
-                element = source.moved(lane * column_step + (quad * QUAD + i) * depth_step)
-                values[lane * QUAD + i] = element[0]
-            store(quad, values[whole])
         centred = total.value - depth * zero_point
         start = bias.moved(minimum(first, columns - 1) * bias.dtype.itemsize)[span].to(np.int64)
         out.row(row).moved(0, WORD)[Span(vector * LANES, LANES)] = (
@@ -230,10 +235,9 @@ def multiply(
                     for (i, v), total in sums.items():
                         correction = lefts[i].moved(0, WORD)[0] if with_sums else 0
                         target.moved(i * stride)[Span(v * LANES, LANES)] = total.value - correction
-                    with tile.when(~whole), tile.loop(0, height) as row:
-                        target = corner.moved(row * out.stride)
-                        with tile.loop(0, length) as at:
-                            target[at] = spare[row * width + at]
+                    with tile.when(~whole, likely=False), tile.loop(0, height) as row:
+                        computed = spare.moved(row * width * itemsize)
+                        corner.moved(row * out.stride).copy_from(computed, length)
 
 
 def _opaque(row: Pointer, end: Pointer) -> Pointer:
@@ -317,7 +321,7 @@ def choose_block(rows: int, columns: int, left_planes: int, right_planes: int) -
     # Beside its arithmetic, each block costs about as much as a quarter of a row or vector.
     widths = [max(1, n // right_planes) for n in ([1, 2, 3, 4] if REGISTERS == 32 else [1, 2])]
     vectors = min(widths, key=lambda n: -(-columns // (n * LANES)) * (n + 0.25))
-    heights = [n // left_planes for n in (6, 4)]
+    heights = [n // left_planes for n in ((6, 4) if REGISTERS == 32 or GROUP == QUAD else (4,))]
     # A row by itself takes about twice as long as one in a block.
     height = min(heights, key=lambda n: rows // n * (n + 0.25) + rows % n * 2)
     return Block(height, vectors, left_planes, right_planes)
