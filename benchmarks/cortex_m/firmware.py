@@ -67,7 +67,7 @@ class Program:
     def on_qemu(self, cpu: str, level: str = "-O3", compiler: str = GCC) -> Measurement:
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "net.c")).write_text(self.source)
-            return measure([path], cpu, [level, *WARNINGS], compiler, timeout=600)
+            return measure([path], cpu, [level, *WARNINGS], compiler, timeout=900)
 
 
 def _steps(index: int, case: Case, code: Generated, data: Constants) -> list[str]:

@@ -1,6 +1,7 @@
 """The kernels' inner loops for Helium, in assembly because GCC spills their intrinsics."""
 
 from collections.abc import Sequence
+from itertools import product
 
 from tosa_ref import DType
 from tosakit.codegen.products.shapes import Dense, Depthwise, Types, passes
@@ -8,6 +9,7 @@ from tosakit.codegen.syntax import C_TYPES, assembly, loop
 
 _MOST_UNROLLED_VECTORS = 16
 _MOST_UNROLLED_TAPS = 32
+_FREE_VECTORS = 6
 _LARGEST_IMMEDIATE = 4095
 
 
@@ -62,30 +64,41 @@ def dense(shape: Dense) -> list[str] | None:
     types, pixels = shape.types, shape.pixels
     wide, lanes = types.sums is DType.INT48, 16 if _bytes_only(types) else 8
     channels, vectors = (2 if wide else 4) // pixels, -(-shape.depth // lanes)
-    turns, each, rest = passes(max(vectors - 2, 0), _MOST_UNROLLED_VECTORS)
+    turns, each, _ = passes(max(vectors - 2, 0), _MOST_UNROLLED_VECTORS)
     if turns >> 16:
         return None
     # These instructions accumulate only in even registers, and loads that widen need low ones.
     evens = [4, 10] if wide else [6, 8, 10, 12]
     totals = [evens[p * channels : (p + 1) * channels] for p in range(pixels)]
 
-    def multiply(first: bool = False, last: bool = False) -> list[str]:
+    # Short windows stay in registers for all channels.
+    held = pixels * vectors <= _FREE_VECTORS
+
+    def register(p: int, vector: int) -> int:
+        return 2 + (p * vectors + vector if held else p)
+
+    def multiply(vector: int) -> list[str]:
         back = (vectors - 1) * lanes
+        last = vector == vectors - 1
         x_step, w_step = (-back, channels * shape.weight_row - back) if last else (lanes, lanes)
-        name = f"vml{'aldav' if wide else 'adav'}{'' if first else 'a'}.s{128 // lanes}"
+        name = f"vml{'aldav' if wide else 'adav'}{'a' if vector else ''}.s{128 // lanes}"
         lines = []
         # Loads and multiplications take turns, because the processor overlaps the two.
         for p in range(pixels):
-            lines += _load(2 + p, f"x{p}", types.x, lanes, x_step, shape.aligned)
+            lines += [] if held else load_window(p, vector, x_step)
             for o, total in enumerate(totals[p]):
                 lines += [] if p else _load(o % 2, f"w{o}", types.weights, lanes, w_step)
                 result = f"r{total}, r{total + 1}" if wide else f"r{total}"
-                lines.append(f"{name} {result}, q{o % 2}, q{2 + p}")
+                lines.append(f"{name} {result}, q{o % 2}, q{register(p, vector)}")
         return lines
 
-    body = multiply(first=True, last=vectors == 1)
-    body += [*_repeated(turns, multiply() * each), *multiply() * rest]
-    body += multiply(last=True) if vectors > 1 else []
+    def load_window(p: int, vector: int, step: int) -> list[str]:
+        return _load(register(p, vector), f"x{p}", types.x, lanes, step, shape.aligned)
+
+    loaded = product(range(pixels), range(vectors)) if held else ()
+    start = [line for p, vector in loaded for line in load_window(p, vector, lanes)]
+    body = [*multiply(0), *_repeated(turns, multiply(1) * each)]
+    body += [line for vector in range(1 + turns * each, vectors) for line in multiply(vector)]
     for p, row in enumerate(totals):
         words = [n for total in row for n in range(total, total + 1 + wide)]
         body += [f"strd r{a}, r{b}, [%[s{p}]], #8" for a, b in zip(words[::2], words[1::2])]
@@ -96,10 +109,13 @@ def dense(shape: Dense) -> list[str] | None:
         f"{C_TYPES[types.sums]} {', '.join(sums)};",
         "int32_t turns;",
         *assembly(
-            [*_count_in_lr(-(-shape.channels // channels)), "1:", *body, "le lr, 1b"],
+            [*start, *_count_in_lr(-(-shape.channels // channels)), "1:", *body, "le lr, 1b"],
             [f"s{p}" for p in range(pixels)],
             ["turns"],
-            [*(f"r{n + half}" for n in evens for half in range(1 + wide)), *_clobbered(4)],
+            [
+                *(f"r{n + half}" for n in evens for half in range(1 + wide)),
+                *_clobbered(register(pixels - 1, vectors - 1) + 1),
+            ],
             low=[*(f"x{p}" for p in range(pixels)), *(f"w{o}" for o in range(channels))],
         ),
     ]

@@ -23,7 +23,8 @@ from tosakit.codegen.vectors import lane_loop
 
 _PAIR = 2
 # A larger tile loads each channel's constants less often, but its sums take more RAM.
-_MOST_TILE_PIXELS, _MOST_TILE_SUMS = 16, 256
+# It may have this many sums, or more in a large layer.
+_TILE_SUMS, _RESULTS_PER_SUM, _MOST_TILE_PIXELS = 256, 64, 16
 _LEAST_BLOCK = 32
 # So many pixels fit in registers. The first that divides a row is taken, which saves code.
 _DEPTHWISE_TILES = (4, 5, 3)
@@ -61,7 +62,7 @@ def product(
     tile = shape.pixels
     if isinstance(shape, Dense):
         shape = shape._replace(channels=_block(channels))
-        tile = _dense_tile(windows.width, shape.channels)
+        tile = _dense_tile(windows.width, shape.channels, y.size)
     blocks = indices(["block"], [channels // shape.channels])
     block = blocks[0][0]
     if shape.channels < channels:
@@ -142,13 +143,14 @@ def _dense_shape(g: Geometry, windows: Windows, weights: Weights, sums: Sums) ->
 
 def _block(channels: int) -> int:
     """How many channels to sum at a time: all, unless they are many and divide into vectors."""
-    sizes = range(_MOST_TILE_SUMS, _LEAST_BLOCK - 1, -4)
+    sizes = range(_TILE_SUMS, _LEAST_BLOCK - 1, -4)
     return next((size for size in sizes if channels % size == 0), channels)
 
 
-def _dense_tile(width: int, channels: int) -> int:
+def _dense_tile(width: int, channels: int, results: int) -> int:
     """Whole pairs of pixels, in tiles that leave at most one pixel of a row over."""
-    most = min(_MOST_TILE_PIXELS, max(_PAIR, _MOST_TILE_SUMS // channels), width)
+    sums = max(_TILE_SUMS, results // _RESULTS_PER_SUM)
+    most = min(_MOST_TILE_PIXELS, max(_PAIR, sums // channels), width)
     return max((n for n in range(_PAIR, most + 1, _PAIR) if width % n <= 1), default=1)
 
 
