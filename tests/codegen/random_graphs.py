@@ -3,7 +3,6 @@
 They are chains of layers with forks, so that they also test fusion and the plan of the arena.
 """
 
-import math
 import sys
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from benchmarks.cortex_m.firmware import Case
 from tests.codegen.running import SANITIZERS, differences, run
 from tests.tosa_ref.building import random_values
-from tosa_ref import DType, Graph, const, make, placeholder
+from tosa_ref import DType, Graph, const, evaluate, make, ordered, placeholder
 
 I8, I16, I32, I48 = DType.INT8, DType.INT16, DType.INT32, DType.INT48
 _CHANNELS = (1, 2, 3, 4, 7, 8, 16, 17, 24, 32, 45, 64, 130, 264)
@@ -23,7 +22,7 @@ class _Builder:
 
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
-        self.inputs, self.images = [], []
+        self.inputs, self.images, self.values = [], [], {}
 
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
@@ -36,7 +35,13 @@ class _Builder:
 
     def input(self, dtype, shape):
         self.inputs.append(placeholder(f"x{len(self.inputs)}", dtype, shape))
+        self.values[self.inputs[-1]] = random_values(self.rng, dtype, shape)
         return self.inputs[-1]
+
+    def value(self, node):
+        for each in ordered([node], self.values):
+            self.values[each] = evaluate(each, *(self.values[x] for x in each.inputs))
+        return self.values[node]
 
     def operand(self, dtype, shape):
         if self.number(0, 4) == 0:
@@ -45,12 +50,17 @@ class _Builder:
         least = dtype.limits[0] + self.pick(0, 1, 1)
         return const(np.maximum(random_values(self.rng, dtype, shape), least), dtype)
 
-    def rescale(self, x, bits, dtype=None, out_bits=None):
-        """From values of about so many bits."""
+    def rescale(self, x, dtype=None, out_bits=None):
+        """Fitted to the values, so that few saturate and no layer's errors are rounded away."""
+        bits = (
+            9
+            if x.dtype is I8
+            else max(int(np.abs(self.value(x), dtype=np.int64).max()).bit_length(), 8)
+        )
         dtype = dtype or self.pick(I8, I8, I16)
         scale32, count = x.dtype is not I48, self.pick(1, x.shape[-1])
         width = 31 if scale32 else 15
-        shift = math.ceil(bits) - (out_bits or dtype.bits) + width
+        shift = bits - (out_bits or dtype.bits) + width
         return make(
             "RESCALE",
             x,
@@ -90,7 +100,7 @@ class _Builder:
         )
         zeros = {"input_zp": self.zero_point(x.dtype), "weight_zp": self.pick(0, 0, 0, 0, 5)}
         y = make(op, x, weights, bias, **attrs, **zeros)
-        return self.rescale(y, x.dtype.bits + 8 + math.log2(weights.size / channels) / 2)
+        return self.rescale(y)
 
     def convolution(self, x):
         (kernel, attrs), channels = self.window(x), self.pick(x.shape[3], *_CHANNELS[:-2])
@@ -120,7 +130,7 @@ class _Builder:
         zeros = {name: self.zero_point(x.dtype) for name in ("a_zp", "b_zp")}
         y = make("MATMUL", a, self.operand(x.dtype, (batch, depth, columns)), **zeros)
         y = make("RESHAPE", y, shape=(n, h, w, columns)) if y.dtype is I32 else y
-        y = self.rescale(y, 2 * x.dtype.bits + 1 + math.log2(depth) / 2)
+        y = self.rescale(y)
         return make("RESHAPE", y, shape=(n, h, w, columns))
 
     def pool(self, x):
@@ -135,20 +145,20 @@ class _Builder:
         alike = [other for other in self.images if other.shape == x.shape and other is not x]
         thin = tuple(self.pick(n, 1) for n in x.shape)
         other = self.pick(*alike) if alike and self.number(0, 3) else self.operand(I8, thin)
-        a, b = (self.rescale(each, each.dtype.bits, I32, 26) for each in (x, other))
+        a, b = (self.rescale(each, I32, 25) for each in (x, other))
         op = self.pick("ADD", "ADD", "SUB", "MAXIMUM", "MUL", "SELECT", "BITWISE_XOR", "SHIFT")
         if op == "MUL":
             shift = self.number(24, 36)
-            return self.rescale(make(op, a, b, shift=shift), 52 - shift)
+            return self.rescale(make(op, a, b, shift=shift))
         if op == "SELECT":
             test = make(self.pick("GREATER", "EQUAL", "GREATER_EQUAL"), a, b)
-            return self.rescale(make(op, test, make("ABS", a), make("NEGATE", b)), 27)
+            return self.rescale(make(op, test, make("ABS", a), make("NEGATE", b)))
         if op == "SHIFT":
             amount = make("BITWISE_AND", make("CLZ", b), const([[[[3]]]], I32))
             return self.rescale(
-                make("ARITHMETIC_RIGHT_SHIFT", a, amount, round=self.pick(False, True)), 26
+                make("ARITHMETIC_RIGHT_SHIFT", a, amount, round=self.pick(False, True))
             )
-        return self.rescale(make(op, a, b), 27)
+        return self.rescale(make(op, a, b))
 
     def unary(self, x):
         low, high = x.dtype.limits
@@ -156,15 +166,15 @@ class _Builder:
             return make("CLAMP", x, min_val=low // 2, max_val=self.pick(high, high // 2))
         if x.dtype is I8:
             return make("TABLE", x, table=random_values(self.rng, I8, (256,)))
-        return self.rescale(make("TABLE", x, table=random_values(self.rng, I16, (513,)) // 2), 22)
+        return self.rescale(make("TABLE", x, table=random_values(self.rng, I16, (513,)) // 2))
 
     def reduction(self, x):
         axis, op = self.number(1, 3), self.pick("REDUCE_SUM", "REDUCE_MAX", "REDUCE_MIN")
-        wide = self.rescale(x, x.dtype.bits, I32, 18)
+        wide = self.rescale(x, I32, 17)
         total = make(op, wide, axis=axis)
         if op == "REDUCE_SUM":
             total = make("INTDIV", total, const([[[[x.shape[axis]]]]], I32))
-        return self.rescale(make("SUB", wide, total), 19)
+        return self.rescale(make("SUB", wide, total))
 
     def movement(self, x):
         axis, start = self.number(1, 3), [self.number(0, n // 3) for n in x.shape]
@@ -194,7 +204,7 @@ class _Builder:
             y = self.pick(*layers)(x) if x.size <= _MOST_ELEMENTS else self.unary(x)
             self.images.append(y)
         outputs = (self.images[-1], *[self.pick(*self.images)] * (self.number(0, 3) == 0))
-        arrays = [random_values(self.rng, *x.type) for x in self.inputs]
+        arrays = [self.values[x] for x in self.inputs]
         return Case(Graph(tuple(self.inputs), outputs), arrays)
 
 

@@ -9,6 +9,7 @@ _PREAMBLE = r"""#ifndef TK_PREAMBLE
 /* The fast loops are in GNU assembly. Define TK_PORTABLE to build without them. */
 #if defined(__GNUC__) && defined(__thumb2__) && !defined(__ARM_BIG_ENDIAN) && !defined(TK_PORTABLE)
 #define TK_THUMB 1
+#pragma GCC diagnostic ignored "-Woverlength-strings"
 #else
 #define TK_THUMB 0
 #endif
