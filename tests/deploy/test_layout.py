@@ -6,9 +6,11 @@ from itertools import pairwise
 import numpy as np
 import torch
 
+from tosakit.backends import CommandStream, Slot
+from tosakit.deploy.c.arena import arena_offsets
 from tosakit.deploy.forms import plain_form, size_bytes
 from tosakit.deploy.layout import ALIGNMENT, extent, shared_offsets
-from tosakit.deploy.plan import Buffer, Step
+from tosakit.deploy.plan import Buffer, Method, Step
 
 
 def buffer_of(size):
@@ -56,3 +58,18 @@ def test_a_chain_of_any_length_needs_room_for_its_input_and_two_results():
     buffers = [buffer_of(size) for _ in range(10)]
     steps = [Step((operand,), (result,)) for operand, result in pairwise(buffers)]
     assert extent(shared_offsets(steps, buffers[:1], buffers[-1:])) <= 3 * size
+
+
+def test_a_tensor_between_two_delegates_waits_inside_their_arena():
+    """One that must outlast a delegate cannot."""
+    size, arena = 2 * ALIGNMENT, 10 * ALIGNMENT
+    ports = {"inputs": (Slot(1, 0, (size,), 1),), "outputs": (Slot(1, size, (size,), 1),)}
+    code = CommandStream(b"", b"", arena_bytes=arena, fast_arena_bytes=0, **ports)
+    given, early, between, last = (buffer_of(size) for _ in range(4))
+    steps = [
+        Step((given,), (early,), 0),
+        Step((early,), (between,), 1),
+        Step((between,), (last,), 2),
+    ]
+    offsets = arena_offsets(Method(None, [given], [("a", last), ("b", early)]), steps, [code] * 3)
+    assert offsets == {given: 0, last: size, between: 2 * size, early: arena}

@@ -238,6 +238,16 @@ def test_a_file_that_no_made_up_input_suits_gets_a_self_test_that_fails(cli, tmp
     assert self_test_on_this_computer(tmp_path / "net") == INPUT_ERROR % 256
 
 
+@pytest.mark.system
+def test_the_self_test_finds_indices_that_all_differ(cli, tmp_path):  # noqa: F811
+    old, new = (placeholder(name, DType.INT8, (1, 16, 2)) for name in ("old", "new"))
+    places = placeholder("places", DType.INT32, (1, 16))
+    graph = Graph((old, places, new), (make(Op.SCATTER, old, places, new),))
+    (tmp_path / "m.tosa").write_bytes(tosa_ref.write(graph, "1.0"))
+    cli("deploy", "m.tosa", "--format", "c", "-o", "net")
+    assert self_test_on_this_computer(tmp_path / "net") == 0
+
+
 def test_variants_share_their_weights():
     whole = language(M55)[0].footprint.constant_bytes
     assert 2 * 300 * 16 < whole < 1.1 * language(M55)[0].variants["step"].footprint.constant_bytes

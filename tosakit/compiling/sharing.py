@@ -1,6 +1,7 @@
 """Claiming for a target with a processor, which takes what an NPU and integers cannot."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 
 from torch import fx
 
@@ -27,19 +28,28 @@ def with_processor(
     The last target is the processor. `unbuilt` has the nodes that the NPU's compiler refused.
     """
     passed_on = set(unbuilt)
-    claims = claim(precision=precision, passed_on=passed_on)
-    if precision is not None and claims.refusals:
-        floats = dict.fromkeys(claims.refusals, Precision(bits="float"))
-        in_float = claim(precision={**precision, **floats}, passed_on=passed_on)
-        if rescued := {n: choice for n, choice in floats.items() if n not in in_float.refusals}:
-            precision = {**precision, **rescued}
-            claims = claim(precision=precision, passed_on=passed_on)
+    claims, precision = with_floats_where_needed(partial(claim, passed_on=passed_on), precision)
     while True:
         partition = Partition(claims, [own.backend.fits for own in targets])
         if not (small := _not_worth_a_delegate(partition, len(targets) - 1) - passed_on):
             return partition, precision
         passed_on |= small
         claims = claim(precision=precision, passed_on=passed_on)
+
+
+def with_floats_where_needed(
+    claim: Callable[..., Claims], precision: Mapping[fx.Node, Precision] | None
+) -> tuple[Claims, Mapping[fx.Node, Precision] | None]:
+    """An operator that is refused as integers stays in float, if that gets it claimed."""
+    claims = claim(precision=precision)
+    if precision is None or not claims.refusals:
+        return claims, precision
+    floats = dict.fromkeys(claims.refusals, Precision(bits="float"))
+    refused = claim(precision={**precision, **floats}).refusals
+    if rescued := {node: choice for node, choice in floats.items() if node not in refused}:
+        precision = {**precision, **rescued}
+        claims = claim(precision=precision)
+    return claims, precision
 
 
 def _not_worth_a_delegate(partition: Partition, processor: int) -> set[fx.Node]:

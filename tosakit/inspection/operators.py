@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lowering import LOWERINGS
+from lowering.frontend.capture import Captured
 from lowering.frontend.torch_private import (
     OpOverload,
     OpOverloadPacket,
@@ -23,6 +24,7 @@ from lowering.registry import find
 from partitioner import Claims
 from tosakit.backends import Target
 from tosakit.compiling.claiming import rehearse
+from tosakit.compiling.sharing import with_floats_where_needed
 from tosakit.inspection.probes import probe
 from tosakit.inspection.verdicts import Support
 
@@ -130,12 +132,18 @@ def _is_functional(op: OpOverload) -> bool:
     return gives_tensors and not mutates(op) and has_kernel(op)
 
 
+def _claims(call: Captured, target: Target) -> Claims:
+    claim = partial(Claims, call, target.region_targets, rehearse)
+    precision: dict[Any, Any] | None = {} if target.quantizes_by_default else None
+    if target.region_targets[-1].backend.is_processor:
+        return with_floats_where_needed(claim, precision)[0]
+    return claim(precision=precision)
+
+
 def _row(name: str, overloads: list[OpOverload], target: Target) -> Support:
     route = "lowered" if not overloads or any(map(find, overloads)) else "decomposed"
-    claim = partial(Claims, targets=target.region_targets, rehearse=rehearse)
-    precision: dict[Any, Any] | None = {} if target.quantizes_by_default else None
     reasons = {
-        overload_name(op): next(iter(claim(call, precision=precision).refusals.values()), "")
+        overload_name(op): next(iter(_claims(call, target).refusals.values()), "")
         for op in overloads
         if (call := probe(op))
     }

@@ -3,7 +3,7 @@
 import math
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -19,15 +19,17 @@ Values = dict[Buffer, Array]
 _MIXERS = 0x9E3779B1, 0x85EBCA6B
 _FLOAT_STEPS = 1024  # A made-up float is a whole number of 1/1024ths, which C and NumPy agree on.
 
+_COUNTING = 0  # This seed gives the numbers in order, over and over.
+
 FILL_IN_C = f"""\
-/* Writes `count` numbers from `low` to `low + span - 1`. Floats are those divided by \
-{_FLOAT_STEPS}. */
+/* Writes `count` numbers from `low` to `low + span - 1`, which are in order if the seed is 0.
+ * Floats are those numbers divided by {_FLOAT_STEPS}. */
 static void fill(uint8_t *to, uint32_t count, size_t size, bool real, uint32_t seed,
                         int64_t low, uint64_t span) {{
     for (uint32_t i = 0; i < count; i++, to += size) {{
         uint32_t mixed = (i + seed) * {_MIXERS[0]:#x}u;
         mixed = (mixed ^ (mixed >> 15)) * {_MIXERS[1]:#x}u;
-        int64_t number = low + (int64_t)(mixed * span >> 32);
+        int64_t number = low + (int64_t)(seed ? mixed * span >> 32 : i % span);
         memcpy(to, &number, size);
         if (real) {{
             float value = (float)(int32_t)number / {_FLOAT_STEPS};
@@ -52,10 +54,11 @@ class Fill(NamedTuple):
     def array(self) -> Array:
         """What `fill` writes. A double is only ever copied, so it gets an integer's bits."""
         form = self.buffer.form
-        mixed = (np.arange(math.prod(form.shape), dtype=np.uint32) + self.seed) * _MIXERS[0]
-        mixed = (mixed ^ (mixed >> 15)) * _MIXERS[1]
-        numbers = (mixed.astype(np.uint64) * (self.high - self.low + 1) >> 32).astype(np.int64)
-        numbers = numbers.reshape(form.shape) + self.low
+        places, span = np.arange(math.prod(form.shape), dtype=np.uint32), self.high - self.low + 1
+        mixed = (places + self.seed) * _MIXERS[0]
+        mixed = ((mixed ^ (mixed >> 15)) * _MIXERS[1]).astype(np.uint64)
+        steps = places % span if self.seed == _COUNTING else mixed * span >> 32
+        numbers = steps.astype(np.int64).reshape(form.shape) + self.low
         if self.is_real:
             return np.asarray(numbers / _FLOAT_STEPS, np.float32)
         return np.asarray(numbers).astype(f"i{form.dtype.itemsize}").view(form.dtype)
@@ -108,18 +111,21 @@ def _recorded_call(function: Function, state: Mapping[Buffer, Array]) -> Call:
     raise cause
 
 
-def _ever_tamer(buffers: list[Buffer]) -> Iterator[list[Fill]]:
+def _ever_tamer(buffers: list[Buffer]) -> list[list[Fill]]:
     """Integers keep to the ranges of `ordinary_inputs`. Floats lose their signs after a failure."""
     integers = [b for b in buffers if b.form.dtype.kind != "f" and size_bytes(b.form)]
     ports = [b.form.to_json() | {"name": index} for index, b in enumerate(integers)]
-    for attempt, arrays in enumerate(ordinary_inputs(ports)):
+    attempts: list[list[Fill]] = []
+    for arrays in ordinary_inputs(ports):
         ranges = {b: (int(a.min()), int(a.max())) for b, a in zip(integers, arrays.values())}
-        reals = 1 if attempt else -_FLOAT_STEPS, _FLOAT_STEPS
+        reals = 1 if attempts else -_FLOAT_STEPS, _FLOAT_STEPS
         # Each input takes its numbers from its own stretch of the sequence.
-        yield [
-            Fill(buffer, zlib.crc32(str(index).encode()), *ranges.get(buffer, reals))
-            for index, buffer in enumerate(buffers)
-        ]
+        seeds = (zlib.crc32(str(index).encode()) for index in range(len(buffers)))
+        attempts.append([Fill(b, seed, *ranges.get(b, reals)) for b, seed in zip(buffers, seeds)])
+    # The indices of a SCATTER must all differ.
+    indices = [b for b in integers if b.form.dtype == np.int32 and b.form.shape]
+    counting = {b: Fill(b, _COUNTING, 0, b.form.shape[-1] - 1) for b in indices}
+    return [*attempts, [counting.get(fill.buffer, fill) for fill in attempts[0]]]
 
 
 def _run(function: Function, models: list[Model], values: Values) -> Values:
