@@ -5,14 +5,14 @@ own operators, so it does not matter how a model spells it.
 """
 
 import heapq
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
-from lowering.frontend.torch_private import mutates
+from lowering.frontend.torch_private import mutates, packet_of
 
 _MAX_OPERATORS = 48
 
@@ -24,8 +24,8 @@ class Span:
     """In order. The last is the result."""
     constants: Mapping[fx.Node, Any]
 
-    def run(self, x: torch.Tensor) -> dict[fx.Node, Any]:
-        """The result of each operator, for one value of the source."""
+    def run(self, x: torch.Tensor, skipped: Collection[Any] = ()) -> dict[fx.Node, Any]:
+        """Each node's result, for one value of the source. `skipped` operators do nothing."""
         known: dict[fx.Node, Any] = {self.source: x}
         for node in self.nodes:
             args: Any
@@ -34,7 +34,8 @@ class Span:
             )
             assert callable(node.target)
             with torch.no_grad():
-                known[node] = node.target(*args, **kwargs)
+                is_skipped = packet_of(node) in skipped
+                known[node] = args[0] if is_skipped else node.target(*args, **kwargs)
         return known
 
     @property

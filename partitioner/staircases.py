@@ -23,6 +23,7 @@ _DENSE, _SPARSE_POINTS = 1 << 12, 1 << 10
 # Larger results could overflow the sum of the steps.
 _MAX_RESULT = 1 << 20
 _CASTS = (aten.to, aten._to_copy, aten.type_as, aten.clone, aten.alias, aten.detach)
+_RESHAPES = (aten.view, aten.reshape, aten.unsqueeze, aten.squeeze, aten.flatten)
 
 
 def casts_float_to_integer(node: fx.Node) -> bool:
@@ -42,9 +43,11 @@ def is_function_of_an_integer(span: Span) -> bool:
     return (
         is_integer(span.source.meta["val"].dtype)
         and all(isinstance(v, torch.Tensor) and v.numel() == 1 for v in constants)
+        and span.nodes[-1].meta["val"].numel() == span.source.meta["val"].numel()
         and not any(map(_divides_integers, span.nodes))
         and all(
-            torch.Tag.pointwise in getattr(node.target, "tags", ()) or packet_of(node) in _CASTS
+            torch.Tag.pointwise in getattr(node.target, "tags", ())
+            or packet_of(node) in (*_CASTS, *_RESHAPES)
             for node in span.nodes
         )
     )
@@ -88,7 +91,7 @@ def staircase(span: Span, n: Value, bounds: Interval) -> Value | None:
 
 
 def _run(span: Span, points: Array) -> dict[fx.Node, torch.Tensor]:
-    return span.run(torch.from_numpy(points).to(span.source.meta["val"].dtype))
+    return span.run(torch.from_numpy(points).to(span.source.meta["val"].dtype), _RESHAPES)
 
 
 def _is_monotonic(span: Span, points: Array) -> bool:

@@ -26,7 +26,8 @@ _PORT_MASK = 2 * FINITE_MASK_THRESHOLD
 _CARRY = MOVEMENT | {Op.CONCAT, Op.PAD, Op.SELECT, Op.ADD, Op.SUB, Op.GATHER, Op.SCATTER}
 _PICK_GREATEST = (Op.REDUCE_MAX, Op.MAX_POOL2D, Op.MAXIMUM)
 _PICK_LEAST = (Op.REDUCE_MIN, Op.MINIMUM)
-_FOLLOWED_AFTER_A_PICK = MOVEMENT | {Op.NEGATE, Op.ABS, Op.MUL, *_PICK_GREATEST, *_PICK_LEAST}
+_PICKS = (*_PICK_GREATEST, *_PICK_LEAST)
+_FOLLOWED_AFTER_A_PICK = MOVEMENT | {Op.NEGATE, Op.ABS, Op.MUL, Op.CLAMP, *_PICKS}
 _FLAGS = np.array([0.0, 1.0])
 _PROBES = np.outer((-1, 1), np.geomspace(1e-3, 1e4, 29)).ravel()
 
@@ -145,11 +146,11 @@ def _followed(source: Node, value: float, graph: Graph) -> Mask | None:
     for node in pending:
         value = mask.picked[node]
         for user in graph.users[node]:
-            if user.op in _FOLLOWED_AFTER_A_PICK and user not in mask.picked:
-                is_pick = user.op in (*_PICK_GREATEST, *_PICK_LEAST)
-                if carried := value if is_pick else _carried(user, node, value):
-                    mask.picked[user] = carried
-                    pending.append(user)
+            if user.op not in _FOLLOWED_AFTER_A_PICK or user in mask.picked:
+                continue
+            if carried := value if user.op in _PICKS else _carried(user, node, value):
+                mask.picked[user] = carried
+                pending.append(user)
     return mask
 
 
@@ -180,6 +181,9 @@ def _carried(reader: Node, operand: Node, value: float) -> float | None:
         return -value
     if reader.op == Op.ABS:
         return abs(value)
+    if reader.op == Op.CLAMP:
+        clamped = float(np.clip(value, reader.attrs["min_val"], reader.attrs["max_val"]))
+        return clamped if abs(clamped) >= _LEAST_MASK else None
     if reader.op == Op.MUL:
         pair = split_constant(reader)
         if pair is None or pair[0] is not operand:

@@ -134,6 +134,13 @@ class IntegerRanges:
         """Whether a tensor is made from a narrow integer input, such as an image's bytes."""
         return node in self._from_frames
 
+    def takes_many_values(self, node: Node) -> bool:
+        """Whether a tensor is made from more different integers than 8 bits can tell apart."""
+        if node not in self._final or node in self._periodic or node in self._from_frames:
+            return False
+        intervals = (self._final[v].interval for v in ordered([node], ()) if v in self._whole)
+        return any(high - low >= _LEAST_GRADED for low, high in intervals)
+
     def is_periodic(self, node: Node) -> bool:
         """Whether a tensor is an angle that was made from integers, or is made from such angles."""
         return node in self._periodic

@@ -109,7 +109,10 @@ class StandIns:
         self.values: dict[Node, set[float]] = defaultdict(set)
         """The true values of the masks in each tensor, as far as the model itself makes them."""
         self._kept: dict[Node, float] = {}
-        masked = set(seen_with_masks)
+        self._sizes: dict[Node, float] = {}
+        self.computed_with: dict[Node, float] = {}
+        """The true value of each mask that calibration saw some operator compute with."""
+        masked = seen_with_masks - _discarded(graph, seen_with_masks, unmasked)
         for mask in (mask for mask in masks if mask.source.op != Op.INPUT):
             for node, value in mask.values.items():
                 self.values[node].add(value)
@@ -133,7 +136,9 @@ class StandIns:
         return 2 * self._size(node) + MASK_MARGIN / 2
 
     def _size(self, node: Node) -> float:
-        return magnitude(self._observed(node) or (0, 0))
+        if node not in self._sizes:
+            self._sizes[node] = magnitude(self._observed(node) or (0, 0))
+        return self._sizes[node]
 
     def _on_the_way_to_results(self, mask: Mask, seen_with_masks: set[Node]) -> set[Node]:
         """The tensors that bring a mask to a test for it, or to a result that shows its value."""
@@ -148,6 +153,8 @@ class StandIns:
                 )
                 if fits and (is_read or node in self._graph.outputs):
                     self._kept[node] = max(self._kept.get(node, 0), abs(value) + self._size(node))
+                if fits and is_read:
+                    self.computed_with[node] = value
             if node in self._kept or any(_tests_for(reader, value) for reader in readers):
                 pending.append(node)
         found = set(pending)
@@ -174,6 +181,24 @@ class StandIns:
             return 1
         low, high = self._observed(node.inputs[node.inputs[0] is operand]) or (0, 0)
         return min(abs(low), abs(high), 1) if low * high > 0 else 1
+
+
+def _discarded(
+    graph: Graph, seen_with_masks: set[Node], unmasked: dict[Node, Interval]
+) -> set[Node]:
+    """The tensors whose infinities are no masks, as in a quotient by zero that `where` drops."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if not node.inputs or node in graph.outputs or unmasked[node] != DEFAULT_INTERVAL:
+            continue
+        if all(
+            (user.op == Op.SELECT and user not in seen_with_masks)
+            or (user.op == Op.MUL and not split_constant(user))
+            or (user in found and user.op in (*MOVEMENT, Op.MUL, Op.ADD, Op.SUB))
+            for user in graph.users[node]
+        ):
+            found.add(node)
+    return found
 
 
 def _gets_masks(node: Node, masked: set[Node], unmasked: Interval) -> bool:

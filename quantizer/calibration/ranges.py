@@ -57,6 +57,8 @@ class Ranges:
         self.stand_ins = StandIns(graph, masks, self._unmasked, observed, self.observed)
         self.mask_magnitudes = self.stand_ins.magnitudes
         """For each tensor that may hold a mask, the magnitude that stands for it."""
+        for node, value in self.stand_ins.computed_with.items():
+            self._cover(node, (value, value))
         for node, values in self.stand_ins.replaced.items():
             results = result_at(node, np.array(values))
             self._cover(node, (float(results.min()), float(results.max())))

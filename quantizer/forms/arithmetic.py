@@ -12,6 +12,7 @@ from lowering.composites import Composite
 from lowering.registry import Unsupported
 from quantizer.calibration.finite_masks import result_at
 from quantizer.forms.builder import Builder, form
+from quantizer.forms.dense_tables import dense_lookup
 from quantizer.forms.fixed_point import (
     Fixed,
     as_int32,
@@ -269,7 +270,8 @@ def function(builder: Builder, node: Node) -> Fixed:
         values = np.nan_to_num(chain(np.linspace(*x.grid.span, 1025)), posinf=0, neginf=0)
         result = Grid.spanning(values.min(), values.max(), 16 if interpolates else 8)
     if interpolates:
-        return int16_lookup(x, chain, result.span[1], builder.policy)
+        dense = dense_lookup(builder, node, x, result)
+        return dense or int16_lookup(x, chain, result.span[1], builder.policy)
     return int8_lookup(x, chain, result)
 
 

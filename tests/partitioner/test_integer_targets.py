@@ -67,7 +67,7 @@ def buckets(n):
 
 STAIRCASES = {
     "buckets": buckets,
-    "bits": lambda n: (n.clamp(min=0) + 1).log2().floor().int(),
+    "bits": lambda n: (n.clamp(min=0) + 1.0)[:, None].log2().floor().int(),
     "bounded": lambda n: (5 * torch.sin(n.clamp(-50, 50) * 0.3)).to(torch.int64),
 }
 
