@@ -16,6 +16,9 @@ from tosa_ref import Array, DType, Op, make, objection, results
 
 # A longer transform is split into two shorter ones, unless its length is prime.
 _LONGEST_UNSPLIT = 512
+# A device would spend longer on fetching a whole matrix than on using it for so few frames. So in a
+# quantized model, their transform is split from this length up.
+_FEW_FRAMES, _SHORTEST_SPLIT_FOR_FEW = 4, 256
 _LARGEST_PRIME_FACTOR = 2048
 _MOST_OVERLAPPING_FRAMES = 16  # Where more frames overlap than this, they are gathered.
 _LEAST_ENVELOPE = 1e-11  # Below it, PyTorch refuses to invert a short-time transform.
@@ -36,10 +39,12 @@ def _roots(rows: int, columns: int, length: int, inverse: bool) -> Complex:
     return Complex(*(constant(part, DType.FP32) for part in parts))
 
 
-def _by_products(x: Complex | Value, length: int, count: int, inverse: bool) -> Complex:
+def _by_products(
+    x: Complex | Value, length: int, count: int, inverse: bool, split: bool = False
+) -> Complex:
     """Long transforms take Cooley and Tukey's two steps, so that the matrices stay small."""
     rows = max(factor for factor in range(1, math.isqrt(length) + 1) if length % factor == 0)
-    if length <= _LONGEST_UNSPLIT or rows == 1:
+    if (length <= _LONGEST_UNSPLIT and not split) or rows == 1:
         if length > _LARGEST_PRIME_FACTOR:
             raise Unsupported(
                 f"its length has the prime factor {length:,}, "
@@ -79,8 +84,12 @@ def _transform(x: Complex | Value, dim: int, length: int, count: int, inverse: b
     """The first `count` results of an unscaled transform, of `x` padded with zeros to `length`."""
     x = x.each(lambda part: part.move(dim, -1)) if isinstance(x, Complex) else x.move(dim, -1)
     y = _by_products(x, length, count, inverse)
-    if fast := _by_fft2d(x, length, count, inverse):
-        y = Complex(corrected(fast.real, y.real), corrected(fast.imag, y.imag))
+    precise = _by_fft2d(x, length, count, inverse) or y
+    is_streamed = isinstance(x, Value) and math.prod(x.shape[:-1]) <= _FEW_FRAMES
+    if is_streamed and _SHORTEST_SPLIT_FOR_FEW <= length <= _LONGEST_UNSPLIT:
+        y = _by_products(x, length, count, inverse, split=True)
+    if precise is not y:
+        y = Complex(corrected(precise.real, y.real), corrected(precise.imag, y.imag))
     return y.each(lambda part: part.move(-1, dim))
 
 

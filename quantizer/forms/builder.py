@@ -168,9 +168,9 @@ class Builder:
         return self.on_own_grid(x, bits)
 
     def reducible(self, reader: Node, value: Fixed) -> Fixed:
-        """The first operand's value, narrowed if its pin is too wide for the device to reduce."""
+        """The first operand's value, narrowed if it is too wide for the device to reduce."""
         x = reader.inputs[0]
-        if value.dtype is not DType.INT32 or x not in self.plan.pins:
+        if value.dtype is not DType.INT32:
             return value
         refused = objection(make(Op.REDUCE_MAX, value.node, axis=0), self.target)
         return self.narrowed(reader, x, 16) if refused else value

@@ -10,7 +10,7 @@ from lowering.bounds import magnitude
 from lowering.build import scalar_value, split_constant, unbroadcast
 from lowering.composites import Composite
 from lowering.ops.linear import linear
-from lowering.value import Value, concat, constant, elementwise
+from lowering.value import Value, concat, constant, elementwise, operator
 from quantizer.forms import floating_point
 from quantizer.forms.builder import FLOATING, FORMS, LINEAR_FEED, Builder, form
 from quantizer.forms.fixed_point import RESCALE_LIMIT, Fixed, int32_at_scale, requantized
@@ -60,13 +60,16 @@ def _computed(builder: Builder, node: Node) -> Floating:
         return _filtered(builder, node, _operand(builder, node.inputs[0]))
     if node.op == Op.MATMUL:
         return _matrix_product(builder, node)
-    x, *others = (_operand(builder, v) for v in node.inputs)
+    x, *others = (_operand(builder, v) for v in node.inputs if v.dtype.is_float)
     attrs, target = node.attrs, builder.target
     if node.op in MOVEMENT:
         return x.moved(lambda part: part.apply(node.op, **attrs))
     match node.op:
         case Composite.FUNCTION:
             return _floating_function(builder, node, x)
+        case Op.GATHER:
+            indices = Value(builder.unquantized(node.inputs[1]))
+            return x.moved(lambda part: operator(Op.GATHER, part, indices))
         case Op.NEGATE:
             return x.times(-1)
         case Op.MUL:

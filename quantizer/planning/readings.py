@@ -11,9 +11,17 @@ from lowering.bounds import Interval, hull
 from lowering.composites import Composite
 from quantizer.calibration.ranges import Ranges
 from tosa_ref import Graph, Node
-from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT, Op
+from tosa_ref.ir.operators import CONVOLUTIONS, INDEXING, MOVEMENT, Op
 
-_SUMS = MOVEMENT | {Op.ADD, Op.SUB, Op.NEGATE, Op.CONCAT, Op.PAD, Op.REDUCE_SUM, Composite.MEAN}
+_SUMS = (
+    MOVEMENT
+    | INDEXING
+    | {*(Op.ADD, Op.SUB, Op.NEGATE, Op.CONCAT, Op.PAD, Op.REDUCE_SUM, Composite.MEAN)}
+)
+_WEIGHTLESS = _SUMS | {
+    *(Op.MUL, Op.ABS, Op.CLAMP, Op.MAXIMUM, Op.MINIMUM, Op.SELECT, Op.REDUCE_MAX),
+    *(Composite.FUNCTION, Composite.NORM),
+}
 # Readings are raw if their 8-bit steps come out this many times as coarse as the result's own.
 _MOST_STEP_GROWTH = 8
 # Fewer values than this for each channel say too little about its spread.
@@ -21,12 +29,19 @@ _LEAST_ROWS = 8
 
 
 def linear_in_inputs(nodes: Sequence[Node], graph: Graph) -> set[Node]:
-    """Those of the nodes that only sums and products with constants separate from the inputs."""
+    """Those of the nodes that are linear in the inputs, or in what is made of them without weights.
+
+    So a transform still counts if its signal is first clipped, or brought to one loudness.
+    """
     # A pin without an origin is a port's fixed scale.
     ports = {node for node in graph.nodes if node.op == Composite.PIN and not node.origins}
     linear = ports | {node for node in nodes if node.op in (Op.INPUT, Op.CAST)}
+    weightless = set(linear)
     for node in nodes:
-        operands = [x for x in node.inputs if x.op != Op.CONST]
+        operands = [x for x in node.inputs if x.op != Op.CONST and x.dtype.is_float]
+        if operands and weightless.issuperset(operands) and node.op in _WEIGHTLESS:
+            weightless.add(node)
+            linear.add(node)
         scales = node.op in (Op.MUL, Op.MATMUL) and len(operands) == 1
         filters = node.op in CONVOLUTIONS and operands == [node.inputs[0]]
         if operands and linear.issuperset(operands) and (node.op in _SUMS or scales or filters):
@@ -39,17 +54,17 @@ def normalized_readings(linear: Sequence[Node], ranges: Ranges) -> set[Node]:
     found = set()
     spans: dict[Node, float] = {}  # What the 255 steps of a port come to, at each tensor.
     for node in linear:
-        summary, operands = ranges.summary(node), [x for x in node.inputs if x.op != Op.CONST]
-        width = _width(ranges.observed(node) or (0, 0))
+        operands = [x for x in node.inputs if x.op != Op.CONST and x.dtype.is_float]
+        summary, width = ranges.summary(node), _width(ranges.observed(node) or (0, 0))
         if node.op == Op.INPUT:
             is_exact = summary and summary.all_integers and width < 256
             spans[node] = 0 if is_exact else width
-        elif not all(x in spans for x in operands):
+        elif not operands or not all(x in spans for x in operands):
             continue
         elif node.op in (Op.CONV2D, Op.CONV3D):
             if spans[operands[0]] and _reads_unlike_channels(node, ranges):
                 found.add(node)
-        elif node.op in _SUMS or node.op == Op.MUL:
+        elif node.op in _SUMS or (node.op == Op.MUL and len(operands) == 1):
             factors = (np.abs(x.array).max() for x in node.inputs if x.op == Op.CONST)
             gain = float(next(factors)) if node.op == Op.MUL else 1
             spans[node] = gain * max(spans[x] for x in operands)

@@ -36,12 +36,13 @@ def _followed(graph: Graph, known: Mapping[Node, float]) -> dict[Node, float]:
     """The step of all that only moves or scales these tensors. A step of zero suits any other."""
     steps = dict(known)
     for node in graph.nodes:
-        operands = [x for x in node.inputs if x.op != Op.CONST]
+        floats = [x for x in node.inputs if x.dtype.is_float]
+        operands = [x for x in floats if x.op != Op.CONST]
         if not operands or not all(x in steps for x in operands):
             continue
         own = {steps[x] for x in operands} - {0.0} or {0.0}
-        constants = [x for x in node.inputs if x.op == Op.CONST]
-        moves = node.op in MOVEMENT or node.op in (Op.CONCAT, Op.PAD)
+        constants = [x for x in floats if x.op == Op.CONST]
+        moves = node.op in MOVEMENT or node.op in (Op.CONCAT, Op.PAD, Op.GATHER, Op.SCATTER)
         if moves and len(own) == 1:
             fills = [node.attrs.get("pad_const", 0), *(x.array for x in constants)]
             if all(_is_on_grid(fill, max(own)) for fill in fills):

@@ -16,10 +16,11 @@ from quantizer.planning.readings import linear_in_inputs, normalized_readings
 from tosa_ref import Graph, Node
 from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT, Op
 
-_SUMS = frozenset({Op.ADD, Op.SUB, Op.REDUCE_SUM, Composite.MEAN, Op.MATMUL, *CONVOLUTIONS})
-_PICKS = MOVEMENT | {Op.CONCAT, Op.PAD, Op.MAXIMUM, Op.CLAMP, Op.REDUCE_MAX}
+_REDUCTIONS = (Op.REDUCE_SUM, Composite.MEAN)
+_SUMS = frozenset({Op.ADD, Op.SUB, *_REDUCTIONS, Op.MATMUL, *CONVOLUTIONS})
+_PICKS = MOVEMENT | {Op.CONCAT, Op.PAD, Op.MAXIMUM, Op.CLAMP, Op.REDUCE_MAX, Op.GATHER}
 # In int32, these add no rounding to their operands'.
-_EXACT = MOVEMENT | {Op.REDUCE_SUM, Composite.MEAN, Op.ABS, Op.NEGATE, Op.CAST, Op.MUL}
+_EXACT = MOVEMENT | {*_REDUCTIONS, Op.ABS, Op.NEGATE, Op.CAST, Op.MUL}
 
 
 class WideRange:
@@ -122,10 +123,11 @@ class WideRange:
         self.readings = normalized_readings([n for n in self._nodes if n in linear], self._ranges)
         self.feeds |= self.readings
         eligible = set(self._nodes) - self.floating
+        sums = {(n.inputs[0].size, n.size) for n in self._nodes if n.op in _REDUCTIONS}
         computed: set[Node] = set()  # What is more than the inputs' own values, moved or scaled.
         for node in filter(linear.__contains__, self._nodes):
             scales = node.op == Op.MUL and any(map(scalar_value, node.inputs))
-            is_copy = scales or node.op in _PICKS or node.op in (Op.INPUT, Op.CAST)
+            is_copy = scales or node.op in (*_PICKS, Op.SCATTER, Op.INPUT, Op.CAST)
             if not is_copy or not computed.isdisjoint(node.inputs):
                 computed.add(node)
         for node in reversed(self._nodes):
@@ -135,7 +137,8 @@ class WideRange:
             if node in self.feeds and node in linear:
                 self.linear.add(node)
                 # One sum over all channels hides the weights' errors behind the largest channel.
-                by_channel = size not in (0, node.size // (node.shape or (1,))[-1])
+                is_summed = (node.size, size) in sums and node.shape[-1:] == (node.size // size,)
+                by_channel = size > 0 and not is_summed
                 if node.op in CONVOLUTIONS and (by_channel or node in self.readings):
                     self.wide_weights.add(node)
                     if by_channel and node.inputs[0] in computed:
@@ -162,7 +165,7 @@ class WideRange:
     def _takes_32_bits(self, node: Node) -> bool:
         if node in self.floating or node in self.wide_operands:
             return True
-        if node.op in _PICKS:
+        if node.op in _PICKS or node.op == Op.SCATTER:
             return node in self.unrounded
         is_product = node.op in (*CONVOLUTIONS, Op.MATMUL)
         return not is_product and (node.op != Op.MUL or any(x.op == Op.CONST for x in node.inputs))

@@ -57,7 +57,15 @@ def in_two_steps(pcm):
     return 10 * power[:, 1:].view(16, 32).sum(1).log10()
 
 
+def levelled(pcm):
+    frames = pcm[0].unfold(0, 96, 72).float().clamp(-30000, 30000)
+    frames = frames / (frames.abs().amax() + 1)
+    power = torch.fft.rfft(frames * torch.hann_window(96), 128).abs() ** 2
+    return 10 * (power @ BANK)[:, [0, 5, 2, 11]].log10()
+
+
 DECIBELS = {
+    "levelled": levelled,
     "emphasized": emphasized,
     "in_two_steps": in_two_steps,
     "abs": lambda pcm: 10 * (spectrum(pcm).abs().pow(2).mT @ BANK + 1e-10).log10(),

@@ -34,15 +34,22 @@ def fold_into_first_layers(graph: Graph) -> Graph:
 
 
 def _with_window(conv: Node) -> Node | None:
+    """The convolution with a factor for each channel in its weights, and without padded ones."""
     frames, weight, bias = conv.inputs
-    product = behind(frames, (Op.RESHAPE,))
+    product, weights = behind(frames, (Op.RESHAPE,)), weight.array
+    if product.op == Op.PAD and product.shape[-1] == frames.shape[-1]:
+        *others, before, after = product.attrs["padding"]
+        if any(others) or product.attrs["pad_const"]:
+            return None
+        weights = weights[..., before : frames.shape[-1] - after]
+        product = behind(product.inputs[0], (Op.RESHAPE,))
     if product.op != Op.MUL or own_scales(weight) is not None:
         return None
     x, window = split_constant(product) or (product, np.empty(0))
-    if x.shape != product.shape or not window.shape[-1:] == (window.size,) == frames.shape[-1:]:
+    if x.shape != product.shape or not window.shape[-1:] == (window.size,) == weights.shape[-1:]:
         return None
-    windowed = const(weight.array * window.reshape(-1), DType.FP32)
-    return rebuilt(conv, (reshape(x, frames.shape), windowed, bias))
+    windowed = const(weights * window.reshape(-1), DType.FP32)
+    return rebuilt(conv, (reshape(x, (*frames.shape[:-1], window.size)), windowed, bias))
 
 
 def _folded(conv: Node) -> Node | None:

@@ -17,7 +17,7 @@ from lowering.composites import Composite
 from partitioner import Region
 from quantizer.planning.samples import SAMPLES
 from tosa_ref import DType, Graph, Node, Op, const, make, ordered
-from tosa_ref.ir.operators import ELEMENTWISE, MOVEMENT
+from tosa_ref.ir.operators import ELEMENTWISE, INDEXING, MOVEMENT
 from tosakit.compiling.options import PortScales
 from tosakit.compiling.stages import Shape
 
@@ -105,7 +105,8 @@ def _with_samples_as_floats(graph: Graph, region: Region) -> Graph:
             attrs = {SAMPLES: True, "bounds": DType.INT16.limits}
             return Node(Op.INPUT, (), attrs, DType.FP32, node.shape, name=node.name)
         if node in samples:
-            inputs = tuple(const(x.array, DType.FP32) if x.op == Op.CONST else x for x in inputs)
+            data = {x: const(x.array, DType.FP32) for x in _data(node) if x.op == Op.CONST}
+            inputs = tuple(data.get(old, new) for old, new in zip(node.inputs, inputs))
         is_cast = node.op == Op.CAST and node.inputs[0] in samples
         return inputs[0] if is_cast else rebuilt(node, inputs)
 
@@ -121,8 +122,9 @@ def _samples(graph: Graph, region: Region) -> set[Node]:
     while ports:
         samples = set(ports)
         for node in graph.nodes:
-            operands = [x for x in node.inputs if x.op != Op.CONST]
-            if node.op in (*MOVEMENT, Op.CONCAT, Op.PAD) and samples.issuperset(operands):
+            operands = [x for x in _data(node) if x.op != Op.CONST]
+            moves = node.op in (*MOVEMENT, *INDEXING, Op.CONCAT, Op.PAD)
+            if moves and operands and samples.issuperset(operands):
                 samples.add(node)
         unfit = [node for node in samples if node in hosts and node not in ends]
         unfit += [node for pair in pairs if not pair <= samples for node in pair & samples]
@@ -130,12 +132,18 @@ def _samples(graph: Graph, region: Region) -> set[Node]:
             node
             for node in samples
             for reader in graph.users[node]
-            if reader not in samples and not _is_float_signal(reader, graph)
+            if not (reader in samples and node in _data(reader))
+            and not _is_float_signal(reader, graph)
         ]
         if not unfit:
             return samples
         ports -= set(ordered(unfit, ()))
     return set()
+
+
+def _data(node: Node) -> tuple[Node, ...]:
+    """The operands other than indices."""
+    return node.inputs[::2] if node.op in INDEXING else node.inputs
 
 
 def _is_float_signal(cast: Node, graph: Graph) -> bool:
