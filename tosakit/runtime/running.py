@@ -61,7 +61,7 @@ def _is_traced(operands: Sequence[torch.Tensor]) -> bool:
     """Whether PyTorch may be recording operators, and so has to see the delegate's."""
     return (
         torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or torch.overrides.has_torch_function(operands)
         or not {torch.Tensor}.issuperset(map(type, operands))
     )

@@ -112,7 +112,7 @@ class Routine:
         threads = max(1, min(threads, self._most_threads))
         memory = np.empty(self._arena_bytes + threads * self._scratch_bytes + CACHE_LINE, np.uint8)
         # Other threads may start after this call has ended, so they are given what they point to.
-        shared = (_Counters(), memory, *tensors)
+        shared: tuple[Any, ...] = (_Counters(), memory, *tensors)
         helpers = []
         if threads > 1:
             helpers = [workers.Job(partial(self._work, n, *shared)) for n in range(1, threads)]
@@ -139,7 +139,7 @@ class Routine:
 def _address(array: Array) -> int:
     """As `array.ctypes.data`, but several times as fast for an array that can be written."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return array.ctypes.data
 

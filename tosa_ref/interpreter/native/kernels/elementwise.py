@@ -61,14 +61,7 @@ def _map(
         # The last vector overlaps the one before it. If there is none, it reaches past the row.
         tile.span_in_use = first = Span(0, lanes, minimum(count, lanes))
         short, last = count < lanes, maximum(count - lanes, 0)
-        sources = [
-            x
-            if not isinstance(x, Matrix)
-            else x.row(row)[0]
-            if x.shared
-            else x.row(row).readable(first)
-            for x in operands
-        ]
+        sources = [_row_of(x, row, first) if isinstance(x, Matrix) else x for x in operands]
         target = out.row(row)
         results = Pointer(where(short, spare.address, target.address), out.dtype)
         with tile.loop(0, count, lanes) as start:
@@ -80,6 +73,10 @@ def _map(
             results[span] = formula(*values, **keywords)
         with tile.when(short, likely=False):
             target.copy_from(spare, count)
+
+
+def _row_of(x: Matrix, row: Value, first: Span) -> Value | Pointer:
+    return x.row(row)[0] if x.shared else x.row(row).readable(first)
 
 
 def apply(
@@ -116,10 +113,8 @@ def _repeat_channels(arguments: list[Rows | int], rows: int, columns: int) -> in
     if period < 2 or not alike or any(x.buffer.constant is None for x in alike.values()):
         return 0
     for index, x in alike.items():
-        values = View(
-            x.buffer, x.dtype, (period, columns), (0, x.dtype.itemsize), x.offset
-        ).values()
-        arguments[index] = x._replace(buffer=View.of(aligned(values)).buffer, offset=0)
+        copies = View(x.buffer, x.dtype, (period, columns), (0, x.dtype.itemsize), x.offset)
+        arguments[index] = x._replace(buffer=View.of(aligned(copies.values())).buffer, offset=0)
     return period
 
 

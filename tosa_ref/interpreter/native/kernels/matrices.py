@@ -2,8 +2,8 @@
 
 Processors multiply narrow integers, and add a few products to each 32-bit lane. So each factor is
 shifted to fit the type that the instruction takes, and if that is a byte, a 16-bit factor is split
-into two planes, of its low and high bytes.
-With `a` and `b` as the shifted factors, and `a0` and `b0` as their shifted zero points,
+into two planes, of its low and high bytes. With `a` and `b` as the shifted factors, and `a0` and
+`b0` as their shifted zero points,
 
     sum((a - a0) * (b - b0)) = sum(a * b) - b0 * sum(a) - a0 * sum(b - b0).
 
@@ -321,6 +321,7 @@ def choose_block(rows: int, columns: int, left_planes: int, right_planes: int) -
     # Beside its arithmetic, each block costs about as much as a quarter of a row or vector.
     widths = [max(1, n // right_planes) for n in ([1, 2, 3, 4] if REGISTERS == 32 else [1, 2])]
     vectors = min(widths, key=lambda n: -(-columns // (n * LANES)) * (n + 0.25))
+    # Without a dot product of bytes, 16 registers run a taller block no faster.
     heights = [n // left_planes for n in ((6, 4) if REGISTERS == 32 or GROUP == QUAD else (4,))]
     # A row by itself takes about twice as long as one in a block.
     height = min(heights, key=lambda n: rows // n * (n + 0.25) + rows % n * 2)
