@@ -18,6 +18,7 @@ from tosa_ref import Array
 from tosa_ref.forking import delays_forks
 from tosa_ref.ir.operators import BOOKKEEPING
 from tosakit.deploy import c, pte, tflite, vgf
+from tosakit.deploy.c.footprint import Footprint, footprint
 from tosakit.inspection import report
 from tosakit.inspection.program import InspectedProgram
 from tosakit.runtime import bundle, evaluation, storage
@@ -147,8 +148,13 @@ class Program:
         """Write the `.tosa` files and a manifest, for `tosakit.load`."""
         bundle.write(self._packed(), Path(folder))
 
+    @cached_property
+    def footprint(self) -> Footprint:
+        """The memory that it takes as C. Raises `DeployError` if `to_c` would."""
+        return footprint(self.contents)
+
     def to_c(self, folder: str | os.PathLike[str], name: str | None = None) -> None:
-        """Write a .h and a .c file for Arm's Ethos-U driver. `name` defaults to the folder's."""
+        """Write C and its build files, for firmware. `name` defaults to the folder's."""
         c.write(self.contents, folder, name)
 
     def to_tflite(self, path: str | os.PathLike[str], variant: str | None = None) -> None:
