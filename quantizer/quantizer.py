@@ -91,15 +91,27 @@ class Quantizer:
     def calibrator(self) -> Calibrator:
         return (NestedCalibrator if self._inner else Calibrator)(self.graph)
 
-    def plan(self, statistics: Statistics, recipe: Recipe) -> Plan:
-        """Choose every grid that the recipe leaves open."""
-        return self._plan(recipe.statistics_for(self.graph, statistics), recipe, rehearsal=False)
+    def plan(
+        self, statistics: Statistics, recipe: Recipe, arriving: Mapping[int, Grid] = {}
+    ) -> Plan:
+        """Choose every grid that the recipe leaves open.
+
+        `arriving` has the grids of inputs that another delegate has already rounded, by position.
+        """
+        statistics = recipe.statistics_for(self.graph, statistics)
+        return self._plan(statistics, recipe, rehearsal=False, arriving=arriving)
 
     def rehearse(self) -> Graph:
         """An integer graph with made-up scales and weights, to learn whether a target takes it."""
         return build(self._plan(Statistics(), Recipe(self._precision), rehearsal=True), True).graph
 
-    def _plan(self, statistics: Statistics, recipe: Recipe, rehearsal: bool) -> Plan:
+    def _plan(
+        self,
+        statistics: Statistics,
+        recipe: Recipe,
+        rehearsal: bool,
+        arriving: Mapping[int, Grid] = {},
+    ) -> Plan:
         graph, widened = self.graph, recipe.widened
         precision = {node: precision_of(node, recipe.widths) for node in graph.nodes}
         floats = {
@@ -112,7 +124,10 @@ class Quantizer:
         }
         ranges = Ranges(graph, statistics, _REHEARSAL_RANGE if rehearsal else None)
         state = {n: recipe.state[name] for n, name in self.buffers.items() if name in recipe.state}
-        shared = SharedGrids(state, recipe.layer_inputs_in(graph))
+        given = {graph.inputs[position]: grid for position, grid in arriving.items()}
+        # A mask is given a grid that cuts off its huge values.
+        given = {node: grid for node, grid in given.items() if node not in ranges.mask_magnitudes}
+        shared = SharedGrids(given | state, recipe.layer_inputs_in(graph))
         plan = Plan(graph, self.policy, ranges, precision, floats, self._state, shared, widened)
         for subgraph, inner in self._inner.items():
             own = statistics.subgraphs.get(subgraph, Statistics())

@@ -238,3 +238,8 @@ def test_an_ethos_u_subclass_may_keep_unread_inputs():
     for backend, count in ((EthosU, 1), (Keeping, 2)):
         program = tosakit.compile(model, (a, a.clone()), backend.configured(U55))
         assert len(program.delegates[0].inputs) == count
+
+
+def test_a_tensor_keeps_its_grid_from_one_device_to_the_next(with_core):
+    [made], [read] = with_core.delegates[0].outputs, with_core.delegates[1].inputs
+    assert (made.dtype, made.scale, made.zero_point) == (read.dtype, read.scale, read.zero_point)

@@ -1,15 +1,17 @@
 """The pass from float IR to integer IR."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+
+from torch import fx
 
 import quantizer
 from lowering.bounds import Bounds
 from lowering.build import behind
 from lowering.composites import Composite
-from quantizer import Grid, Quantized, Recipe
+from quantizer import Grid, Quantized, Recipe, RoundedWeights
 from tosa_ref import Node
 from tosa_ref.ir.operators import MOVEMENT
 from tosakit.compiling.stages import Finished, Part, Prepared, Shape
@@ -21,14 +23,27 @@ def quantize(prepared: Prepared, recipe: Recipe) -> Sequence[Shape]:
     shapes = []
     for shape in prepared.shapes:
         if shape.quantizes:
-            plans = (c.quantizer.plan(c.statistics, recipe) for c in shape.calibrations)
-            regions = tuple(quantizer.build(p, rounded=prepared.rounded_weights) for p in plans)
+            regions = tuple(_regions(shape, recipe, prepared.rounded_weights))
             parts = tuple(map(partial(_in_integers, shape), shape.parts, regions))
             shape = replace(shape, parts=parts, quantized=regions)
         shapes.append(shape)
         for region in shape.quantized if len(shapes) < len(prepared.shapes) else ():
             recipe = recipe.keeping_layer_inputs(region.source, region.input_grids)
     return shapes
+
+
+def _regions(shape: Shape, recipe: Recipe, rounded: RoundedWeights) -> Iterator[Quantized]:
+    """A tensor keeps its grid from one device to the next, so that it is rounded only once."""
+    made: dict[fx.Node, tuple[int, Grid]] = {}
+    for part, calibration in zip(shape.parts, shape.calibrations):
+        region = part.region
+        handed = ((at, *made[node]) for at, node in enumerate(region.inputs) if node in made)
+        arriving = {at: grid for at, place, grid in handed if place != region.place}
+        plan = calibration.quantizer.plan(calibration.statistics, recipe, arriving)
+        yield (quantized := quantizer.build(plan, rounded=rounded))
+        for node, grid in zip(region.outputs, quantized.outputs):
+            if grid and grid.bits <= 16 and node.meta["val"].is_floating_point():
+                made[node] = region.place, grid
 
 
 def whole_recipe(finished: Finished) -> Recipe:
