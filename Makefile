@@ -12,7 +12,7 @@ AARCH64 := .venv-aarch64
 export PATH := $(CURDIR)/$(BIN)$(if $(findstring ;,$(PATH)),;,:)$(PATH)
 
 .PHONY: demo examples test test-system test-arm lint conformance npu-conformance opinfo fuzz \
-	npu-fuzz bench install-check python-version
+	npu-fuzz npu-witnesses bench install-check python-version
 
 demo: .venv/.runtime
 	$(BIN)/tosakit demo
@@ -98,6 +98,9 @@ $(AARCH64)/.ready: .venv/.dev
 	$(BIN)/pip install -q -e ".[dev,bench]"
 	$(BIN)/pip install -q --no-deps timm
 	touch $@
+
+npu-witnesses: .venv/.dev
+	$(BIN)/python -m tests.simulator.witnesses $(FOLDER)
 
 npu-fuzz: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.npu_fuzz --field-cases $(ARGS)
