@@ -9,7 +9,7 @@ import torch
 
 from lowering.build import rebuilt, scalar_value
 from lowering.composites import Composite, expands
-from lowering.value import Value, select
+from lowering.value import Value
 from tosa_ref import Array, DType, Graph, Node, const, make, ordered, placeholder
 from tosa_ref.ir.operators import Op
 
@@ -69,15 +69,6 @@ class Chain:
                 new[node] = replace(node, inputs=tuple(new[operand] for operand in node.inputs))
         source, *steps = new.values()
         return Chain(source, tuple(steps))
-
-    def with_infinite_masks(self, threshold: float) -> "Chain":
-        """A chain that tests for -inf, made to take the finite stand-in for a mask as that."""
-        tests = (step for step in self.steps if step.op == Op.EQUAL)
-        if not any(scalar_value(v) == -np.inf for step in tests for v in step.inputs):
-            return self
-        x = Value(self.source)
-        last = _expand(select(x <= -threshold, -np.inf, x), self).node
-        return Chain(self.source, tuple(ordered([last], {self.source})))
 
     def __call__(self, x: Array) -> Array:
         """The chain on any array, in float32 as the model computes it."""

@@ -9,6 +9,7 @@ from lowering.build import rebuilt, scalar_value
 from lowering.value import Value, constant, operator, zeros
 from quantizer.angles import with_exact_angles
 from quantizer.chains import collapse_chains
+from quantizer.masking import with_masks_from_zero
 from quantizer.policy import Policy
 from tosa_ref import DType, Graph, Node, originating
 from tosa_ref.ir.operators import Op
@@ -16,6 +17,7 @@ from tosa_ref.ir.operators import Op
 
 def quantizable(graph: Graph, policy: Policy, precision: Callable[[Node], Any]) -> Graph:
     """An equal graph of operators that have integer forms."""
+    graph = with_masks_from_zero(graph)
     graph = with_exact_angles(graph, lambda node: precision(node).bits == "float")
     return collapse_chains(_substituted(graph, policy), precision)
 

@@ -28,8 +28,6 @@ class Tuning:
     """A batch with fewer windows than this has none to spare."""
     integer_growth: float = 1.25
     """A port's limits let a tensor grow to this many times what calibrated integers make it."""
-    max_interval_stretch: float = 4
-    """Intervals can be far too wide, so one is believed up to this many times the seen range."""
 
     # Other data than the calibration's.
     loudness_factor: float = 2

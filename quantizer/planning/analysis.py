@@ -24,6 +24,7 @@ from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, Op
 
 # These have integer forms for 16-bit operands on every target.
 _ALWAYS_TAKE_16_BITS = (Composite.FUNCTION, Composite.SOFTMAX, Op.MUL, Op.ARGMAX, Composite.ORDER)
+_PORT_TABLE_DB = 15
 
 
 class ForwardAnalysis:
@@ -267,7 +268,7 @@ class ForwardAnalysis:
             return True
         if self.bits(node) == 16 or self.precision[node].bits == 8:
             return self.bits(node) == 16
-        if summary is None or behind_views(x).op == Op.INPUT:
+        if summary is None:
             return False
         if self.policy.chains_operators and x.op in CONVOLUTIONS and self.graph.users[x] == [node]:
             return True
@@ -275,7 +276,9 @@ class ForwardAnalysis:
         source = Grid.spanning(
             *without_flat_ends(chain, self.required_grid(x, 8, False).span, result), 8
         )
-        return table_sqnr(chain, summary.sample, source, result) < self.policy.table_sqnr_bar
+        # A wider port costs the caller too, so it is only for a table that would be of no use.
+        bar = _PORT_TABLE_DB if behind_views(x).op == Op.INPUT else self.policy.table_sqnr_bar
+        return table_sqnr(chain, summary.sample, source, result) < bar
 
 
 def _name(node: Node) -> str:

@@ -31,6 +31,8 @@ def wide_output_grid(node: Node, graph: Graph, ranges: Ranges, policy: Policy) -
         return Grid(DType.INT32, magnitude(ranges.with_masks(node, seen)) / _STEPS_OF_32_BITS)
     if ratio > TUNING.part_ratio_for_16_bits or node in ranges.mask_magnitudes:
         return ranges.grid(node, 16)
+    if ranges.integers.takes_many_values(node):
+        return ranges.grid(node, 16)
     source = behind(node, MOVEMENT)
     is_softmax = source.op == Composite.SOFTMAX and not source.attrs["log"]
     if not (is_softmax or holds_scores(node)):

@@ -165,7 +165,8 @@ class Plan(ForwardAnalysis):
         if node in self.wide.readings and (grid := self._reading_grid(node)):
             return grid
         readers, common = list(self._readers(node)), _common_grid(requests)
-        bits = 16 if self.is_widened(node) else max(map(self.default_bits, readers))
+        is_wide = self.is_widened(node) or any(map(self._interpolates_unasked, readers))
+        bits = 16 if is_wide else max(map(self.default_bits, readers))
         summary = self.ranges.summary(node)
         if node in self.ranges.mask_magnitudes and summary:
             # Only a mask of nothing but zeros and masked places fits in 8 bits beside its stand-in.
@@ -183,6 +184,10 @@ class Plan(ForwardAnalysis):
         if summary is None or summary.all_integers or node in self.samples:
             return None
         return Grid.spanning(summary.low * _READING_HEADROOM, summary.high * _READING_HEADROOM, 16)
+
+    def _interpolates_unasked(self, node: Node) -> bool:
+        """Whether a function needs a 16-bit operand though nothing chose one for it."""
+        return node in self.interpolated and self.bits(node) == 8
 
     def _readers(self, node: Node) -> Iterator[Node]:
         """An input, its views, and the operators that read any of them."""
@@ -247,6 +252,8 @@ class Plan(ForwardAnalysis):
             return None
         if node.op in (Op.MATMUL, Op.RESIZE):
             return self.narrow_operand_grid(node, x, self.bits(node))
+        if node in self.ranges.stand_ins.replaced:
+            return None  # Its table must reach as far as the masks, so it makes its own grid.
         if node in self.gates:
             return self._gated_input_grid(node)
         if node.op == Composite.FUNCTION:

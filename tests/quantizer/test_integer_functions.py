@@ -7,6 +7,7 @@ import torch
 from torch import nn, randn
 
 import tosakit
+from quantizer.calibration.integers import IntegerRanges
 from tests.support import BI, INT, INT16, U55, U85, Net, check_with_arm, module_of, sqnr
 
 TARGETS = [INT, INT16, BI, U55, U85]
@@ -129,3 +130,85 @@ def test_an_image_of_bytes_may_be_brighter_than_those_calibrated():
     dark = torch.randint(180, (4, 32, 32), dtype=torch.uint8)
     bright = torch.randint(256, (32, 32), dtype=torch.uint8)
     assert sqnr(model(bright), compiled(model, [(x,) for x in dark], INT)(bright)) > 35
+
+
+WIDE = {
+    "logarithm": (1, lambda n: n.float().log()),
+    "root": (0, lambda n: n.float().sqrt()),
+    "signed": (-20000, lambda n: n.float().sign() * n.float().abs().log1p()),
+    "from_the_top": (0, lambda n: (20001.0 - n).log()),
+    "square": (-20000, lambda n: (n / 1e4) ** 2),
+}
+
+
+@pytest.mark.parametrize("target", [INT, U55])
+@pytest.mark.parametrize("name", WIDE)
+def test_a_function_of_more_integers_than_a_table_holds(name, target):
+    least, function = WIDE[name]
+    model = module_of(function)
+    data = [(torch.randint(least, 20000, (64,)),) for _ in range(8)]
+    program = compiled(model, data, target)
+    low, high = program.delegates[0].inputs[0].limits
+    near = torch.arange(-8, 8)
+    n = torch.cat([low + 8 + near, high - 7 + near, near, near * 1000]).clamp(low, high)
+    torch.testing.assert_close(program(n), model(n), rtol=0, atol=0.01 * model(n).abs().max())
+    check_with_arm(program, n)
+
+
+COMBINED = {
+    "difference": lambda self, a, b: (b - a).float() * 0.1,
+    "of_floats": lambda self, a, b: (b.float() - a.float()).abs().log1p(),
+    "mean": lambda self, a, b: (b - a).float().mean(),
+    "into_a_layer": lambda self, a, b: self.fc((b - a) / 20).relu(),
+}
+
+
+@pytest.mark.parametrize("target", [INT, U55])
+@pytest.mark.parametrize("name", COMBINED)
+def test_integers_that_were_always_close_may_be_far_apart(name, target):
+    model = Net(COMBINED[name], fc=nn.Linear(8, 8))
+    data = [(a, a + torch.randint(20, (8,))) for a in torch.randint(1000, (16, 8))]
+    program = compiled(model, data, target)
+    for a, b in ((torch.full((8,), 100), torch.arange(300, 900, 75)), data[0]):
+        assert sqnr(model(a, b), program(a, b)) > 20
+
+
+def test_an_inner_integer_saturates_and_never_fails_a_call():
+    def forward(self, x):
+        return (x > 0).sum().int() * 0.5, self.step.add_(1) * 0.5
+
+    model = Net(forward, step=torch.tensor(0))
+    data = [(randn(256) - 2,) for _ in range(8)]
+    program = tosakit.compile(model, data[0], INT, calibration=data, keep_on_host=["aten.sum"])
+    for _ in range(300):
+        count, step = program(torch.ones(256))
+    assert count >= max(model(*call)[0] for call in data) and step >= 4
+
+
+def test_the_passes_that_find_limits_do_not_multiply_with_the_inputs(monkeypatch):
+    def passes(count):
+        model, calls = module_of(lambda *ns: sum(n * 0.5 for n in ns)), []
+        real = IntegerRanges._results
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                IntegerRanges, "_results", lambda *a, **k: calls.append(1) or real(*a, **k)
+            )
+            compiled(model, [tuple(torch.randint(5, 50, (count, 4)))], INT, min_sqnr=None)
+        return len(calls)
+
+    assert passes(16) < 1.5 * passes(2)
+
+
+@pytest.mark.parametrize("target", [INT, U85])
+def test_layers_after_an_embedding_take_its_unseen_rows(target):
+    model = nn.Sequential(nn.Embedding(16, 8), nn.Flatten(), nn.ReLU(), nn.Linear(32, 8), nn.ReLU())
+    model[0].weight.data[8:] *= 10
+    program = compiled(model.eval(), [(torch.randint(8, (4, 4)),) for _ in range(8)], target)
+    for ids in (torch.randint(8, 16, (4, 4)), torch.randint(8, (4, 4))):
+        assert sqnr(model(ids), program(ids)) > 18
+
+
+def test_a_mean_of_integers_far_below_those_calibrated():
+    model, n = module_of(lambda n: n.float().mean()), torch.randint(20, (64,))
+    program = compiled(model, [(torch.randint(1000, (64,)),) for _ in range(8)], U55)
+    assert sqnr(model(n), program(n)) > 35

@@ -92,7 +92,7 @@ def _is_image(node: Node, host: fx.Node) -> bool:
 def _with_bounds(graph: Graph, limits: dict[Node, tuple[float, float]]) -> Graph:
     return graph.mapped(
         lambda node, inputs: (
-            replace(node, attrs={"bounds": limits[node]})
+            replace(node, attrs={**node.attrs, "bounds": limits[node]})
             if node in limits
             else rebuilt(node, inputs)
         )

@@ -1,0 +1,26 @@
+"""Functions with jumps or poles, which no interpolation follows."""
+
+import pytest
+import torch
+
+import tosakit
+from tests.support import INT, check_with_arm, counts, module_of
+
+FUNCTIONS = {"jumps": lambda x: (3 * x).frac(), "poles": lambda x: (3 * x).tan().clamp(-50, 50)}
+
+
+def compiled(function):
+    data = [torch.rand(1024) * 18 - 9 for _ in range(4)]
+    return tosakit.compile(module_of(function), data[0], INT, calibration=data, min_sqnr=None)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_that_is_not_smooth_is_gathered(name):
+    program, x = compiled(FUNCTIONS[name]), torch.rand(1024) * 18 - 9
+    assert program.evaluate(module_of(FUNCTIONS[name]), [x]).sqnr > 17
+    assert counts(program)["GATHER"] == 1
+    check_with_arm(program, x)
+
+
+def test_a_smooth_function_keeps_its_8_bit_table():
+    assert counts(compiled(torch.tanh)) == {"TABLE": 1}
