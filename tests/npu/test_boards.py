@@ -122,7 +122,7 @@ def test_an_unknown_system_is_reported_with_the_known_ones(build_for):
 
 def test_the_default_is_smaller_than_velas_and_about_as_fast(build_for, monkeypatch):
     ours = build_for()
-    monkeypatch.setattr(schedules._Search, "try_smaller", lambda _: None)
+    monkeypatch.setattr(schedules.Search, "try_smaller", lambda _: None)
     velas = build_for()
     assert ours.sram_bytes < velas.sram_bytes and ours.cycles <= 1.01 * velas.cycles
 

@@ -59,6 +59,7 @@ class NpuBuild(Build):
     command_stream: bytes = field(repr=False)
     """Vela's raw output: an .npz of commands, weights and port layouts."""
     tosa: bytes = field(repr=False)
+    """The file that Vela compiled."""
     ports: Mapping[str, Sequence[PortDescription]] = field(repr=False, compare=False)
     """The delegate's "inputs" and "outputs", as the manifest has them."""
     state: Mapping[str, str] = field(default_factory=dict)
@@ -72,12 +73,16 @@ class NpuBuild(Build):
     """With these and the .ini text in `vela_config`, `vela.run` gives the same commands again."""
     check_revision: int = field(default=checking.REVISION, repr=False)
     """Of the check that `verified` speaks of. A saved build may have had an earlier one."""
+    uncut_tosa: bytes | None = field(default=None, repr=False)
+    """The delegate's own file, if `tosa` is a copy that was cut into strips for Vela.
+
+    The copy may join strips of int16, which Vela and TOSA allow but Arm's validator does not.
+    """
 
     @classmethod
     def of(
         cls,
         chosen: Schedule,
-        tosa: bytes,
         graph: Graph,
         ports: Mapping[str, Sequence[PortDescription]],
         state: Mapping[str, str],
@@ -89,7 +94,7 @@ class NpuBuild(Build):
             chosen.bytes_in("OnChipFlash", "OffChipFlash"),
             chosen.bytes_in("Dram"),
             chosen.output.npz,
-            tosa,
+            chosen.tosa,
             ports,
             state,
             layers=_layers(graph, chosen.output.steps),
@@ -193,7 +198,11 @@ class NpuBuild(Build):
             "config": self.vela_config,
             "arguments": list(self.vela_arguments),
         }
-        return {"vela": entry}, {f"{stem}.vela.npz": self.command_stream}
+        files = {f"{stem}.vela.npz": self.command_stream}
+        if self.uncut_tosa:
+            entry["input"] = f"{stem}.vela.tosa"
+            files[f"{stem}.vela.tosa"] = self.tosa
+        return {"vela": entry}, files
 
     @classmethod
     def unpack(cls, entry: Mapping[str, Any], files: Mapping[str, bytes]) -> Self:
@@ -206,7 +215,8 @@ class NpuBuild(Build):
         return cls(
             **{name: saved["figures"][name] for name in _FIGURES},
             command_stream=files[saved["file"]],
-            tosa=files[entry["file"]],
+            tosa=files[saved.get("input", entry["file"])],
+            uncut_tosa=files[entry["file"]] if "input" in saved else None,
             ports={side: entry[side] for side in ("inputs", "outputs")},
             state=saved.get("state", {}),
             verified=saved.get("verified", False),

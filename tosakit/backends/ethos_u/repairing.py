@@ -20,18 +20,22 @@ from lowering.build import behind, rebuilt
 from tosa_ref import DType, Graph, Node, Op, originating, placeholder
 from tosa_ref.ir.operators import CONSTANTS
 from tosakit.backends.backend import Refusal
-from tosakit.backends.ethos_u import checking
+from tosakit.backends.ethos_u import checking, strips
 from tosakit.backends.ethos_u.backend import EthosU
 from tosakit.backends.ethos_u.barriers import copied, idle
 from tosakit.backends.ethos_u.build import NpuBuild
 from tosakit.backends.ethos_u.checking import Arrays, CannotCheck, Trial
-from tosakit.backends.ethos_u.schedules import Schedule, best_schedule, schedule
+from tosakit.backends.ethos_u.schedules import Schedule, Search, require_fit, schedule, worth_trying
 from tosakit.backends.ethos_u.vela import NpuWarning, VelaError, VelaFailure
+from tosakit.backends.ethos_u.workarounds import avoid_faults
 from tosakit.runtime.delegate import Delegate
 
 _log = logging.getLogger(__name__)
 _VERSION = "1.0"
 _MAX_REPAIRS = 32
+# The shares of all cycles that one section's strips may spend on repeated work. They are tried in
+# turn, as only Vela can tell what the strips cost in all. The last is for when SRAM comes first.
+_OVERLAP_SHARES, _OVERLAP_SHARE_TO_FIT = (0.008, 0.004), 0.03
 # An operator's form takes in this many levels of operators, counting itself. Vela's faults come
 # from fusing neighbours, so what lies further back matters little.
 _FORM_DEPTH = 2
@@ -57,9 +61,12 @@ def checked_build(npu: EthosU, delegate: Delegate) -> NpuBuild:
         doubts = []
     except CannotCheck as reason:
         doubts = [f"the NPU's commands are not verified, because {reason}"]
-    build = NpuBuild.of(
-        builder.chosen or builder.best(), builder.tosa, builder.model.graph, ports, state
-    )
+    chosen = require_fit(builder.chosen or builder.search().choose(builder.tosa), npu.sram_bytes)
+    if chosen.tosa == builder.tosa:
+        build = NpuBuild.of(chosen, builder.model.graph, ports, state)
+    else:
+        build = NpuBuild.of(chosen, checking.load(chosen.tosa).graph, ports, state)
+        build = replace(build, uncut_tosa=builder.tosa)
     build = replace(build, verified=not doubts, warnings=(*doubts, *build.warnings))
     for message in build.warnings:
         warnings.warn(f"{npu}: {message}", NpuWarning, stacklevel=2)
@@ -73,11 +80,11 @@ class _Builder:
         self._trials: Sequence[Trial] = ()
         self.tosa, self.model = tosa, checking.load(tosa)
         self.chosen: Schedule | None = None
-        """The latest commands for `tosa`, if Vela gave any."""
+        """The latest commands for `tosa`, perhaps in strips, if Vela gave any."""
 
-    def best(self, *options: str) -> Schedule:
+    def search(self, *options: str) -> Search:
         arguments, npu = [*self._arguments, *options], self._npu
-        return best_schedule(self.tosa, self._board, arguments, npu.sram_bytes, npu.smallest)
+        return Search(self._board, arguments, npu.sram_bytes, npu.smallest)
 
     def make_right(self, trials: Sequence[Trial]) -> None:
         self._trials = trials
@@ -101,16 +108,42 @@ class _Builder:
 
     def _build(self, *options: str) -> str | None:
         """Build the whole file, and return what is wrong with the result."""
-        self.chosen = None
+        self.chosen, search = None, self.search(*options)
         try:
-            self.chosen = self.best(*options)
+            self.chosen = search.choose(self.tosa)
         except VelaFailure as failure:
             # If Vela cannot build anything for this board, then no operator is to blame.
             x = placeholder("x", DType.INT8, (1,))
             trivial = tosa_ref.write(Graph((x,), (idle(x),)), _VERSION)
             schedule(trivial, self._board, self._arguments)
             return str(failure)
+        if in_strips := self._in_strips(search, self.chosen):
+            self.chosen = in_strips
+            return None
         return checking.fault(self.chosen.stream, self.model.graph, self._trials)
+
+    def _in_strips(self, search: Search, uncut: Schedule) -> Schedule | None:
+        """A better schedule with the peak cut into strips, if there is one and it is right."""
+        if not self._board.arena_in_sram or not search.may_shrink(uncut):
+            return None
+        fits = self._npu.sram_bytes is None or uncut.sram_bytes <= self._npu.sram_bytes
+        shares = _OVERLAP_SHARES if fits and not self._npu.smallest else [_OVERLAP_SHARE_TO_FIT]
+        graph = replace(self.model.graph, effects=())
+        with suppress(VelaFailure, CannotCheck):
+            figures = search.smallest().output
+            for share in shares:
+                costs = strips.Costs.of(self.model.graph, figures, share)
+                sections, peak = strips.plan(graph, costs)
+                if not sections or not worth_trying(peak, uncut.working_bytes):
+                    break
+                cut = avoid_faults(strips.cut(graph, sections), self._npu.accelerator)
+                if (chosen := search.choose(tosa_ref.write(cut, _VERSION))).tosa == self.tosa:
+                    continue
+                if not (fault := checking.fault(chosen.stream, graph, self._trials)):
+                    return chosen
+                _log.info("not cut into strips: %s", fault)
+                break
+        return None
 
     def _is_wrong(self, part: Graph) -> bool:
         """Whether Vela gets part of the graph wrong, with the options that it had for the whole."""

@@ -23,6 +23,7 @@ _SMALLEST = "--optimise=Size"
 class Schedule:
     """One run of Vela."""
 
+    tosa: bytes
     board: Board
     arguments: tuple[str, ...]
     output: vela.VelaOutput
@@ -55,18 +56,10 @@ class Schedule:
 def schedule(tosa: bytes, board: Board, arguments: Sequence[str]) -> Schedule:
     arguments = (*arguments, f"--system-config={board.name}", f"--memory-mode={board.name}")
     output = vela.compile_raw(tosa, board.ini(), arguments)
-    return Schedule(board, arguments, output, Stream.from_npz(output.npz))
+    return Schedule(tosa, board, arguments, output, Stream.from_npz(output.npz))
 
 
-def best_schedule(
-    tosa: bytes, board: Board, arguments: Sequence[str], budget: int | None, smallest: bool
-) -> Schedule:
-    """Of the schedules within the budget, the smallest that is about as fast as the fastest."""
-    search = _Search(tosa, board, arguments, budget)
-    if not smallest:
-        search.try_fastest()
-        search.try_smaller()
-    chosen = search.smallest() if smallest or not search.within_budget else search.best
+def require_fit(chosen: Schedule, budget: int | None) -> Schedule:
     if budget is not None and chosen.sram_bytes > budget:
         raise VelaError(
             f"the model does not fit in {budget:,} bytes of SRAM: the least that would do is "
@@ -75,14 +68,42 @@ def best_schedule(
     return chosen
 
 
-class _Search:
+class Search:
+    """Compares the schedules of one file, or of several that compute the same."""
+
     def __init__(
-        self, tosa: bytes, board: Board, arguments: Sequence[str], budget: int | None
+        self, board: Board, arguments: Sequence[str], budget: int | None, smallest: bool
     ) -> None:
-        self._tosa, self._board, self._arguments = tosa, board, arguments
-        self._budget = math.inf if budget is None else budget
-        self.found: dict[tuple[str, ...], Schedule] = {}
-        """By the options that gave each."""
+        self._tosa, self._board, self._arguments = b"", board, arguments
+        self._budget, self._wants_smallest = math.inf if budget is None else budget, smallest
+        self.found: dict[tuple[bytes, tuple[str, ...]], Schedule] = {}
+        """By the file and the options that gave each."""
+        self._smallest: dict[bytes, Schedule] = {}
+
+    def choose(self, tosa: bytes) -> Schedule:
+        """Adds a file. Of all within the budget, the smallest that is about as fast as any.
+
+        If none is within it, this is the smallest of all.
+        """
+        self._tosa = tosa
+        if not self._wants_smallest:
+            # A later file is one that saves memory, which the first may have traded for speed.
+            if not self.found or self._budget < math.inf:
+                self.try_fastest()
+            self.try_smaller()
+        if self.within_budget and not self._wants_smallest:
+            return self.best
+        self._smallest[tosa] = self.smallest()
+        return min(self._smallest.values(), key=_by_size)
+
+    def may_shrink(self, chosen: Schedule) -> bool:
+        """Whether the arena could be much smaller, and Vela is quick enough to try."""
+        slow = len(chosen.stream.commands) > _MAX_COMMAND_BYTES_TO_SEARCH
+        return not slow and worth_trying(self._least_possible(chosen), chosen.working_bytes)
+
+    def _least_possible(self, chosen: Schedule) -> int:
+        ports = (*chosen.stream.inputs, *chosen.stream.outputs) if self._board.arena_in_sram else ()
+        return max((port.size_bytes for port in ports), default=0)
 
     @property
     def within_budget(self) -> list[Schedule]:
@@ -92,7 +113,7 @@ class _Search:
     def best(self) -> Schedule:
         most_cycles = min(found.cycles for found in self.within_budget) * _CYCLE_TOLERANCE
         fast = (found for found in self.within_budget if found.cycles <= most_cycles)
-        return min(fast, key=lambda found: (found.sram_bytes, found.cycles))
+        return min(fast, key=_by_size)
 
     def try_fastest(self) -> None:
         first = self._run()
@@ -103,7 +124,7 @@ class _Search:
         # The limit is only Vela's aim, so one that it overshoots is lowered by as much.
         for _ in range(_MAX_BISECTIONS):
             limited = self._try_limit(int(limit)) if limit > 0 else None
-            if not limited or self.within_budget:
+            if not limited or limited.sram_bytes <= self._budget:
                 break
             limit -= limited.sram_bytes - self._budget
 
@@ -116,23 +137,23 @@ class _Search:
         # A limit that cannot be met makes Vela cascade more layers, which is sometimes faster.
         is_large = first.working_bytes > 2 * _LEAST_SAVING_BYTES
         second = self._try_limit(first.working_bytes // 2) if is_large else None
-        return min(first, second or first, key=lambda found: (found.sram_bytes, found.cycles))
+        return min(first, second or first, key=_by_size)
 
     def try_smaller(self) -> None:
         """Bisect between the best so far and a size that is too small to be fast."""
-        if not self.within_budget:
+        if not self.within_budget or not self.may_shrink(self.best):
             return
-        best = self.best
-        ports = (*best.stream.inputs, *best.stream.outputs) if self._board.arena_in_sram else ()
-        too_small = max((port.size_bytes for port in ports), default=0)
-        slow = len(best.stream.commands) > _MAX_COMMAND_BYTES_TO_SEARCH
-        if slow or not _worth_trying(too_small, best.working_bytes):
-            return
+        too_small = self._least_possible(self.best)
         if self._board.arena_in_sram:
-            too_small = self.smallest().working_bytes
+            smallest = self.smallest()
+            # More SRAM does not win back what cutting a file into strips costs.
+            same = [f for f in self.found.values() if f.arguments == smallest.arguments]
+            if smallest.cycles > same[0].cycles * _CYCLE_TOLERANCE:
+                return
+            too_small = smallest.working_bytes
         enough = self.best.working_bytes
         for _ in range(_MAX_BISECTIONS):
-            if not _worth_trying(too_small, enough):
+            if not worth_trying(too_small, enough):
                 break
             limit = math.isqrt(max(too_small, _LEAST_SAVING_BYTES) * enough)
             self._try_limit(limit)
@@ -141,9 +162,10 @@ class _Search:
                 too_small = limit
 
     def _run(self, *options: str) -> Schedule:
-        if options not in self.found:
-            self.found[options] = schedule(self._tosa, self._board, [*self._arguments, *options])
-        return self.found[options]
+        key = (self._tosa, options)
+        if key not in self.found:
+            self.found[key] = schedule(self._tosa, self._board, [*self._arguments, *options])
+        return self.found[key]
 
     def _try_limit(self, limit: int) -> Schedule | None:
         try:
@@ -152,5 +174,9 @@ class _Search:
             return None  # The same file built without the limit, so this one is too tight.
 
 
-def _worth_trying(smaller: int, size: int) -> bool:
+def _by_size(found: Schedule) -> tuple[int, int]:
+    return found.sram_bytes, found.cycles
+
+
+def worth_trying(smaller: int, size: int) -> bool:
     return size - smaller > max(_LEAST_SAVING_BYTES, _LEAST_SAVING_SHARE * size)
