@@ -14,7 +14,7 @@ from lowering.ops.linear import matmul
 from lowering.passes.expansions import expand, expand_early
 from lowering.registry import Unsupported
 from lowering.value import Value, constant
-from quantizer.unit_vectors import with_unit_vectors_as_norms
+from quantizer.patterns.unit_vectors import with_unit_vectors_as_norms
 from tosa_ref import Array, DType, Graph, Node, Op
 from tosa_ref.ir.dtypes import NARROW_FLOATS
 

@@ -7,7 +7,7 @@ from functools import partial, reduce
 import numpy as np
 
 from lowering.bounds import magnitude
-from lowering.build import scalar_value, split_constant, unbroadcast
+from lowering.build import is_broadcast, scalar_value, split_constant, unbroadcast
 from lowering.composites import Composite
 from lowering.ops.linear import linear
 from lowering.value import Value, concat, constant, elementwise, operator
@@ -18,7 +18,7 @@ from quantizer.forms.floating_point import Floating, combined, shifted_right, wi
 from quantizer.forms.products import with_plain_weights
 from quantizer.forms.tables import int16_lookup
 from tosa_ref import Array, DType, Node, make
-from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT, Op
+from tosa_ref.ir.operators import CONVOLUTIONS, ELEMENTWISE, MOVEMENT, Op
 
 # A floating result may be this many octaves from what the function gives for calibration's top.
 _MOST_OCTAVES = 64
@@ -33,9 +33,11 @@ def floating(builder: Builder, node: Node) -> Fixed:
         and not curve.power
         and not (curve.is_positive and node in builder.plan.wide.unrounded)
     ):
-        return _fixed_function(builder, node)
-    y = builder.cache[Floating, node] = _computed(builder, node)
-    return y.fixed(_largest(builder, node))
+        y = _fixed_function(builder, node)
+    else:
+        builder.cache[Floating, node] = _computed(builder, node)
+        y = builder.cache[Floating, node].fixed(_largest(builder, node))
+    return y.with_node(Value(y.node).expand(*node.shape).node)
 
 
 def _largest(builder: Builder, node: Node) -> float:
@@ -44,7 +46,13 @@ def _largest(builder: Builder, node: Node) -> float:
     return magnitude(builder.ranges.expected_range(known, 16) or (0, 0)) or 1
 
 
+def _whole_operand(builder: Builder, x: Node) -> Floating:
+    found = _operand(builder, x)
+    return replace(found, mantissa=found.mantissa.expand(*x.shape))
+
+
 def _operand(builder: Builder, x: Node) -> Floating:
+    """It may only broadcast to the operand's shape, since repeating values is slow on an NPU."""
     if (Floating, x) not in builder.cache:
         if x.op == Op.CONST:
             return Floating.of_constant(unbroadcast(x.array))
@@ -57,10 +65,13 @@ def _operand(builder: Builder, x: Node) -> Floating:
 
 def _computed(builder: Builder, node: Node) -> Floating:
     if node.op in CONVOLUTIONS:
-        return _filtered(builder, node, _operand(builder, node.inputs[0]))
+        return _filtered(builder, node, _whole_operand(builder, node.inputs[0]))
     if node.op == Op.MATMUL:
         return _matrix_product(builder, node)
-    x, *others = (_operand(builder, v) for v in node.inputs if v.dtype.is_float)
+    if is_broadcast(node):
+        return _operand(builder, node.inputs[0])
+    read = _operand if node.op in (*ELEMENTWISE, Composite.FUNCTION) else _whole_operand
+    x, *others = (read(builder, v) for v in node.inputs if v.dtype.is_float)
     attrs, target = node.attrs, builder.target
     if node.op in MOVEMENT:
         return x.moved(lambda part: part.apply(node.op, **attrs))
@@ -99,10 +110,7 @@ def _computed(builder: Builder, node: Node) -> Floating:
 
 
 def _joined(node: Node, parts: list[Floating]) -> Floating:
-    parts = [
-        replace(x, mantissa=x.mantissa.expand(*operand.shape))
-        for x, operand in zip(floating_point.on_one_scale(parts), node.inputs)
-    ]
+    parts = floating_point.on_one_scale(parts)
     return Floating(
         concat([x.mantissa for x in parts], node.attrs["axis"]),
         parts[0].scale,
@@ -143,7 +151,7 @@ def _matrix_product(builder: Builder, node: Node) -> Floating:
     left, right = node.inputs
     is_on_left = left.op == Op.CONST
     x, weight = (right, left.array[0]) if is_on_left else (left, right.array[0].T)
-    rows = _operand(builder, x)
+    rows = _whole_operand(builder, x)
     rows = rows.moved(lambda part: part.permute(0, 2, 1)) if is_on_left else rows
     batch, count, length = rows.mantissa.shape
     image = Value(x).reshape(1, 1, batch * count, length)

@@ -108,6 +108,13 @@ def test_a_layer_hears_a_magnitude_spectrum_at_any_volume():
     assert sqnr(eager(model, quiet), program(quiet)) > 25
 
 
+def test_a_streamed_transform_needs_no_matrix_of_its_whole_length():
+    model = module_of(lambda pcm: 20 * torch.fft.rfft(pcm / 32768, 512).abs().log10())
+    program, pcm = compiled(model, lambda: (voice(1),), INT16), voice(0.3)
+    assert (program(pcm) - model(pcm)).abs().mean() < 0.1
+    assert len(program.delegates[0].tosa) < 384 * 257
+
+
 def centred(x):
     return x - x.mean(-1, keepdim=True)
 
@@ -116,6 +123,7 @@ SCALE_FREE = {
     "root": lambda x: centred(x) / (centred(x).pow(2).mean(-1, keepdim=True) + 1e-12).sqrt(),
     "std": lambda x: centred(x) / (x.std(-1, keepdim=True) + 1e-6),
     "moments": lambda x: x * (x.square().mean(0) - x.mean(0) ** 2 + 1e-9) ** -0.5,
+    "repeated": lambda x: x / (x * x).sum(1, True).expand(8, 64).sqrt().sum(0),
     "absolute": lambda x: x / x.abs().mean(-1, keepdim=True),
     "peak": lambda x: x**2 / (x**2).amax(1, keepdim=True),
     "joined": lambda x: (

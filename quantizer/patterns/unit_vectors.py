@@ -1,6 +1,6 @@
 """Recognizes a vector divided by its length, so that it gets the integer form of a norm.
 
-A table of 1 / length holds only the lengths that calibration saw. A norm is right at any scale.
+Mantissas and exponents would be right at any scale too, but take several times the cycles.
 """
 
 import math

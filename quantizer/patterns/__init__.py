@@ -1,0 +1,1 @@
+"""Particular computations that are recognized for a cheaper or more exact integer form."""
