@@ -1,6 +1,6 @@
 """Times one model beside eager PyTorch and ONNX Runtime, and prints the figures as JSON.
 
-The rivals take turns in one process, and each figure is the least of several rounds.
+The rivals take turns in one process, and each figure is the least CPU time of many calls.
 """
 
 import json
