@@ -61,15 +61,18 @@ def gated():
 
 
 @pytest.mark.parametrize(("npu", "bits"), [(U55, 8), (U55, 16), (U85, 8)])
-def test_strips_save_sram_and_only_vela_sees_them(gated, npu, bits):
+def test_strips_save_sram_and_only_vela_sees_them(gated, npu, bits, tmp_path):
     compile_for, (x,) = gated
     program = compile_for(npu, bits, smallest=True)
-    (build,) = program.npu
+    (build,), (delegate,) = program.npu, program.delegates
     assert build.verified and commands_agree(program, (-x,))
     # Uncut, two of the wide tensors are alive at once.
     assert build.sram_bytes < 1.5 * 48 * 48 * 32 * bits // 8
+    assert delegate.tosa == build.uncut_tosa != build.tosa
     again = vela.compile_raw(build.tosa, build.vela_config, build.vela_arguments)
     assert replace(build, command_stream=again.npz).stream == build.stream
+    program.save(tmp_path)
+    assert tosakit.load(tmp_path).npu == program.npu
 
 
 def test_the_least_that_would_do_counts_on_strips_and_does(gated):

@@ -166,7 +166,7 @@ class EthosU(Backend):
 
         build = self.build(SampledDelegate(**vars(delegate), samples=samples, state=state))
         if isinstance(build, NpuBuild):
-            delegate = replace(delegate, tosa=build.tosa)
+            delegate = replace(delegate, tosa=build.uncut_tosa or build.tosa)
         return delegate, build
 
     def unpack(self, entry: Mapping[str, Any], files: Mapping[str, bytes]) -> Build | None:
