@@ -259,6 +259,13 @@ def test_a_student_starts_on_its_models_device(device):
     assert sqnr(expected, gradients(student, data[0][0].to(device)).cpu()) > 40
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_model_of_another_float_type(dtype):
+    model, data = perceptron().to(dtype), [(x.to(dtype),) for (x,) in batches(8, 16)]
+    student, (x,) = student_of(model, data), data[0]
+    assert sqnr(gradients(model, x).float(), gradients(student, x).float()) > 15
+
+
 def test_autocast_and_distributed_training(tmp_path):
     student, x = student_of(perceptron(), batches(8, 16), **FOUR_BITS), torch.randn(8, 16)
     expected = gradients(student, x)

@@ -177,3 +177,19 @@ def test_what_a_student_cannot_be_compiled_for():
         tosakit.compile(student, x, INT + "+int4", precision=FOUR_BITS)
     with pytest.raises(ValueError, match="needs an integer target"):
         tosakit.prepare_qat(model, x, FP, calibration=data)
+
+
+@pytest.mark.parametrize(("precision", "rate"), [(FOUR_BITS, 5e-4), ({"": 16}, 3e-5)])
+def test_weights_that_flip_do_not_make_training_worse_than_calibration(precision, rate):
+    model = nn.Sequential(nn.Linear(64, 32), nn.SiLU(), nn.Linear(32, 8))
+    data, unseen = list(torch.randn(32, 32, 64)), torch.randn(256, 64)
+    options = {"calibration": [torch.cat(data)], "precision": precision, "min_sqnr": None}
+    student = tosakit.prepare_qat(model, unseen, INT + "+int4+int16", **options)
+    before = sqnr(model(unseen).detach(), student(unseen).detach())
+    optimizer = torch.optim.Adam(student.parameters(), rate)
+    for x in data * 15:
+        optimizer.zero_grad()
+        functional.mse_loss(student(x), model(x).detach()).backward()
+        optimizer.step()
+    program = tosakit.compile(student, unseen, INT + "+int4+int16", min_sqnr=None)
+    assert sqnr(model(unseen).detach(), program(unseen)) > before - 0.5

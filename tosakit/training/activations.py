@@ -66,7 +66,8 @@ class _StraightThrough(torch.autograd.Function):
 
 
 def _masked(gradient: Tensor | None, inside: Tensor) -> Tensor | None:
-    return None if gradient is None else gradient * inside
+    # On a CPU, a product of two types is slower than converting first.
+    return None if gradient is None else inside.to(gradient.dtype).mul_(gradient)
 
 
 def _on_grid(

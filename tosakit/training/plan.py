@@ -65,7 +65,10 @@ def add_shape(
                 weight: Any = source.args[layer.product.weight]
                 name = held[weight] if held.get(weight) in parameters else None
                 sizes = tuple(layer.weight.shape)
-                plan.layers[source.name] = Layer(layer.product, sizes, precision, name)
+                # With one scale for all, a channel of small weights has only a few integers.
+                has_fewer_bits = precision.weight_bits < region.input_grids[conv].bits
+                is_coarse = has_fewer_bits or not precision.per_channel
+                plan.layers[source.name] = Layer(layer.product, sizes, precision, name, is_coarse)
                 plan.frozen.update(_folded_tensors(shape, layer, precision, held))
                 new.append(layer)
     for node in nodes.values():

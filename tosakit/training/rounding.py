@@ -63,12 +63,10 @@ class Rounding(OperatorMode):
         if operator in _WEIGHT_READERS:
             args, kwargs = self._with_rounded_weights(node, operator, args, kwargs)
         result = func(*args, **kwargs)
-        if gain > 1 and isinstance(result, Tensor):
-            self._gains[result] = gain
+        self._note_gain(result, gain)
         if grids := self._plan.results.get(node):
             result = self._rounded(result, grids, [*args[:1], kwargs.get("out")], only_floats=False)
-            if gain > 1 and isinstance(result, Tensor):
-                self._gains[result] = gain
+            self._note_gain(result, gain)
         return result
 
     def _next_node(self, operator: str) -> str:
@@ -97,9 +95,13 @@ class Rounding(OperatorMode):
             gain = max((self._gains.get(x, 1.0) for x in tensors), default=1.0)
         if operator in ("dropout", "feature_dropout"):
             given = dict(zip(("input", "p", "train"), args)) | kwargs
-            if given["train"] and given["p"] < 1:
+            if given.get("train", given.get("training")) and given["p"] < 1:
                 gain /= 1 - given["p"]
         return gain
+
+    def _note_gain(self, result: Any, gain: float) -> None:
+        if gain > 1 and isinstance(result, Tensor):
+            self._gains[result] = gain
 
     def _rounded(
         self,
@@ -143,7 +145,7 @@ class Rounding(OperatorMode):
         given[at] = self._rounded_weights[key][1]
         if product.bias is not None and own is not None:
             at = _key(given, product.bias, ("bias", "input"))
-            given[at] = own.corrected(given.get(at))
+            given[at] = own.corrected(given.get(at), weight)
         args = tuple(given.pop(position) for position in range(len(args)))
         return args, given  # type: ignore[return-value]
 

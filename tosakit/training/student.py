@@ -103,10 +103,15 @@ class Student(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Unlike a plain module, a student also moves the tensors that are only attributes."""
+        before = attributes.leaves(self.model)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        after = attributes.leaves(self.model)
         moved = {id(tensor): tensor for tensor in (*self.parameters(), *self.buffers())}
-        held = attributes.leaves(self.model)
-        for leaf in filter(torch.is_tensor, held.values()):
+        # A cache may hold a buffer under another name, and must go on holding the same tensor.
+        moved |= {
+            id(before[p]): new for p, new in after.items() if p in before and id(new) in moved
+        }
+        for leaf in filter(torch.is_tensor, after.values()):
             if id(leaf) not in moved:
                 moved[id(leaf)] = fn(leaf.detach())
         attributes.replace_leaves(self.model, lambda _, leaf: moved.get(id(leaf), leaf))
@@ -147,7 +152,8 @@ class Student(nn.Module):
         if source.target != self._target:
             raise ValueError(
                 f"the student was prepared for {self._target}, not {source.target}. To compile its "
-                "weights for another target, with new scales, pass student.model and calibration="
+                "weights for another target, with new scales, pass student.model.eval() and "
+                "calibration="
             )
         align_names([trace.captured.graph for trace in source.traces], self._node_names)
         for trace in source.traces:

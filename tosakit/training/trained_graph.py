@@ -42,7 +42,7 @@ def set_trained_weights(captured: Captured, layers: Mapping[str, WeightRounding]
             weight.replace_all_uses_with(new, _reads_rounded_weights)
         if product.bias is not None and rounding.bias_correction.any():
             bias = args[product.bias] and value(args[product.bias])
-            set_bias(layer, product, constant(rounding.corrected(bias), layer))
+            set_bias(layer, product, constant(rounding.corrected(bias, value(weight)), layer))
 
 
 def _reads_rounded_weights(node: fx.Node) -> bool:

@@ -27,6 +27,8 @@ class Layer(NamedTuple):
     precision: Precision
     parameter: str | None
     """The model's name for the weights, unless it computes them, as a pruned layer does."""
+    is_coarse: bool
+    """Whether its weights are coarser than its input. Only then is damping worth its time."""
 
 
 class WeightRounding(nn.Module):
@@ -42,7 +44,7 @@ class WeightRounding(nn.Module):
     """What moves weights that the model computes to where calibration rounded them."""
     bias_correction: Tensor
     damping: Tensor | None
-    """For 4-bit weights only, since flips between 8-bit ones cost little."""
+    """None unless the layer is coarse."""
     integers: Tensor
     """Those of the last training step."""
     last_moves: Tensor
@@ -54,7 +56,7 @@ class WeightRounding(nn.Module):
         self.register_buffer("factors", torch.zeros(layer.shape))
         self.register_buffer("offset", None if layer.parameter else torch.zeros(layer.shape))
         self.register_buffer("bias_correction", torch.zeros(layer.shape[layer.product.output_axis]))
-        if layer.precision.weight_bits == 4:
+        if layer.is_coarse:
             self.register_buffer("damping", torch.zeros(layer.shape))
             self.register_buffer("integers", torch.zeros(layer.shape, dtype=torch.int8))
             self.register_buffer("last_moves", torch.zeros(layer.shape, dtype=torch.int8))
@@ -111,7 +113,7 @@ class WeightRounding(nn.Module):
         return integers
 
     def gradient(self, coarse: tuple[Tensor, Tensor] | None, of_rounded: Tensor) -> Tensor:
-        """Pass the gradient straight through. `coarse` has 4-bit weights' levels and integers."""
+        """Pass the gradient straight through. `coarse` has a coarse layer's levels and integers."""
         gradient = of_rounded * (self.factors != 0)
         if coarse is None:
             return gradient
@@ -138,8 +140,9 @@ class WeightRounding(nn.Module):
         share = -total / (is_largest.sum(self.axes, keepdim=True) * self.layer.precision.max_weight)
         return share * is_largest * levels.sign() * self.factors
 
-    def corrected(self, bias: Tensor | None) -> Tensor:
-        return self.bias_correction if bias is None else bias + self.bias_correction
+    def corrected(self, bias: Tensor | None, weight: Tensor) -> Tensor:
+        total = self.bias_correction if bias is None else bias + self.bias_correction
+        return total.to(weight.dtype)
 
 
 class _Replace(torch.autograd.Function):
