@@ -100,6 +100,10 @@ class _Builder:
         )
         zeros = {"input_zp": self.zero_point(x.dtype), "weight_zp": self.pick(0, 0, 0, 0, 5)}
         y = make(op, x, weights, bias, **attrs, **zeros)
+        if self.number(0, 3) == 0:
+            # Wide weights come in two parts.
+            other = make(op, x, self.operand(I8, shape), bias, **attrs, **zeros)
+            y = make("ADD", self.rescale(y, I32, 14), self.rescale(other, I32, 12))
         return self.rescale(y)
 
     def convolution(self, x):
@@ -168,6 +172,16 @@ class _Builder:
             return make("TABLE", x, table=random_values(self.rng, I8, (256,)))
         return self.rescale(make("TABLE", x, table=random_values(self.rng, I16, (513,)) // 2))
 
+    def halves(self, x):
+        """Slices of a wider tensor, joined the other way round."""
+        axis, wide = self.number(1, 3), self.rescale(x, I32, 20)
+        cut, parts = x.shape[axis] // 2, []
+        for first, end in ((cut, x.shape[axis]), (0, cut))[: 1 + bool(cut)]:
+            start, size = [0] * 4, list(x.shape)
+            start[axis], size[axis] = first, end - first
+            parts.append(make("SLICE", wide, start=start, size=size))
+        return self.rescale(make("CONCAT", *parts, axis=axis))
+
     def reduction(self, x):
         axis, op = self.number(1, 3), self.pick("REDUCE_SUM", "REDUCE_MAX", "REDUCE_MIN")
         wide = self.rescale(x, I32, 17)
@@ -199,6 +213,7 @@ class _Builder:
         self.images.append(self.input(self.pick(I8, I8, I16), shape))
         layers = [self.convolution, self.pointwise, self.depthwise, self.binary, self.movement] * 2
         layers += [self.matmul, self.pool, self.unary, self.reduction, self.transposed_convolution]
+        layers.append(self.halves)
         for _ in range(self.number(2, 6)):
             x = self.images[-1]
             y = self.pick(*layers)(x) if x.size <= _MOST_ELEMENTS else self.unary(x)

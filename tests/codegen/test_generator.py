@@ -66,6 +66,12 @@ def test_a_residual_sum_is_never_stored_as_int32():
     assert code_of(rescale(total, I8, 50)).arena_bytes < 2.2 * x.size
 
 
+def test_a_layer_in_two_parts_stores_neither():
+    x = tensor(I8, 1, 64, 32, 16)
+    parts = (rescale(layer(x).inputs[0], I32, shift) for shift in (32, 40))
+    assert code_of(rescale(make("ADD", *parts))).arena_bytes < 1.2 * x.size
+
+
 def test_only_the_slice_that_is_read_is_rescaled():
     x = tensor(I8, 100, 64)
     assert code_of(make("SLICE", rescale(x, I32), start=(3, 0), size=(1, 64))).arena_bytes < 7000

@@ -115,6 +115,14 @@ def test_long_sums(machine):
     assert_exact(long_sums(), machine, ["-O1"])
 
 
+def test_a_reduction_whose_vectors_would_cross_the_channels():
+    factors = {"multiplier": np.arange(1, 10) << 27, "shift": [28] * 9, "per_channel": True}
+    x = make("RESCALE", tensor(I16, 3, 4, 9), out_type=I32, **factors)
+    rows = make("RESHAPE", x, shape=(3, 36))
+    cases = [case_of(make("REDUCE_MAX", x, axis=0)), case_of(make("REDUCE_SUM", rows, axis=1))]
+    assert_exact(cases, "cortex-m55", ["-O1"])
+
+
 def test_control_flow_and_variables():
     i, a, b = tensor(I32, name="i"), tensor(I32, 3, 3, name="a"), tensor(I32, 3, 3, name="b")
     cond = Graph((i, a, b), (make("GREATER", i, const(0, I32)),))

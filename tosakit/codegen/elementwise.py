@@ -14,7 +14,7 @@ from tosakit.codegen.formulas import compute
 from tosakit.codegen.layers import Layer
 from tosakit.codegen.syntax import indices, loops
 from tosakit.codegen.tensors import Position, Tensor
-from tosakit.codegen.vectors import lane_loop
+from tosakit.codegen.vectors import NoVectorForm, lane_loop
 
 
 def range_of(array: Array) -> Range:
@@ -37,7 +37,11 @@ class Element:
 
     def _stride(self, x: Tensor) -> int:
         """The distance between the elements of two turns of the innermost loop."""
-        return x.inner_stride if self.position[-1][1] > 1 else 0
+        extent, run = self.position[-1][1], min(x.periods, default=1)
+        if extent > run and run % self.c.lanes:
+            # A vector would reach from one run of evenly spaced elements into the next.
+            raise NoVectorForm
+        return x.inner_stride if extent > 1 else 0
 
     def load(self, x: Tensor, name: str = "x") -> Value:
         bounds = limits_of(x.dtype)

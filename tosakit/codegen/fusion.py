@@ -10,23 +10,26 @@ from tosakit.codegen.tensors import Tensor, dense_strides, nested
 RESHAPES = frozenset({Op.RESHAPE, Op.IDENTITY})
 FOLDS = frozenset({*REDUCTIONS, Op.ARGMAX})
 _FUSIBLE = frozenset({*ELEMENTWISE, *RESHAPES, Op.RESCALE})
-# A longer loop would keep its values on the stack instead of in registers.
-_MOST_MEMBERS = 24
+# A loop keeps on the stack what does not fit in registers, and a microcontroller has little.
+_MOST_MEMBERS = 64
 
 
 @dataclass(eq=False)
 class Group:
-    """Elementwise operators, with a product before them or a reduction after them, or neither."""
+    """Elementwise operators, with products before them or a reduction after them, or neither."""
 
     members: list[Node]
     """In the order of execution. Only the last one's result is stored."""
     periods: set[int] = field(default_factory=set)
     """The counts of elements at which an operand may need a loop to end."""
     product: Node | None = None
+    """One of its products. Any others have the same windows, as a layer in several parts does."""
 
     def admits(self, periods: set[int], product: Node | None) -> bool:
         periods = periods | self.periods
-        if product and (self.product not in (None, product) or self.members[-1].op in FOLDS):
+        if product and self.members[-1].op in FOLDS:
+            return False
+        if product and self.product and _windows(product) != _windows(self.product):
             return False
         if product := product or self.product:
             # A product gives whole pixels, so nothing may end a loop within one.
@@ -67,6 +70,13 @@ def groups(graph: Graph, constants: Container[Node]) -> dict[Node, Group]:
             group.product = product
         found[node] = group
     return found
+
+
+def _windows(product: Node) -> tuple[object, ...]:
+    attrs = {
+        name: value for name, value in product.attrs.items() if name not in ("weight_zp", "b_zp")
+    }
+    return product.op, product.inputs[0], product.inputs[1].shape, attrs
 
 
 def _takes_in(user: Node, node: Node) -> bool:

@@ -128,18 +128,21 @@ class _Walk:
         if all(node.op in RESHAPES for node in members):
             return self._reshaped(last, tensors[members[0].inputs[0]], last.shape)
         y = Tensor.new(*last.type)
-        node = next((node for node in members if node.op in PRODUCTS), None)
-        if node is None:
+        products = [node for node in members if node.op in PRODUCTS]
+        if not products:
             write = folds.reduction if last.op in FOLDS else elementwise
             self.schedule.call(members, lambda layer: write(layer, members, tensors, y))
             return y
-        x, weights = (tensors[operand] for operand in node.inputs[:2])
+        node = products[0]
+        x = tensors[node.inputs[0]]
         if node.op == Op.DEPTHWISE_CONV2D:
-            repeated = replace(x, shape=(*x.shape, weights.shape[3]), strides=(*x.strides, 0))
+            multiplier = node.inputs[1].shape[3]
+            repeated = replace(x, shape=(*x.shape, multiplier), strides=(*x.strides, 0))
             x = self._reshaped(node, repeated, (*x.shape[:3], node.shape[3]))
-            tensors[node.inputs[1]] = self._dense(node, weights)
-        x, fused = self._with_whole_rows(node, x), [each for each in members if each is not node]
-        self.schedule.call([node, *fused], lambda layer: product(layer, node, x, fused, tensors, y))
+            tensors |= {n.inputs[1]: self._dense(n, tensors[n.inputs[1]]) for n in products}
+        x = self._with_whole_rows(node, x)
+        members = sorted(members, key=lambda each: each not in products)
+        self.schedule.call(members, lambda layer: product(layer, members, x, tensors, y))
         return y
 
     def _single(self, node: Node, *operands: Tensor) -> Tensor:

@@ -10,9 +10,10 @@ _POINTWISE = frozenset({*UNARY, Op.RESCALE})
 
 
 def rewritten(graph: Graph) -> Graph:
-    return _widened_by_each_reader(
-        _sliced_first(_pruned(replace(graph, effects=tuple(graph.nodes))))
-    )
+    graph = _pruned(replace(graph, effects=tuple(graph.nodes)))
+    for rewrite in (_sliced_first, _narrowed_before_joining, _widened_by_each_reader):
+        graph = _pruned(rewrite(graph))
+    return graph
 
 
 def _pruned(graph: Graph) -> Graph:
@@ -55,7 +56,22 @@ def _sliced_first(graph: Graph) -> Graph:
         length = chain_length(node.inputs[0]) if node.op == Op.SLICE else 0
         return sliced(node, inputs[0], length) if length else replace(node, inputs=inputs)
 
-    return _pruned(graph.mapped(transform))
+    return graph.mapped(transform)
+
+
+def _narrowed_before_joining(graph: Graph) -> Graph:
+    """Narrow the parts of a concatenation, so that the whole is never stored wide."""
+
+    def transform(node: Node, inputs: tuple[Node, ...]) -> Node:
+        if node.op in (Op.CAST, Op.RESCALE) and not node.attrs.get("per_channel"):
+            (whole,) = node.inputs
+            only_use = len(graph.users[whole]) == 1 and whole not in graph.outputs
+            if whole.op == Op.CONCAT and only_use and node.dtype.bits < whole.dtype.bits:
+                parts = tuple(replace(node, inputs=(x,), shape=x.shape) for x in inputs[0].inputs)
+                return replace(inputs[0], inputs=parts, dtype=node.dtype)
+        return replace(node, inputs=inputs)
+
+    return graph.mapped(transform)
 
 
 def _widened_by_each_reader(graph: Graph) -> Graph:
@@ -75,4 +91,4 @@ def _widened_by_each_reader(graph: Graph) -> Graph:
             )
         return replace(node, inputs=inputs)
 
-    return _pruned(graph.mapped(transform))
+    return graph.mapped(transform)

@@ -78,7 +78,8 @@ def sums_of(weights: Weights) -> Sums:
 
 class Packed(NamedTuple):
     pointer: str
-    each_batch: list[str]
+    lines: list[str]
+    """What packs the weights of batch `n` at run time."""
     correction: str | None
     """A pointer to what the input's zero point adds to each channel, if found at run time."""
 
