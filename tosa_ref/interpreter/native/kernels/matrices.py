@@ -321,8 +321,8 @@ def choose_block(rows: int, columns: int, left_planes: int, right_planes: int) -
     # Beside its arithmetic, each block costs about as much as a quarter of a row or vector.
     widths = [max(1, n // right_planes) for n in ([1, 2, 3, 4] if REGISTERS == 32 else [1, 2])]
     vectors = min(widths, key=lambda n: -(-columns // (n * LANES)) * (n + 0.25))
-    # Without a dot product of bytes, 16 registers run a taller block no faster.
-    heights = [n // left_planes for n in ((6, 4) if REGISTERS == 32 or GROUP == QUAD else (4,))]
+    # Without a dot product of bytes, the products need registers that a taller block would take.
+    heights = [n // left_planes for n in ((6, 4) if GROUP == QUAD else (4,))]
     # A row by itself takes about twice as long as one in a block.
     height = min(heights, key=lambda n: rows // n * (n + 0.25) + rows % n * 2)
     return Block(height, vectors, left_planes, right_planes)
