@@ -54,6 +54,7 @@ fuzz: .venv/.dev
 bench: .venv/.bench $(if $(PEER),.venv-executorch/.ready)
 	$(BIN)/python -m benchmarks.run $(if $(PEER),--peer .venv-executorch/$(SCRIPTS)/python) \
 		$(if $(SPEED),--speed) $(MODELS)
+	$(if $(MODELS),,$(BIN)/python -m benchmarks.cortex_m)
 
 install-check: python-version
 	PYTHON="$(PYTHON)" .ci/install-check
