@@ -51,6 +51,7 @@ class Summary:
             certain = (rows <= self._certain[0]) | (rows >= self._certain[1])
             self._holds_certain_masks |= bool(certain.any())
             if len(doubtful := rows[masks & ~certain]):
+                self.all_integers &= not (doubtful % 1).any()
                 self._doubtful = hull(
                     self._doubtful, (float(doubtful.min()), float(doubtful.max()))
                 )
@@ -126,7 +127,7 @@ class Summary:
         """The summary, if the values that might have been masks turn out to be ordinary."""
         if self._doubtful == (0, 0):
             return self
-        new = self.covering(self._doubtful, all_integers=False)
+        new = self.covering(self._doubtful, self.all_integers)
         new.masked = self._holds_certain_masks
         return new
 
