@@ -64,6 +64,7 @@ def measured(target, frames):
     data = [call for level in LEVELS_DB for call in calls(CALIBRATION, level, frames)]
     program = tosakit.compile(model, data[0], target, calibration=data, whole=True)
     figures = {"frames_a_call": frames, "mean_error_db": {}, "largest_error_db": 0}
+    figures["output_bits"] = 8 * program.delegates[0].outputs[0].dtype.itemsize
     for level in LEVELS_DB:
         errors = torch.cat([program(*c) - model(*c) for c in calls(HELD_OUT, level, frames)]).abs()
         figures["mean_error_db"][level] = round(float(errors.mean()), 3)
