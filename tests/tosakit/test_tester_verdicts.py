@@ -11,10 +11,11 @@ import quantizer
 from lowering import registry
 from lowering.build import const, rebuilt
 from quantizer.calibration import ranges
-from tests.support import FP, INT, INT16, U55, Net, module_of
+from tests.support import FP, INT, INT16, U55, Net, module_of, sqnr
 from tosa_ref import Op
 from tosakit.backends.ethos_u.build import NpuBuild
 from tosakit.compiling import emitting
+from tosakit.runtime.ports import Port
 from tosakit.testing import ArmTester, StageType
 
 aten = torch.ops.aten
@@ -225,3 +226,23 @@ def test_weight_norm():
     with torch.enable_grad():
         model = nn.utils.weight_norm(nn.Conv1d(2, 2, 3))
     compare(model, torch.randn(1, 2, 8), FP)
+
+
+def test_inverted_booleans_fail_even_at_a_tie(monkeypatch):
+    module, real = module_of(lambda x: x >= 1.0), Port.to_tensor
+    compare(module, torch.ones(5), INT)
+    monkeypatch.setattr(
+        Port, "to_tensor", lambda *a: ~y if (y := real(*a)).dtype is torch.bool else y
+    )
+    with pytest.raises(AssertionError, match="most of its elements"):
+        compare(module, torch.ones(5), INT)
+
+
+def test_an_edit_that_keeps_a_weights_sum_reaches_the_program():
+    x = torch.randn(16, 8)
+    tester = ArmTester(nn.Linear(8, 4).eval(), (x,), INT).quantize()
+    graph = tester.get_artifact()
+    (weight,) = (tensor for tensor in graph.buffers() if tensor.shape == (4, 8))
+    weight.copy_(weight.flip(1))
+    program = tester.export().to_edge_transform_and_lower().to_executorch().get_artifact()
+    assert sqnr(graph(x), program(x)) > 25

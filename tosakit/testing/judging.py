@@ -84,6 +84,10 @@ class QuantizedResult:
         margin = _WIDE_MARGIN if confirmed else _MARGIN
         got, want = as_real(self.actual), as_real(self.eager)
         if not is_real_valued(self.eager):
+            # Rounding can flip every value at a tie, but the quantized graph then flips them too.
+            against_both = (self.actual != self.eager) & (self.actual != self.from_graph)
+            if self.eager.dtype is torch.bool and against_both.double().mean() > 0.5:
+                return "most of its elements differ"
             return _too_many_flips(got - want, rounding, margin, confirmed)
         kept = ordinary(want)
         steps = tolerance.qtol * max(rounding.step, self.step)

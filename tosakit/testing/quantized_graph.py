@@ -4,12 +4,14 @@ It is the tester's second opinion on a quantized program, computed by PyTorch's 
 """
 
 from functools import partial
+from hashlib import sha256
 from typing import Any
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from lowering.frontend.arrays import to_numpy
 from lowering.frontend.torch_private import pytree, quantized_decomposed
 from quantizer import Grid
 from tosakit.compiling.fake_quantizing import inserting_after, round_activations
@@ -43,7 +45,8 @@ def fingerprint(module: fx.GraphModule) -> list[Any]:
     nodes = [
         (node.op, node.target, str(node.args), str(node.kwargs)) for node in module.graph.nodes
     ]
-    return [*nodes, *(value.double().sum().nan_to_num() for value in module.state_dict().values())]
+    tensors = (value.cpu().contiguous().view(-1) for value in module.state_dict().values())
+    return [*nodes, *(sha256(to_numpy(tensor).tobytes()).digest() for tensor in tensors)]
 
 
 def result_steps(module: fx.GraphModule) -> dict[str, float]:
