@@ -284,7 +284,8 @@ def sample_points(low: float, high: float) -> Array:
     """Points across an interval, and more near its ends and zero, where functions turn fastest."""
     zero = min(max(low, 0), high)
     runs = [_towards(*ends) for ends in ((low, high), (high, low), (zero, low), (zero, high))]
-    return np.clip(np.concatenate([np.linspace(low, high, 4 * _SAMPLED_POINTS), *runs]), low, high)
+    points = np.concatenate([np.linspace(low, high, 4 * _SAMPLED_POINTS), *runs])
+    return np.asarray(points.clip(low, high))
 
 
 def _is_frame(node: Node) -> bool:
