@@ -141,15 +141,15 @@ def show_errors(layers: list[dict[str, Any]]) -> None:
     rows = [
         (
             *(layer["name"], layer["op"]),
-            *(f"{float(layer[key]):.1f}" for key in ("own_sqnr", "sqnr")),
+            *(f"{float(layer[key]):.1f}" for key in ("effect", "own_sqnr", "sqnr")),
             f"{float(layer['clipped']):.2%}",
         )
         for layer in layers[:_LAYERS_SHOWN]
     ]
     if rows:
         say()
-        header = ("least accurate layers", "operator", "own dB", "overall dB", "clipped")
-        table(rows, header, right=(2, 3, 4))
+        figures = ("effect dB", "own dB", "overall dB", "clipped")
+        table(rows, ("least accurate layers", "operator", *figures), right=(2, 3, 4, 5))
 
 
 def _port_text(port: dict[str, Any]) -> str:

@@ -88,10 +88,12 @@ class InspectedProgram:
 
     def _errors(self) -> list[dict[str, Any]]:
         """The rows of the error report. A figure that is not finite is a text, such as "inf"."""
-        return [
+        rows = [
             {key: v["float"] if isinstance(v, dict) else v for key, v in row.items()}
             for row in self.saved.error_rows
         ]
+        # Formats 1 and 2 have no effects, and rank their rows by each layer's own error.
+        return [row | {"effect": row.get("effect") or row["own_sqnr"]} for row in rows]
 
 
 def accuracy_json(accuracy: Accuracy) -> dict[str, Any]:

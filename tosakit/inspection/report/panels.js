@@ -34,7 +34,7 @@ function bar(className, name, share, figure, tip, action) {
 }
 
 const errorText = (layer) =>
-  `own ${decibels(layer.own_sqnr)}, overall ${decibels(layer.sqnr)}${layer.clipped >= LEAST_CLIPPED_SHOWN ? `, ${(100 * layer.clipped).toFixed(2)}% clipped` : ""}`;
+  `effect ${decibels(layer.effect)}, own ${decibels(layer.own_sqnr)}, overall ${decibels(layer.sqnr)}${layer.clipped >= LEAST_CLIPPED_SHOWN ? `, ${(100 * layer.clipped).toFixed(2)}% clipped` : ""}`;
 // A short name, such as a Sequential's "4", says little without its class.
 const named = ({ name, kind }) => (kind && name.length <= SHORT_NAME ? [name, html("span", "note", ` ${kind}`)] : name);
 const totalCost = () => sum(state.view.costs.map((row) => row.cost));
@@ -42,11 +42,11 @@ const totalCost = () => sum(state.view.costs.map((row) => row.cost));
 function showSummary() {
   const { program, files, alerts, checkedFor, objections, unit, costs, accuracy = [], widened = [], errors = [], fallbacks = [] } = state.view;
   const total = totalCost(), partial = files.some((file) => file.partial);
-  const sqnrOf = (layer) => (layer.own_sqnr === "inf" ? Infinity : Number(layer.own_sqnr) || 0);
+  const sqnrOf = (layer) => (layer.effect === "inf" ? Infinity : Number(layer.effect) || 0);
   const costRow = (row) => bar("cost", named(row), row.cost / costs[0].cost, `${compact(row.cost)} · ${percent(row.cost / total)}`,
     `${row.name} ${row.kind}: ${count(row.cost)} ${unit}`, going(row.at));
   const errorRow = (layer) => bar(sqnrOf(layer) < POOR_SQNR ? "fault" : sqnrOf(layer) < GOOD_SQNR ? "convert" : "math", named(layer),
-    10 ** ((sqnrOf(errors[0]) - sqnrOf(layer)) / 20) || 0, decibels(layer.own_sqnr), `${layer.name} (${layer.op}): ${errorText(layer)}`, going(layer.at));
+    10 ** ((sqnrOf(errors[0]) - sqnrOf(layer)) / 20) || 0, decibels(layer.effect), `${layer.name} (${layer.op}): ${errorText(layer)}`, going(layer.at));
   byId("summary").replaceChildren(
     ...alerts.map(({ text, at }) => clickable("alert", going(at), text)),
     ...section("objections", `${checkedFor} has ${counted(objections.length, "objection")}`,
@@ -56,7 +56,7 @@ function showSummary() {
     ...section("accuracy", "Accuracy against float", facts(accuracy)),
     ...section("fallbacks", "Fallbacks", listed(fallbacks, (f) => card("host", f.op, [`${f.module} ${f.place}`.trim(), f.reason], going(f.at)))),
     ...section("costs", `Costliest layers, in ${unit}${partial ? " (partial)" : ""}`, listed(costs, costRow)),
-    ...section("errors", "Least accurate layers", listed(errors, errorRow), note("Own SQNR. A longer bar is more error.")),
+    ...section("errors", "Least accurate layers", listed(errors, errorRow), note("Effect on the outputs. A longer bar is more error.")),
     ...section("widened", "Widened", listed(widened, ({ text, at }) => clickable("card convert", going(at), breakable(text)))));
 }
 

@@ -107,7 +107,7 @@ class _View:
         if not (chief := self._chief(places, node)):
             return None
         items, box = self.drawings[chief[0]].items, self._item(chief)
-        if isinstance(sqnr := row["own_sqnr"], int | float):
+        if isinstance(sqnr := row["effect"], int | float):
             delegates = (b for b in self.drawings[0].items if b.get("delegate", -1) == file)
             for item in (box, *(items[i] for i in enclosing(items, box)), *delegates):
                 item["sqnr"] = min(item.get("sqnr", sqnr), sqnr)
