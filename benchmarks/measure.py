@@ -28,6 +28,7 @@ NPUS = {
     "mobilenet_v3": ["ethos-u55-128", "ethos-u85-256"],
     "efficientnet_b0": ["ethos-u55-128", "ethos-u85-256"],
     "minilm": ["ethos-u85-256"],
+    "regnety_002": ["ethos-u55-128", "ethos-u85-256"],
 }
 
 

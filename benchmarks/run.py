@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 from benchmarks.measure import FP, INT
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, UNTUNED
 from benchmarks.speed import WORKLOADS
 
 PEER_SECONDS = 360
@@ -109,6 +109,7 @@ def cell(template, figures):
 def report(results):
     rows = {}
     for name, model in results.items():
+        name += " (untuned)" * (name in UNTUNED)
         for target, row in model["targets"].items():
             rows[name, target] = model | row
             if "run" in row:
