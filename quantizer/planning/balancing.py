@@ -138,10 +138,10 @@ class Balance:
         channel_scales = np.ones(len(self._gain))
         rows = self._summary.count // len(channel_scales)
         if by_channel and rows >= TUNING.min_rows_for_channel_scales:
-            # With 8 bits, each channel's range matters. With 16, the weights' error matters more,
-            # and that grows with a channel's standard deviation. A depthwise layer's weights have
-            # the same error whatever the scales, so there the range always decides.
-            by_range = bits == 8 or self._is_depthwise
+            # Each channel's range matters, unless the input has more bits than the weights. Their
+            # error then matters more, and it grows with a channel's standard deviation. A depthwise
+            # layer's weights have the same error whatever the scales.
+            by_range = bits in (8, self._weight_bits) or self._is_depthwise
             sizes = np.maximum(-self._low, self._high) if by_range else np.sqrt(self._variance)
             sizes, gains = (
                 np.maximum(v, v.max() * TUNING.least_channel_share + 1e-30, dtype=np.float64)

@@ -329,7 +329,8 @@ class Plan(ForwardAnalysis):
             and all(grid is None or grid.bits == 8 for grid in others)
         ):
             return self.required_grid(x, bits)
-        balance = Balance(summary, convs, choice.weight_bits)
+        weight_bits = 16 if all(map(self.has_wide_weights, convs)) else choice.weight_bits
+        balance = Balance(summary, convs, weight_bits)
         if bits == 16 and choice.bits is None and not widened and not balance.needs_16_bits():
             bits = 8
         # A tied weight is stored once, so it cannot take in the scales of each of its inputs.

@@ -42,6 +42,11 @@ class Candidates:
             chosen, cured_by = chosen | best, _after(cured_by, best)
         return chosen
 
+    def largest(self) -> Widened:
+        """The cure that removes most error."""
+        cures = filter(None, self.cured_by)
+        return max(cures, key=lambda cure: self.cured_by[cure].observed, default=frozenset())
+
     def cost_of(self, choices: Widened) -> float:
         return sum(self.costs.get(choice, 0.0) for choice in sorted(choices))
 

@@ -93,32 +93,46 @@ class _Search(Generic[SomeScore]):
         if trial.sqnr >= (goal if is_required else aim):
             return trial
         best = trial = self._with_wide_inputs_beside_4_bits(trial)
-        budget = 0.0
+        budget, stops_at_aim = 0.0, is_required or self.policy.widening_budget < math.inf
 
         def least_rate(sqnr: float, cost: float) -> float:
             if sqnr < aim and is_required:
                 return 0
             if sqnr < TUNING.usable_db:
                 return TUNING.rate_until_usable
-            is_optional = sqnr >= aim or cost > budget
+            # Without a budget, a model that needs widening at all gets whatever pays.
+            is_optional = cost > budget or (sqnr >= aim and stops_at_aim)
             return self.policy.cheap_widening_rate if is_optional else TUNING.rate_that_pays
 
         for turn in range(TUNING.max_rounds):
             # One more round at the aim guards against saturation, which the score cannot show.
             is_last = trial.sqnr >= aim
+            if not stops_at_aim and trial.sqnr >= max(aim, TUNING.ample_db):
+                break
             candidates = self.estimate(trial.recipe, trial.score.held_back.index(trial.sqnr), turn)
             if turn == 0:
                 budget = candidates.total_cost * self.policy.widening_budget
             if not (chosen := candidates.choose(trial.sqnr, least_rate)):
-                break
+                return best if is_last else self._with_a_decisive_choice(best, trial, candidates)
             budget -= candidates.cost_of(chosen)
             trial = self.tried(trial.recipe.widening(chosen))
-            is_near_best = trial.sqnr >= max(goal, best.sqnr - TUNING.margin_db * is_last)
+            chance = TUNING.margin_db if is_last and stops_at_aim else 0
+            is_near_best = trial.sqnr >= max(goal, best.sqnr - chance)
             if trial.sqnr > best.sqnr + TUNING.least_gain_db or is_near_best:
                 best = trial
-            if is_last:
+            if is_last and stops_at_aim:
                 break
         return best
+
+    def _with_a_decisive_choice(
+        self, best: Trial[SomeScore], latest: Trial[SomeScore], candidates: Candidates
+    ) -> Trial[SomeScore]:
+        """Try the largest cure left, beyond any budget. A few samples may understate its gain."""
+        if not (chosen := candidates.largest()):
+            return best
+        trial = self.tried(latest.recipe.widening(chosen))
+        to_pay = TUNING.rate_that_pays * candidates.cost_of(chosen) / candidates.total_cost
+        return trial if trial.sqnr >= best.sqnr + max(TUNING.decisive_db, to_pay) else best
 
     def _with_wide_inputs_beside_4_bits(self, before: Trial[SomeScore]) -> Trial[SomeScore]:
         """Wide inputs free the channels' scales to suit the weights, which no estimate foresees."""

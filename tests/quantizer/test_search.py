@@ -67,7 +67,17 @@ def test_only_the_layer_that_causes_the_error_is_widened():
 
 def test_of_two_equal_gains_the_cheaper_is_taken():
     model = MadeUp({"dear": 0.004, "cheap": 0.004}, {"dear": 60, "cheap": 2}, floor=0.002)
-    assert model.searched().recipe.widened == wide("cheap")
+    with_budget = Policy(INT.target, widening_budget=1)
+    assert model.searched(policy=with_budget).recipe.widened == wide("cheap")
+    # Without a budget, the search goes past its goal for whatever pays.
+    assert model.searched().recipe.widened == wide("cheap", "dear")
+
+
+def test_a_choice_beyond_the_budget_is_kept_if_it_proves_decisive():
+    frugal = Policy(INT.target, widening_budget=0.05, cheap_widening_rate=100)
+    for noise, kept in ((0.015, wide("stem")), (0.004, wide())):
+        model = MadeUp({"stem": noise}, {"stem": 10}, floor=0.01, believed={"stem": 0.004})
+        assert model.searched(policy=frugal).recipe.widened == kept
 
 
 @pytest.mark.parametrize("harm", [0, 0.02])

@@ -146,6 +146,16 @@ def test_one_calibration_option_takes_a_named_folder_for_each_input(cli):
     assert tosakit.load("out").accuracy.calls == 1
 
 
+def test_a_function_of_the_users_scores_the_program(cli):
+    Path("own_scores.py").write_text("def is_float(run):\n    return hasattr(run, 'forward')\n")
+    np.save("x.npy", ramp(4, 2, 6, 6).numpy())
+    command = "compile", exported(convnet(), IMAGE), "-t", INT, "-c", "x.npy", "-o", "out"
+    command += ("--validate",)
+    assert "score 0, against 1 in float" in cli(*command, "own_scores:is_float").out
+    assert "out --max-drop" in cli(*command, "own_scores:is_float", "--max-drop=0.5", status=1).err
+    assert "no attribute 'lost'" in cli(*command, "own_scores:lost", status=1).err
+
+
 def test_precision_reaches_4_bit_weights(cli):
     command = (
         "compile",

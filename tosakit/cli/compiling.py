@@ -73,6 +73,8 @@ class _CompileCommand(click.Command):
 @click.option(
     "--min-sqnr", default="auto", metavar="DB", help="Fail below this accuracy; or auto, or none."
 )
+@click.option("--validate", metavar="MODULE:FUNCTION", help="Your own score of a model.")
+@click.option("--max-drop", type=float, help="Fail if that score falls by more than this.")
 @click.option("--whole", is_flag=True, help="Fail rather than leave anything in PyTorch.")
 @click.option("--nhwc", is_flag=True, help="Make the file's 4-D ports channels-last.")
 @click.option("--integer-io", is_flag=True, help="Take and give the ports' integers.")
@@ -95,6 +97,8 @@ def compile(
     keep_on_host: tuple[str, ...],
     precision: tuple[str, ...],
     min_sqnr: str,
+    validate: str | None,
+    max_drop: float | None,
     whole: bool,
     nhwc: bool,
     integer_io: bool,
@@ -132,7 +136,7 @@ def compile(
     )
     port_scales = dict(map(_port_scale, port_scale))
     precisions = dict(map(_precision, precision))
-    least_sqnr = _min_sqnr(min_sqnr)
+    least_sqnr, scorer = _min_sqnr(min_sqnr), _validate(validate)
     with working(f"Loading {model}"):
         exported = _load(model)
         from tosakit.cli.examples import Examples
@@ -160,6 +164,8 @@ def compile(
                 nhwc_io=nhwc,
                 port_scales=port_scales,
                 min_sqnr=least_sqnr,
+                validate=scorer,
+                max_drop=max_drop,
             )
         except tosakit.AccuracyError as error:
             raise ValueError(_with_command_line_options(str(error))) from error
@@ -211,7 +217,16 @@ def _min_sqnr(argument: str) -> Any:
         raise ValueError(f"--min-sqnr takes decibels, auto or none, not {argument!r}") from None
 
 
+def _validate(argument: str | None) -> Any:
+    try:
+        return None if argument is None else options.resolved(argument)
+    except (AttributeError, ImportError, ValueError) as error:
+        raise ValueError(f"--validate takes MODULE:FUNCTION, and {error}") from error
+
+
 def _with_command_line_options(advice: str) -> str:
+    advice = advice.replace(", or take the error's `program`", "")
+    advice = advice.replace("pass max_drop=None", "leave out --max-drop")
     advice = re.sub(r'precision=\{name: "?(\w+)"?\}', r"--precision NAME=\1", advice)
     return advice.replace("min_sqnr=None", "--min-sqnr none")
 

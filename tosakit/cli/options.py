@@ -1,8 +1,9 @@
 """The options that several commands share."""
 
+import pkgutil
 import sys
-from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -21,8 +22,13 @@ def _import_modules(
 ) -> None:
     context.meta[_IMPORTED] = modules
     for module in modules:
-        sys.path.append(".")  # An installed script does not look in the current folder.
-        import_module(module)
+        resolved(module)
+
+
+def resolved(name: str) -> Any:
+    """The module of this name, or what `module:name` names in it."""
+    sys.path.append(".")  # An installed script does not look in the current folder.
+    return pkgutil.resolve_name(name if ":" in name else f"{name}:")
 
 
 target = click.option(

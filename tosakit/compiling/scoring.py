@@ -12,7 +12,7 @@ from quantizer.search.rounds import Goal
 from tosa_ref.ir.operators import PRODUCTS
 from tosakit.compiling.debugging import for_each_shape, naming_failures
 from tosakit.compiling.measuring import derived_decibels, measure, program_score
-from tosakit.compiling.stages import Finished
+from tosakit.compiling.stages import SAMPLES_AT_A_TIME, Finished
 from tosakit.runtime.accuracy import POOR_SQNR_DB
 
 
@@ -47,7 +47,11 @@ class Score:
         finished = self._finished()
         kinds, shape = self.by_kind[position] if turn is None else {}, finished.shapes[position]
         kind = min(kinds, key=kinds.__getitem__, default=None)
-        samples = (region.some_samples(turn or 0, kind) for region in shape.calibrations)
+        # A budget that is spent on the wrong layers is gone, so that estimate takes more samples.
+        target = finished.source.target
+        has_budget = target.backend.policy(target).widening_budget < math.inf
+        most = SAMPLES_AT_A_TIME * (2 if has_budget else 1)
+        samples = (region.some_samples(turn or 0, kind, most) for region in shape.calibrations)
         with naming_failures("search"):
             return estimate_candidates(
                 zip(shape.quantized, samples), fixed_ports=finished.source.options.integer_io

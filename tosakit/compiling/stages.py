@@ -21,7 +21,7 @@ from tosakit.runtime.accuracy import Accuracy
 from tosakit.runtime.delegate import Delegate
 from tosakit.runtime.ports import Port
 
-_SAMPLES_AT_A_TIME = 3
+SAMPLES_AT_A_TIME = 3
 
 
 class Export(NamedTuple):
@@ -93,11 +93,13 @@ class Calibration:
     derived_samples: Mapping[str, Sequence[Sequence[Array]]]
     """The same for each kind of derived call."""
 
-    def some_samples(self, turn: int = 0, kind: str | None = None) -> list[Sequence[Array]]:
+    def some_samples(
+        self, turn: int = 0, kind: str | None = None, most: int = SAMPLES_AT_A_TIME
+    ) -> list[Sequence[Array]]:
         """A few of the samples, and other ones on each turn until all have had theirs."""
         samples = self.samples if kind is None else self.derived_samples[kind]
         count = len(samples)
-        first, wanted = turn * _SAMPLES_AT_A_TIME, min(_SAMPLES_AT_A_TIME, count)
+        first, wanted = turn * most, min(most, count)
         return [samples[(first + offset) % count] for offset in range(wanted)]
 
 
