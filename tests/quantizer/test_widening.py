@@ -131,6 +131,20 @@ def test_the_layer_that_causes_the_error_is_widened(target):
     assert f"{program.accuracy.widened[0].name} (16-bit activations" in str(program)
 
 
+def test_wide_weights_leave_finer_steps_to_their_input():
+    model = nn.Sequential(nn.Linear(32, 32, False), nn.ReLU(), nn.Linear(32, 8)).eval()
+    model[0].weight.data = torch.diag(torch.logspace(0, 2, 32))
+    data = batches(16, 64, 32)
+    prepared = pipeline.prepare(source_of(model, data[0], INT, data))
+
+    def finest_step(*parts):
+        recipe = prepared.recipe.widening(frozenset(Widen(part, "linear_1") for part in parts))
+        (region,) = pipeline.finish(prepared, recipe).shapes[0].quantized
+        return min(np.min(grid.scale) for grid in region.input_grids.values() if grid.bits == 16)
+
+    assert finest_step("activations", "weights") < 0.9 * finest_step("activations")
+
+
 def test_a_sound_model_is_left_as_it_is():
     torch.manual_seed(0)
     model, data = nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 4)), batches(8, 8, 16)

@@ -46,4 +46,6 @@ def quantization_policy(extension: str, target: Target) -> Policy:
         gates_in_16_bits=True,
         chains_operators=True,
         costs=_COSTS[extension],
+        # Time is scarce, so the last few decibels are not worth more instructions than this.
+        widening_budget=0.6,
     )
