@@ -83,6 +83,7 @@ SPEED_COLUMNS = {
     "Ours / ONNX Runtime": "{over_onnx_runtime:.2f}",
     "Bare file": "{bare_file:.2f}",
     "int16 / int8": "{over_int8:.2f}",
+    "Default / int8": "{default_over_int8:.2f}",
     "Eager float": "{eager:.2f}",
     "Our float / eager": "{over_eager:.2f}",
     "Gain from a second thread": "{second_thread:.2f}",

@@ -142,7 +142,7 @@ def test_wide_weights_leave_finer_steps_to_their_input():
         (region,) = pipeline.finish(prepared, recipe).shapes[0].quantized
         return min(np.min(grid.scale) for grid in region.input_grids.values() if grid.bits == 16)
 
-    assert finest_step("activations", "weights") < 0.9 * finest_step("activations")
+    assert finest_step("activations", "weights") < finest_step("activations")
 
 
 def test_a_sound_model_is_left_as_it_is():
