@@ -1,4 +1,4 @@
-"""Models of other kinds than the generator was tuned on, with seeded random weights."""
+"""Models of other kinds than MLPerf Tiny's, with seeded random weights."""
 
 import torch
 from torch import nn
