@@ -74,6 +74,8 @@ class ForwardAnalysis:
 
     def _is_settled(self, node: Node, pins: Mapping[Node, Node]) -> bool:
         """Whether the user, the model's own scales, a mask or a lookup decides a node's form."""
+        if node in self.ranges.stand_ins.replaced:
+            return True
         choice = self.precision[node]
         if choice.bits == 8 or choice.weight_bits == 4 or node in self.float_nodes:
             return True

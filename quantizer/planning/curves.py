@@ -60,6 +60,9 @@ def curve_of(chain: Chain, seen: Interval) -> Curve | None:
         values = chain(points).astype(np.float64)
         if not _is_smooth(values[points <= top]):
             return None
+        jump = abs(values[0] - chain(np.zeros(1))[0])
+        if not has_root and jump > _TOLERANCE * np.abs(values[points <= top]).max():
+            return None  # As in `x != 0`. A table by octaves has no entry for zero itself.
         is_steep = has_root and _is_steep(chain, top)
         # The square of the very lowest points may be too small for float32.
         upper = slice(len(points) // 3, None)

@@ -24,3 +24,10 @@ def test_a_function_that_is_not_smooth_is_gathered(name):
 
 def test_a_smooth_function_keeps_its_8_bit_table():
     assert counts(compiled(torch.tanh)) == {"TABLE": 1}
+
+
+def test_zeros_are_not_counted_as_small_values():
+    x = torch.randn(64).relu()
+    model = module_of(lambda x: (x != 0).float().sum())
+    program = tosakit.compile(model, x, INT, calibration=[x, x.flip(0)], min_sqnr=None)
+    assert program(x).item() == pytest.approx(model(x).item(), abs=2)
