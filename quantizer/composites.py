@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lowering.composites import Composite
-from quantizer.angles import wrapped
 from quantizer.chains import Chain
+from quantizer.patterns.angles import wrapped
 from tosa_ref import Array
 
 # A function's slope is taken over this share of its input, and over more than that near zero.

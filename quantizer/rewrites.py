@@ -7,9 +7,9 @@ import numpy as np
 
 from lowering.build import rebuilt, scalar_value
 from lowering.value import Value, constant, operator, zeros
-from quantizer.angles import with_exact_angles
 from quantizer.chains import collapse_chains
 from quantizer.masking import with_masks_from_zero
+from quantizer.patterns.angles import with_exact_angles
 from quantizer.policy import Policy
 from tosa_ref import DType, Graph, Node, originating
 from tosa_ref.ir.operators import Op

@@ -18,7 +18,7 @@ from quantizer.forms.fixed_point import (
 )
 from quantizer.forms.tables import int8_lookup, int16_lookup
 from quantizer.grids import Grid
-from quantizer.planning.gates import Gate
+from quantizer.patterns.gates import Gate
 from tosa_ref import DType, Node, Op, const, make
 
 _INT16_MAX = 32767

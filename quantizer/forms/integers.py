@@ -9,13 +9,13 @@ from lowering.bounds import Bounds, magnitude
 from lowering.build import behind, cast, rebuilt
 from lowering.composites import Composite
 from lowering.value import Value, constant, elementwise, maximum, operator
-from quantizer.angles import wrapped
 from quantizer.calibration.finite_masks import result_at
 from quantizer.calibration.integers import sample_points
 from quantizer.forms.builder import Builder, form
 from quantizer.forms.fixed_point import RESCALE_LIMIT, Fixed, on_grid
 from quantizer.forms.tables import int16_lookup
 from quantizer.grids import Grid
+from quantizer.patterns.angles import wrapped
 from tosa_ref import Array, DType, Node, const, objection
 from tosa_ref.ir.operators import MOVEMENT, Op
 

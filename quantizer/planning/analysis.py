@@ -11,8 +11,8 @@ from lowering.registry import Unsupported
 from quantizer.calibration.ranges import Ranges
 from quantizer.forms.tables import relu_correction_grids, table_sqnr, without_flat_ends
 from quantizer.grids import Grid
+from quantizer.patterns.gates import Gate, gate_of
 from quantizer.pins import keeps_grid, pin_behind
-from quantizer.planning.gates import Gate, gate_of
 from quantizer.planning.samples import sample_grids
 from quantizer.planning.wide_range import WideRange
 from quantizer.planning.widening import Widen, Widened, name_of

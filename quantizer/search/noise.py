@@ -17,8 +17,8 @@ from torch import Tensor
 from lowering.composites import Composite
 from quantizer.composites import as_tensor
 from quantizer.grids import Grid
+from quantizer.patterns.gates import Gate
 from quantizer.pins import keeps_grid
-from quantizer.planning.gates import Gate
 from quantizer.planning.plan import Plan
 from quantizer.quantizer import Quantized
 from quantizer.search.effects import Judged, energy, judged_results, propagate

@@ -9,7 +9,7 @@ from torch.nn import functional
 import tosakit
 from quantizer import Widen
 from quantizer.composites import KERNELS
-from quantizer.planning.gates import gate_of
+from quantizer.patterns.gates import gate_of
 from quantizer.search.gradients import Trace
 from quantizer.search.noise import estimate_noise
 from tests.support import INT, Net, check_integer, counts, module_of, source_of, sqnr
