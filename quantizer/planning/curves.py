@@ -60,9 +60,8 @@ def curve_of(chain: Chain, seen: Interval) -> Curve | None:
         values = chain(points).astype(np.float64)
         if not _is_smooth(values[points <= top]):
             return None
-        jump = abs(values[0] - chain(np.zeros(1))[0])
-        if not has_root and jump > _TOLERANCE * np.abs(values[points <= top]).max():
-            return None  # As in `x != 0`. A table by octaves has no entry for zero itself.
+        if _jumps_at_zero(chain, values[points <= top]):
+            return None
         is_steep = has_root and _is_steep(chain, top)
         # The square of the very lowest points may be too small for float32.
         upper = slice(len(points) // 3, None)
@@ -105,6 +104,12 @@ def _is_smooth(values: Array) -> bool:
     # The last few octaves hold most operands, so their results set the scale of an error.
     usual = np.abs(values[-len(values) // 8 :]).max()
     return bool((bends <= _MOST_BEND_IN_A_SEGMENT * np.maximum(abs(values[1:-1]), usual)).all())
+
+
+def _jumps_at_zero(chain: Chain, values: Array) -> bool:
+    """Whether zero is a special case, as in `x != 0`. A table by octaves has no entry for it."""
+    jump, trend = float(chain(np.zeros(1))[0]) - values[0], values[0] - values[1]
+    return bool(abs(jump) > _TOLERANCE * np.abs(values).max() and not jump * trend > 0)
 
 
 def _is_steep(chain: Chain, top: float) -> bool:

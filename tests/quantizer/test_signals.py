@@ -158,6 +158,12 @@ def test_a_mean_under_a_float_mask_takes_shorter_sequences(target):
     assert sqnr(model(*short), program(*short)) > 20
 
 
+def test_a_log_that_leaves_zeros_out_still_does():
+    model = module_of(lambda x: torch.where(x > 0, x.log(), 0))
+    program = compiled(model, lambda: (torch.randint(9, (64,)) / 4,), INT)
+    assert program(torch.zeros(64)).abs().max() < 0.05
+
+
 def test_the_log_of_counts_tells_small_ones_apart():
     model = module_of(torch.log1p)
     program = compiled(model, lambda: ((10 ** (4 * torch.rand(64))).floor() - 1,), U55)
