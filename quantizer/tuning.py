@@ -159,9 +159,10 @@ class Tuning:
     margin_db: float = 2
     """A score on a few calls is this uncertain, so the search aims so far above its goal."""
     goal_with_16_bits_db: float = 33
-    """The default goal where activations have 16 bits, to beat a widened 8-bit program."""
-    ample_db: float = 30
-    """Once a model needs widening, rounds go on until this, unless the device has a budget."""
+    """The default goal where activations have 16 bits, to beat a widened 8-bit program.
+
+    Once an 8-bit model needs widening, its rounds go on until this too, unless there is a budget.
+    """
     rate_that_pays: float = 5
     """The rate that a widening must reach by default."""
     usable_db: float = 15

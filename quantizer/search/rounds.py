@@ -107,7 +107,7 @@ class _Search(Generic[SomeScore]):
         for turn in range(TUNING.max_rounds):
             # One more round at the aim guards against saturation, which the score cannot show.
             is_last = trial.sqnr >= aim
-            if not stops_at_aim and trial.sqnr >= max(aim, TUNING.ample_db):
+            if not stops_at_aim and trial.sqnr >= max(aim, TUNING.goal_with_16_bits_db):
                 break
             candidates = self.estimate(trial.recipe, trial.score.held_back.index(trial.sqnr), turn)
             if turn == 0:

@@ -302,6 +302,17 @@ def test_a_checkpoint_resumes_whatever_the_calibration_data(options):
     assert torch.equal(first(*data[0]), second(*data[0]))
 
 
+def test_a_checkpoint_of_release_0_2_0_resumes():
+    model, data = perceptron(), batches(8, 16)
+    trained = train(student_of(model, data), data).eval()
+    kept = ("weight", "bias", "bias_correction")
+    state = {key: value for key, value in trained.state_dict().items() if key.endswith(kept)}
+    state["graphs.0.rounding_12.bias_correction"] = torch.zeros(32)
+    resumed = student_of(model, data).eval()
+    resumed.load_state_dict(state)
+    assert torch.equal(resumed(*data[0]), trained(*data[0]))
+
+
 def test_a_checkpoint_of_another_student_is_refused():
     data = batches(8, 16)
     state = student_of(perceptron(), data).state_dict()

@@ -117,6 +117,16 @@ class Student(nn.Module):
         attributes.replace_leaves(self.model, lambda _, leaf: moved.get(id(leaf), leaf))
         return self
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """A checkpoint of release 0.2.0 has no scales, so this student's own complete it."""
+        graphs = [key for key in state if key.startswith(f"{prefix}graphs.")]
+        if graphs and f"{prefix}_extra_state" not in state:
+            for key in graphs:
+                del state[key]
+            own = self.weight_rounding.state_dict(prefix=f"{prefix}weight_rounding.")
+            state |= own | {f"{prefix}_extra_state": self.get_extra_state()} | state
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def get_extra_state(self) -> Tensor:
         return plan_as_tensor(self._plan)
 

@@ -46,6 +46,6 @@ def quantization_policy(extension: str, target: Target) -> Policy:
         gates_in_16_bits=True,
         chains_operators=True,
         costs=_COSTS[extension],
-        # Time is scarce, so the last few decibels are not worth more instructions than this.
-        widening_budget=0.6,
+        # With a budget, widening stops at its goal. It is ample, as 16 bits may double the time.
+        widening_budget=3,
     )
