@@ -29,6 +29,7 @@ NPUS = {
     "efficientnet_b0": ["ethos-u55-128", "ethos-u85-256"],
     "minilm": ["ethos-u85-256"],
     "regnety_002": ["ethos-u55-128", "ethos-u85-256"],
+    "mobilenet_v4": ["ethos-u55-128", "ethos-u85-256"],
 }
 
 

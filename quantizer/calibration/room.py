@@ -36,6 +36,18 @@ def is_spatial(node: Node) -> bool:
     return bool(np.prod(shape[:2] if node.op == Op.DEPTHWISE_CONV2D else shape[1:-1]) > 1)
 
 
+def has_thin_ranges(graph: Graph) -> bool:
+    """Whether a deep network has a hidden layer on one vector, as in a squeeze-and-excite block.
+
+    Its neighbours see thousands of values of each channel in a call, but it sees only one.
+    """
+    layers = [node for node in graph.nodes if node.op in CONVOLUTIONS]
+    on_vectors = [node for node in layers if set(node.shape[1:-1]) == {1}]
+    before_pictures = set(ordered(filter(is_spatial, layers)))
+    is_deep = len(layers) >= TUNING.layers_of_a_deep_network
+    return is_deep and not before_pictures.isdisjoint(on_vectors)
+
+
 def holds_scores(node: Node) -> bool:
     """Whether a tensor is logits or similarities: dot products, perhaps scaled and shifted.
 

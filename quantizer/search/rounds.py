@@ -57,6 +57,8 @@ class Goal:
     """By how much a recipe misses the user's own score. It is met at zero or below."""
     beside_4_bits: Widened = frozenset()
     """The choices that would give every product a 16-bit input, if some have 4-bit weights."""
+    has_thin_ranges: bool = False
+    """Whether some hidden layer's range rests on only one value of each channel a call."""
 
 
 def search(
@@ -91,7 +93,7 @@ class _Search(Generic[SomeScore]):
             goal = TUNING.goal_with_16_bits_db
         aim = goal + TUNING.margin_db
         if trial.sqnr >= (goal if is_required else aim):
-            return trial
+            return self._guarded(trial, goal) if self.goal.has_thin_ranges else trial
         best = trial = self._with_wide_inputs_beside_4_bits(trial)
         budget, stops_at_aim = 0.0, is_required or self.policy.widening_budget < math.inf
 
@@ -123,6 +125,16 @@ class _Search(Generic[SomeScore]):
             if is_last and stops_at_aim:
                 break
         return best
+
+    def _guarded(self, before: Trial[SomeScore], goal: float) -> Trial[SomeScore]:
+        """Widen what other data would saturate, if that costs little. No score can show it."""
+        candidates = self.estimate(before.recipe, before.score.held_back.index(before.sqnr), 0)
+        if not (
+            chosen := candidates.choose(before.sqnr, lambda *_: self.policy.cheap_widening_rate)
+        ):
+            return before
+        trial = self.tried(before.recipe.widening(chosen))
+        return trial if trial.sqnr >= max(goal, before.sqnr - TUNING.margin_db) else before
 
     def _with_a_decisive_choice(
         self, best: Trial[SomeScore], latest: Trial[SomeScore], candidates: Candidates

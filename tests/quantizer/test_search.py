@@ -101,6 +101,12 @@ def test_a_usable_model_keeps_to_the_devices_budget():
     assert len(model.searched().recipe.widened) > 2
 
 
+def test_a_model_with_thin_ranges_is_guarded_although_it_meets_the_goal():
+    model = MadeUp({"squeeze": 1e-3, "dear": 1e-3}, {"dear": 50})
+    assert not model.searched().recipe.widened
+    assert model.searched(Goal(20, has_thin_ranges=True)).recipe.widened == wide("squeeze")
+
+
 def test_a_layer_that_only_derived_calls_ruin_is_widened():
     model = MadeUp({"a": 1e-4, "b": 1e-4}, on_other_data=MadeUp({"a": 1e-4, "b": 0.5}, floor=1e-3))
     assert model.searched().recipe.widened == wide("b")

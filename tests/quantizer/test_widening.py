@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import tosakit
 from quantizer import Widen
+from quantizer.calibration.room import has_thin_ranges
 from quantizer.composites import KERNELS
 from quantizer.patterns.gates import gate_of
 from quantizer.search.gradients import Trace
@@ -143,6 +144,26 @@ def test_wide_weights_leave_finer_steps_to_their_input():
         return min(np.min(grid.scale) for grid in region.input_grids.values() if grid.bits == 16)
 
     assert finest_step("activations", "weights") < finest_step("activations")
+
+
+@pytest.mark.parametrize("excites", [False, True])
+def test_only_a_hidden_layer_on_one_vector_has_a_thin_range(excites):
+    def forward(m, x):
+        x = m.first(x)
+        x = x * m.excite(x.mean((2, 3), keepdim=True)).sigmoid() if excites else x
+        return m.head(m.second(x).mean((2, 3)))
+
+    def stack():
+        return nn.Sequential(
+            *(layer for _ in range(6) for layer in (nn.Conv2d(4, 4, 3, 1, 1), nn.ReLU()))
+        )
+
+    model = Net(
+        forward, first=stack(), second=stack(), excite=nn.Conv2d(4, 4, 1), head=nn.Linear(4, 2)
+    )
+    data = batches(2, 1, 4, 4, 4)
+    (region,) = pipeline.prepare(source_of(model, data[0], INT, data)).shapes[0].calibrations
+    assert has_thin_ranges(region.quantizer.graph) == excites
 
 
 def test_a_sound_model_is_left_as_it_is():

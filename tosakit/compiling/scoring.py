@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 
 from quantizer import Recipe
+from quantizer.calibration.room import has_thin_ranges
 from quantizer.planning.widening import Widen, name_of
 from quantizer.search.choosing import Candidates
 from quantizer.search.estimating import estimate_candidates
@@ -68,5 +69,6 @@ def goal_of(finished: Finished, shortfall: Callable[[Recipe], float]) -> Goal:
         if node.op in PRODUCTS and region.plan.can_widen(node)
     )
     if isinstance(min_sqnr, str):
-        return Goal(POOR_SQNR_DB, False, shortfall, products)
+        is_thin = any(has_thin_ranges(region.source) for region in finished.shapes[0].quantized)
+        return Goal(POOR_SQNR_DB, False, shortfall, products, is_thin)
     return Goal(min_sqnr, True, shortfall, products)
