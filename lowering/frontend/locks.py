@@ -1,9 +1,13 @@
 """Keeps threads and forks apart from PyTorch's tracing, which patches what all threads share."""
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
+
+_PACKAGES = ("tosa_ref", "lowering", "quantizer", "partitioner", "tosakit")
 
 
 class _Turns:
@@ -25,6 +29,15 @@ class _Turns:
             self._lock = threading.RLock()
 
 
+def _free_cached_properties() -> None:
+    """Before Python 3.12 each has a lock, which a compile in another thread may have held."""
+    modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] in _PACKAGES]
+    classes = {x for module in modules for x in vars(module).values() if isinstance(x, type)}
+    for member in (member for kind in classes for member in vars(kind).values()):
+        if isinstance(member, cached_property):
+            vars(member)["lock"] = threading.RLock()
+
+
 TRACING = _Turns()
 """Held by a thread that traces, or that runs passes which may."""
 
@@ -36,6 +49,7 @@ if os.name == "posix":
         before=_patched.acquire, after_in_parent=_patched.release, after_in_child=_patched.release
     )
     os.register_at_fork(after_in_child=TRACING.free_in_child)
+    os.register_at_fork(after_in_child=_free_cached_properties)
 
 
 @contextmanager

@@ -123,7 +123,7 @@ def test_a_range_gives_up_a_rare_value_if_that_pays(monkeypatch):
     batches[3][0][0, 0] = 9
 
     def step():
-        program = tosakit.compile(mlp(), batches[0], INT, calibration=batches)
+        program = tosakit.compile(mlp(), batches[0], INT, calibration=batches, min_sqnr=None)
         return program.delegates[0].inputs[0].scale
 
     clipped = step()

@@ -43,7 +43,7 @@ def subtraction(cli):
 
 
 def test_help_and_version(cli):
-    assert re.fullmatch(r"tosakit \d+\.\d+\.\d+\n", cli("--version").out)
+    assert re.fullmatch(r"tosakit \d+\.\d+\.\d+(\.dev\d+)?\n", cli("--version").out)
     for command in ("compile", "run", "evaluate", "inspect", "ops", "demo"):
         assert command in cli("--help").out
         assert f"\n    tosakit {command}" in cli(command, "--help").out

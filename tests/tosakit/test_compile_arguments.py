@@ -88,6 +88,29 @@ forked.set()
 """
 
 
+FORKING_IN_A_PROPERTY = """
+import os, signal, threading, torch, tosakit
+from lowering.frontend.signature import Signature
+torch.set_num_threads(1)
+program = tosakit.compile(torch.nn.ReLU(), x := torch.ones(2))
+if lock := getattr(Signature._plain_arguments, "lock", None):
+    thread = threading.Thread(target=lock.acquire)
+    thread.start(), thread.join()
+if not (pid := os.fork()):
+    signal.alarm(60)
+    tosakit.compile(torch.nn.ReLU(), x)
+    os._exit(0)
+print(os.waitpid(pid, 0)[1])
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_child_can_compile_though_another_thread_was_in_a_cached_property():
+    command = [sys.executable, "-c", FORKING_IN_A_PROPERTY]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
+    assert done.stdout.split() == ["0"], done.stderr
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 def test_a_child_that_is_forked_while_another_thread_compiles_can_compile():
     done = subprocess.run(

@@ -132,7 +132,7 @@ def test_calibration_dicts_may_lack_constants_and_carry_labels(positional):
     program = tosakit.compile(
         model, args, "TOSA-1.0+INT", example_kwargs=kwargs | {"use_cache": False}, calibration=data
     )
-    assert program.accuracy.calls == len(data)
+    assert program.accuracy.held_back and program.accuracy.calls == len(data) // 4
 
 
 def test_the_command_line_compiles_a_dynamic_export(dynamic, cli, tmp_path):

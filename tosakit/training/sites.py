@@ -1,6 +1,6 @@
 """Follows the operators that a model's own `forward` calls, and finds each one's node."""
 
-import sys
+import inspect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
@@ -98,7 +98,7 @@ def _is_users(code: CodeType) -> bool:
 
 
 def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(2)
+    frame = inspect.currentframe()
     while frame is not None:
         yield frame
         frame = frame.f_back
