@@ -260,9 +260,7 @@ def test_colour_by_cost_and_by_error(show, transformer):
     assert ratio == pytest.approx(4 * 8 * 16 / (1024 + 256))
     page.click("#by-error")
     page.locator("#errors .row").first.click()
-    expect(page.locator(".selected .figure")).to_have_text(
-        f"{transformer.errors[0].own_sqnr:.1f} dB"
-    )
+    expect(page.locator(".selected .figure")).to_have_text(f"{transformer.errors[0].effect:.1f} dB")
     assert heat(page.locator(".selected")) == 1
 
 

@@ -85,11 +85,13 @@ class _View:
         return []
 
     def _chief(self, places: list[Place], node: str = "") -> Place | None:
-        def rank(place: Place) -> tuple[bool, int]:
+        def rank(place: Place) -> tuple[bool, int, bool]:
             item = self._item(place)
             # A box also lists the nodes that were folded into it, after its own.
             is_own = bool(item.get("origins")) and item["origins"][0][0] == node
-            return not is_own, _CHIEF_FAMILIES.index(item.get("family", "product"))
+            family = _CHIEF_FAMILIES.index(item.get("family", "product"))
+            # A function's table is where it rounds. The steps around it only index that table.
+            return not is_own, family, item.get("op") != "TABLE"
 
         return min(places, key=rank, default=None)
 
