@@ -81,7 +81,9 @@ def compile_raw(tosa: bytes, config: str, arguments: Sequence[str]) -> VelaOutpu
     folder = Path(tempfile.mkdtemp())
     try:
         log = run(folder, tosa, config, [*arguments, "--output-format=raw", "--enable-debug-db"])
-        (summary,) = csv.DictReader(next(folder.glob("*summary*.csv")).read_text().splitlines())
+        (summary,) = csv.DictReader(
+            next(folder.glob("*summary*.csv")).read_text("utf-8").splitlines()
+        )
         warnings = dict.fromkeys(re.findall(r"^Warning\b\W*(.+)", log, re.MULTILINE))
         return VelaOutput(
             (folder / "model_vela.npz").read_bytes(),
