@@ -6,7 +6,7 @@ PYTHON ?= python3
 SCRIPTS := bin
 endif
 BIN := .venv/$(SCRIPTS)
-VELA_4 := .venv-vela4/$(SCRIPTS)/vela
+OLD_VELA := .venv-vela4/$(SCRIPTS)/vela
 VULKAN := .venv-vulkan
 AARCH64 := .venv-aarch64
 export PATH := $(CURDIR)/$(BIN)$(if $(findstring ;,$(PATH)),;,:)$(PATH)
@@ -20,8 +20,8 @@ demo: .venv/.runtime
 # Installs what the scripts in examples/ need.
 examples: .venv/.bench
 
-test: lint $(VELA_4)
-	OMP_NUM_THREADS=1 VELA_4=$(CURDIR)/$(VELA_4) $(BIN)/pytest -q -n auto -m "not system"
+test: lint $(OLD_VELA)
+	OMP_NUM_THREADS=1 VELA_4=$(CURDIR)/$(OLD_VELA) $(BIN)/pytest -q -n auto -m "not system"
 
 # These tests need the system packages that .ci/run installs.
 test-system: .venv/.system $(VULKAN)/.ready $(AARCH64)/.ready
@@ -107,7 +107,7 @@ npu-fuzz: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.npu_fuzz --field-cases $(ARGS)
 
 # The last Vela that reads TOSA 0.80 cannot share a venv with the current one.
-$(VELA_4):
+$(OLD_VELA):
 	$(PYTHON) -m venv .venv-vela4
 	.venv-vela4/$(SCRIPTS)/pip install -q ethos-u-vela==4.1.0
 
