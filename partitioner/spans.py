@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from lowering.frontend.torch_private import mutates, packet_of
+from lowering.frontend.torch_private import is_random, mutates, packet_of
 
 _MAX_OPERATORS = 48
 
@@ -53,8 +53,7 @@ def spans_ending_at(
     seen, frontier = {result}, [(-positions[result], result)]
     while frontier and len(inside) < _MAX_OPERATORS:
         _, node = heapq.heappop(frontier)
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if node.op != "call_function" or is_random or mutates(node.target):
+        if node.op != "call_function" or is_random(node.target) or mutates(node.target):
             return
         inside.append(node)
         for operand in node.all_input_nodes:

@@ -41,7 +41,7 @@ class Tuning:
     small_tensor_size: int = 4096
     """More bits cost next to nothing in a tensor of up to this many elements."""
     ample_room: float = 8
-    """In 16 bits, scores may be this many times as large as any in calibration. They keep 13."""
+    """A 16-bit score has room for this many times its calibrated range, which keeps 13 bits."""
 
     # Ranges.
     clipping_weight: float = 4.0

@@ -10,7 +10,7 @@ import numpy as np
 
 import tosa_ref
 import tosakit
-from benchmarks.cortex_m import networks, untuned
+from benchmarks.cortex_m import networks, other_models
 from benchmarks.cortex_m.firmware import Case, Program
 from tosa_ref.ir.operators import PRODUCTS
 
@@ -33,7 +33,7 @@ CMSIS_NN = {
     "mobilenet": Peer((5_895_206, 23_252_917), (19_900, 27_400), 56_008),
     "autoencoder": Peer((59_400, 571_000), (6_300, 9_600), 1_220),
 }
-MODELS = networks.MODELS | untuned.MODELS
+MODELS = networks.MODELS | other_models.MODELS
 WIDENED = "+widening"
 
 
@@ -76,7 +76,7 @@ def main(*names: str) -> None:
     print("Instructions are not cycles. Ratios in brackets are to CMSIS-NN in int8.\n")
     print("| Model | Processor | Instructions | For each MAC | RAM, with the stack | Code |")
     print("|---|---|---|---|---|---|")
-    for name in names or [*CMSIS_NN, *(name + WIDENED for name in CMSIS_NN), *untuned.MODELS]:
+    for name in names or [*CMSIS_NN, *(name + WIDENED for name in CMSIS_NN), *other_models.MODELS]:
         for cpu in CPUS:
             print(_row(name, cpu), flush=True)
 

@@ -15,8 +15,8 @@ from lowering.frontend.slots import input_slots, stored_values
 from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import packet_of, storage_id, with_graph
 
-_DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
-_DROPOUTS_IN_PLACE = tuple(getattr(aten, f"{dropout.__name__}_") for dropout in _DROPOUTS)
+DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+_DROPOUTS_IN_PLACE = tuple(getattr(aten, f"{dropout.__name__}_") for dropout in DROPOUTS)
 
 
 def storage_of(node: fx.Node) -> int | None:
@@ -30,7 +30,7 @@ def storage_of(node: fx.Node) -> int | None:
 def is_idle_dropout(node: fx.Node) -> bool:
     """Whether a node is a dropout that drops nothing, and so returns its operand itself."""
     packet = packet_of(node)
-    return packet in _DROPOUTS + _DROPOUTS_IN_PLACE and not (node.args[1] and node.args[2])
+    return packet in DROPOUTS + _DROPOUTS_IN_PLACE and not (node.args[1] and node.args[2])
 
 
 def with_explicit_aliases(

@@ -31,6 +31,7 @@ from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import (
     OpOverload,
     has_kernel,
+    is_random,
     mutates,
     packet_of,
     pytree,
@@ -97,7 +98,7 @@ class Importer:
         if isinstance(result, torch.Tensor) and result.numel() == 0:
             return torch.empty(result.shape, dtype=result.dtype)
         operands = pytree.tree_leaves([known(operand) for operand in node.all_input_nodes])
-        foldable = not any(isinstance(v, Value) for v in operands) and not _is_random(node)
+        foldable = not any(isinstance(v, Value) for v in operands) and not is_random(node.target)
         if (
             foldable
             and (folded := _fold_unless_too_large(node, args, kwargs, operands)) is not _NOT_FOLDED
@@ -139,7 +140,7 @@ class Importer:
             require_extension(dtype, self.target)
         is_complex = any(dtype.is_complex for dtype in touched)
         lowering = registry.find(node.target, is_complex)
-        if _is_random(node) and lowering is None:
+        if is_random(node.target) and lowering is None:
             raise Unsupported("TOSA has no random numbers")
         result = NotImplemented
         if lowering:
@@ -298,10 +299,6 @@ def _traced_arguments(node: fx.Node) -> Any:
 def _types_touched(node: fx.Node) -> set[torch.dtype]:
     traced = pytree.tree_leaves([v.meta.get("val") for v in (node, *node.all_input_nodes)])
     return {value.dtype for value in traced if isinstance(value, torch.Tensor)}
-
-
-def _is_random(node: fx.Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def operand_type(node: fx.Node) -> torch.dtype:

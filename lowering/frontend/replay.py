@@ -16,6 +16,7 @@ from lowering.frontend.devices import CpuCopies, example_on_cpu
 from lowering.frontend.torch_private import (
     OpOverload,
     TorchDispatchMode,
+    is_random,
     pytree,
     schema_of,
     storage_id,
@@ -67,10 +68,9 @@ class _Expressions(TorchDispatchMode):
         kwargs = kwargs or {}
         operands = pytree.tree_leaves((args, kwargs))
         sources = _memories(operands)
-        is_random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         number = None
-        if is_random or not sources.isdisjoint(self.varying):
-            expression = func, self.moment if is_random else None, *map(self.of, operands)
+        if is_random(func) or not sources.isdisjoint(self.varying):
+            expression = func, self.moment if is_random(func) else None, *map(self.of, operands)
             number = self._numbers.setdefault(expression, len(self._numbers))
         result = func(*args, **kwargs)
         written = _memories(_written_operands(func, args, kwargs))
@@ -183,6 +183,7 @@ class Replay:
                     outlines.append(outline())
             return True
 
+        position = next(i for i, call in enumerate(self._calls) if call is earlier)
         first = outline()
         for moment in range(_ROUNDS):
             self._run(earlier, moment, state)
@@ -193,7 +194,7 @@ class Replay:
                 changed = _differing(first, before)
                 unread = {path for path in changed if self._is_unread(left.get(path))}
                 return set(map(attribute_of, changed - unread or changed or self.changed()))
-            following = outlines[next(i for i, c in enumerate(self._calls) if c is earlier)]
+            following = outlines[position]
             if not (unsettled := set(map(attribute_of, _differing(before, following)))):
                 break
         if not (unsettled := unsettled | self._measured):
@@ -203,7 +204,7 @@ class Replay:
         before, outlines = outline(), []
         if not repeats():
             return unsettled
-        following = outlines[next(i for i, c in enumerate(self._calls) if c is earlier)]
+        following = outlines[position]
         return set(map(attribute_of, _differing(before, following))) - unsettled
 
     def _is_unread(self, leaf: Any) -> bool:

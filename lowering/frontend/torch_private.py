@@ -51,6 +51,11 @@ def mutates(target: object) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 
 
+def is_random(target: object) -> bool:
+    """Whether a node's target is an operator that draws random numbers."""
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
 def is_composite(op: OpOverload) -> bool:
     """Whether PyTorch itself computes the operator by calling others, as `op.decompose` does."""
     return op._can_decompose()

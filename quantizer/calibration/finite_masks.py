@@ -159,7 +159,7 @@ def leaves_out(reader: Node, value: float) -> bool:
     if reader.op == Op.CLAMP:
         return bool(abs(reader.attrs["min_val" if value < 0 else "max_val"]) < MASK_MARGIN)
     if reader.op == Composite.FUNCTION:
-        near, far = result_at(reader, np.array([math.copysign(MASK_MARGIN, value), value]))
+        near, far = _near_and_far(reader, value)
         is_flat = np.isfinite(far) and np.isclose(near, far, atol=1e-6)
         return bool(is_flat) or replaces(reader, value)
     if reader.op == Composite.ORDER or reader.op in COMPARISONS:
@@ -170,9 +170,14 @@ def leaves_out(reader: Node, value: float) -> bool:
 
 def replaces(function: Node, value: float) -> bool:
     """Whether a FUNCTION looks for a mask, and gives an ordinary number in its place."""
-    near, far = result_at(function, np.array([math.copysign(MASK_MARGIN, value), value]))
+    near, far = _near_and_far(function, value)
     is_ordinary = abs(far) < max(_LEAST_MASK, min(abs(value), MASK_THRESHOLD) / MASK_GAP)
     return bool(decides(function) and is_ordinary and not np.isclose(near, far, atol=1e-6))
+
+
+def _near_and_far(function: Node, mask: float) -> Array:
+    """A FUNCTION's results at the mask margin, on the side of the mask, and at the mask itself."""
+    return result_at(function, np.array([math.copysign(MASK_MARGIN, mask), mask]))
 
 
 def _carried(reader: Node, operand: Node, value: float) -> float | None:

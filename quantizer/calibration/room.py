@@ -36,6 +36,10 @@ def is_spatial(node: Node) -> bool:
     return bool(np.prod(shape[:2] if node.op == Op.DEPTHWISE_CONV2D else shape[1:-1]) > 1)
 
 
+def is_deep(graph: Graph) -> bool:
+    return sum(node.op in CONVOLUTIONS for node in graph.nodes) >= TUNING.layers_of_a_deep_network
+
+
 def has_thin_ranges(graph: Graph) -> bool:
     """Whether a deep network has a hidden layer on one vector, as in a squeeze-and-excite block.
 
@@ -44,8 +48,7 @@ def has_thin_ranges(graph: Graph) -> bool:
     layers = [node for node in graph.nodes if node.op in CONVOLUTIONS]
     on_vectors = [node for node in layers if set(node.shape[1:-1]) == {1}]
     before_pictures = set(ordered(filter(is_spatial, layers)))
-    is_deep = len(layers) >= TUNING.layers_of_a_deep_network
-    return is_deep and not before_pictures.isdisjoint(on_vectors)
+    return is_deep(graph) and not before_pictures.isdisjoint(on_vectors)
 
 
 def holds_scores(node: Node) -> bool:

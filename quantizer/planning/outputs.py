@@ -10,12 +10,12 @@ from lowering.bounds import magnitude
 from lowering.build import behind
 from lowering.composites import Composite
 from quantizer.calibration.ranges import Ranges
-from quantizer.calibration.room import holds_scores, is_small, is_spatial
+from quantizer.calibration.room import holds_scores, is_deep, is_small, is_spatial
 from quantizer.grids import Grid
 from quantizer.policy import Policy
 from quantizer.tuning import TUNING
 from tosa_ref import DType, Graph, Node
-from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT, Op
+from tosa_ref.ir.operators import MOVEMENT, Op
 
 # A 32-bit port has this many steps over its calibrated range, so float32 still holds each exactly.
 _STEPS_OF_32_BITS = 2**23
@@ -63,10 +63,7 @@ def with_room_for_features(grid: Grid, layer: Node, graph: Graph, policy: Policy
     reads_mean = behind(layer.inputs[0], MOVEMENT).op == Composite.MEAN
     if grid.bits > 8 or not policy.leaves_room_for_features or not (is_head or reads_mean):
         return grid
-    is_deep = (
-        sum(node.op in CONVOLUTIONS for node in graph.nodes) >= TUNING.layers_of_a_deep_network
-    )
-    return replace(grid, scale=grid.scale * TUNING.feature_headroom) if is_deep else grid
+    return replace(grid, scale=grid.scale * TUNING.feature_headroom) if is_deep(graph) else grid
 
 
 def _ratio_of_parts(node: Node, ranges: Ranges) -> float:

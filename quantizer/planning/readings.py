@@ -38,7 +38,7 @@ def linear_in_inputs(nodes: Sequence[Node], graph: Graph) -> set[Node]:
     linear = ports | {node for node in nodes if node.op in (Op.INPUT, Op.CAST)}
     weightless = set(linear)
     for node in nodes:
-        operands = [x for x in node.inputs if x.op != Op.CONST and x.dtype.is_float]
+        operands = _computed_floats(node)
         if operands and weightless.issuperset(operands) and node.op in _WEIGHTLESS:
             weightless.add(node)
             linear.add(node)
@@ -54,7 +54,7 @@ def normalized_readings(linear: Sequence[Node], ranges: Ranges) -> set[Node]:
     found = set()
     spans: dict[Node, float] = {}  # What the 255 steps of a port come to, at each tensor.
     for node in linear:
-        operands = [x for x in node.inputs if x.op != Op.CONST and x.dtype.is_float]
+        operands = _computed_floats(node)
         summary, width = ranges.summary(node), _width(ranges.observed(node) or (0, 0))
         if node.op == Op.INPUT:
             is_exact = summary and summary.all_integers and width < 256
@@ -71,6 +71,10 @@ def normalized_readings(linear: Sequence[Node], ranges: Ranges) -> set[Node]:
             if node.op in (Op.ADD, Op.SUB, Op.MUL) and spans[node] > _MOST_STEP_GROWTH * width > 0:
                 found.add(node)
     return found
+
+
+def _computed_floats(node: Node) -> list[Node]:
+    return [x for x in node.inputs if x.op != Op.CONST and x.dtype.is_float]
 
 
 def _width(seen: Interval) -> float:

@@ -43,6 +43,10 @@ class Trial(Generic[SomeScore]):
         return min(self.score.held_back)
 
     @property
+    def worst_shape(self) -> int:
+        return self.score.held_back.index(self.sqnr)
+
+    @property
     def derived_sqnr(self) -> float:
         return min(self.score.derived)
 
@@ -93,7 +97,9 @@ class _Search(Generic[SomeScore]):
             goal = TUNING.goal_with_16_bits_db
         aim = goal + TUNING.margin_db
         if trial.sqnr >= (goal if is_required else aim):
-            return self._guarded(trial, goal) if self.goal.has_thin_ranges else trial
+            if self.goal.has_thin_ranges:
+                return self._guarded_against_saturation(trial, goal)
+            return trial
         best = trial = self._with_wide_inputs_beside_4_bits(trial)
         budget, stops_at_aim = 0.0, is_required or self.policy.widening_budget < math.inf
 
@@ -111,7 +117,7 @@ class _Search(Generic[SomeScore]):
             is_last = trial.sqnr >= aim
             if not stops_at_aim and trial.sqnr >= max(aim, TUNING.goal_with_16_bits_db):
                 break
-            candidates = self.estimate(trial.recipe, trial.score.held_back.index(trial.sqnr), turn)
+            candidates = self.estimate(trial.recipe, trial.worst_shape, turn)
             if turn == 0:
                 budget = candidates.total_cost * self.policy.widening_budget
             if not (chosen := candidates.choose(trial.sqnr, least_rate)):
@@ -126,12 +132,13 @@ class _Search(Generic[SomeScore]):
                 break
         return best
 
-    def _guarded(self, before: Trial[SomeScore], goal: float) -> Trial[SomeScore]:
+    def _guarded_against_saturation(
+        self, before: Trial[SomeScore], goal: float
+    ) -> Trial[SomeScore]:
         """Widen what other data would saturate, if that costs little. No score can show it."""
-        candidates = self.estimate(before.recipe, before.score.held_back.index(before.sqnr), 0)
-        if not (
-            chosen := candidates.choose(before.sqnr, lambda *_: self.policy.cheap_widening_rate)
-        ):
+        candidates = self.estimate(before.recipe, before.worst_shape, 0)
+        chosen = candidates.choose(before.sqnr, lambda *_: self.policy.cheap_widening_rate)
+        if not chosen:
             return before
         trial = self.tried(before.recipe.widening(chosen))
         return trial if trial.sqnr >= max(goal, before.sqnr - TUNING.margin_db) else before
@@ -182,7 +189,7 @@ class _Search(Generic[SomeScore]):
         for turn in range(TUNING.max_rounds):
             if least <= 0:
                 break
-            candidates = self.estimate(trial.recipe, trial.score.held_back.index(trial.sqnr), turn)
+            candidates = self.estimate(trial.recipe, trial.worst_shape, turn)
             aim = trial.sqnr + TUNING.validation_step_db
             chosen = candidates.choose(
                 trial.sqnr,

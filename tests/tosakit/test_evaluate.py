@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 import tosakit
 from tests.support import INT, Net, sqnr
+from tests.tosakit.test_attribute_state import item, pair
 
 
 def compiled(model, data, **options):
@@ -105,16 +106,6 @@ def rebound(m, x):
     return old + x
 
 
-def in_a_list(m, x):
-    m.kept[0] = m.kept[0] / 2 + x
-    return m.kept[0]
-
-
-def in_a_tuple(m, x):
-    m.kept = m.kept[1], m.kept[0] + x
-    return m.kept[0] + x
-
-
 def written_in_an_object(m, x):
     m.kept.keys.add_(x)
     return m.kept.same * 2
@@ -124,8 +115,8 @@ def written_in_an_object(m, x):
     ("step", "kept"),
     [
         (rebound, lambda ones: ones),
-        (in_a_list, lambda ones: [ones]),
-        (in_a_tuple, lambda ones: (ones, ones * 2)),
+        (item, lambda ones: [ones]),
+        (pair, lambda ones: (ones, ones * 2)),
         (written_in_an_object, lambda ones: SimpleNamespace(keys=ones, same=ones)),
     ],
 )

@@ -16,7 +16,7 @@ ORDINARY_RANGES = ((-99, 99), (0, 15), (1, 3), (0, 1), (0, 0))
 
 
 def ordinary_inputs(ports: Sequence[PortDescription]) -> Iterator[Mapping[str, Array]]:
-    """Random inputs, ever tamer. Quantized ports span their range, and others stay small."""
+    """Random inputs for each of `ORDINARY_RANGES` in turn. A quantized port uses its own range."""
     generator = np.random.default_rng(0)
     for bounds in ORDINARY_RANGES:
         yield {p["name"]: random_input(p, generator, None if p["scale"] else bounds) for p in ports}

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
 
 def training_mode_advice(model: torch.nn.Module) -> str | None:
@@ -12,7 +12,7 @@ def training_mode_advice(model: torch.nn.Module) -> str | None:
         f", so its {type(module).__name__} {path!r} acts as it does in training"
         for path, module in model.named_modules()
         if module.training
-        if isinstance(module, _DROPOUTS) or getattr(module, "track_running_stats", False)
+        if isinstance(module, DROPOUT_LAYERS) or getattr(module, "track_running_stats", False)
     )
     if (example := next(affected, "")) or model.training:
         return f"the model is in training mode{example}: call model.eval() before compiling"

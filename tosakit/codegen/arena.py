@@ -4,7 +4,7 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tosakit.codegen.syntax import round_up
+from tosa_ref.alignment import round_up
 from tosakit.codegen.tensors import Buffer
 
 ALIGNMENT = 16

@@ -3,7 +3,8 @@
 import numpy as np
 
 from tosa_ref import Array
-from tosakit.codegen.syntax import literal, round_up
+from tosa_ref.alignment import round_up
+from tosakit.codegen.syntax import literal
 
 _VALUES_PER_LINE = 24
 _ALIGNMENT = 4

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from tosa_ref import Graph, Node, Op, TosaError
+from tosa_ref.alignment import round_up
 from tosa_ref.ir.operators import CONSTANTS, MOVEMENT, POOLS, PRODUCTS
 from tosa_ref.ir.text import all_graphs, describe
 from tosakit.codegen import arena, folds, movement
@@ -18,7 +19,7 @@ from tosakit.codegen.products.tiles import product
 from tosakit.codegen.rewrites import rewritten
 from tosakit.codegen.schedule import Schedule
 from tosakit.codegen.support import objection
-from tosakit.codegen.syntax import indented, round_up
+from tosakit.codegen.syntax import indented
 from tosakit.codegen.tensors import Buffer, Tensor
 
 

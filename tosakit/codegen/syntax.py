@@ -22,10 +22,6 @@ C_TYPES = {
 _LONGEST_NAME = 48
 
 
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
 def literal(value: float) -> str:
     if not isinstance(value, float):
         # C has no negative literals, so the least value of a type would get a wider type.

@@ -20,7 +20,7 @@ from partitioner.selection import Selector, selected
 from quantizer import CalibrationError, Precision, Quantizer, simplify_for_integers
 from tosa_ref import Graph
 from tosakit.backends import Target
-from tosakit.compiling import sharing
+from tosakit.compiling import processor_claims
 from tosakit.compiling.debugging import dump, naming_failures, naming_variant
 from tosakit.compiling.stages import Export, Part, Shape, Source, Trace
 from tosakit.runtime.fallbacks import Fallback
@@ -77,7 +77,9 @@ def claim(source: Source, trace: Trace) -> Shape:
     unbuilt = {node: why for node in captured.graph.nodes if (why := trace.vetoes.get(node.name))}
     if targets[-1].backend.is_processor:
         claims = partial(Claims, captured, targets, rehearse, vetoes=vetoes)
-        partition, precision = sharing.with_processor(claims, targets, precision, unbuilt.keys())
+        partition, precision = processor_claims.with_processor(
+            claims, targets, precision, unbuilt.keys()
+        )
     else:
         alone = Claims(captured, targets, rehearse, precision, vetoes | unbuilt)
         partition = Partition(alone, [own.backend.fits for own in targets])

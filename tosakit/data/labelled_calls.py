@@ -1,6 +1,5 @@
 """Calls with the float model's results, so that judging many programs runs that model only once."""
 
-import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,8 +9,9 @@ from typing import Any
 import torch
 
 from lowering.frontend.signature import Signature
-from tosa_ref import Graph, Op
-from tosa_ref.ir.operators import CONSTANTS, CONVOLUTIONS
+from quantizer.policy import Costs
+from tosa_ref import Graph
+from tosa_ref.ir.operators import CONSTANTS, PRODUCTS
 from tosakit.data.derived_calls import FlatModel
 from tosakit.data.kept_calls import Call
 from tosakit.runtime.accuracy import Accuracy, AccuracyWarning
@@ -39,12 +39,8 @@ def _work(graph: Graph) -> float:
     for node in graph.nodes:
         if node.op in CONSTANTS or node.results is not None:
             continue
-        terms = 0
-        if node.op == Op.MATMUL:
-            terms = node.inputs[0].shape[-1]
-        elif node.op in CONVOLUTIONS:
-            terms = math.prod(node.inputs[1].shape) // node.shape[-1]
-        total += _WORK_PER_OPERATOR + math.prod(node.shape) * (_WORK_PER_ELEMENT + terms)
+        terms = Costs.terms(node) if node.op in PRODUCTS else 0
+        total += _WORK_PER_OPERATOR + node.size * (_WORK_PER_ELEMENT + terms)
     return total
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from tosa_ref.alignment import round_up
 from tosakit.deploy.forms import size_bytes
 from tosakit.deploy.plan import Buffer, Step
 
@@ -20,7 +21,7 @@ class Block(NamedTuple):
 
 
 def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return round_up(size, ALIGNMENT)
 
 
 def shared_offsets(

@@ -24,7 +24,7 @@ from lowering.registry import find
 from partitioner import Claims
 from tosakit.backends import Target
 from tosakit.compiling.claiming import rehearse
-from tosakit.compiling.sharing import with_floats_where_needed
+from tosakit.compiling.processor_claims import with_floats_where_needed
 from tosakit.inspection.probes import probe
 from tosakit.inspection.verdicts import Support
 

@@ -13,7 +13,8 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 
 from lowering.frontend.signature import Signature, TensorSpec
-from lowering.frontend.torch_private import pytree
+from lowering.frontend.torch_private import is_random, pytree
+from tosakit.backends.training_mode import DROPOUT_LAYERS
 from tosakit.runtime.accuracy import Accuracy, AccuracyWarning, Measurable
 from tosakit.runtime.borrowing import borrowed, devices_of, give_state
 from tosakit.runtime.calls import RESET, arguments_of, dispatched_calls, with_progress
@@ -24,7 +25,6 @@ from tosakit.runtime.ports import Port
 
 Runner: TypeAlias = Callable[[list[torch.Tensor]], Sequence[Any]]
 """Takes the tensors of a call. Gives the outputs, and then the inputs that the call wrote."""
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 # Saturation is looked for in this many calls. Less than this share of a layer is by design.
 _WORST_CALLS, _LEAST_SATURATION = 2, 0.01
 
@@ -238,6 +238,5 @@ def _was_compiled_in_another_mode(program: Contents, model: nn.Module) -> bool:
     training = [layer for layer in model.modules() if layer.training]
     if any(getattr(layer, "track_running_stats", False) for layer in training):
         return not any(name.endswith("running_mean") for name in program.signature.state)
-    tags = {tag for node in program.module.graph.nodes for tag in getattr(node.target, "tags", ())}
-    drops = any(isinstance(layer, _DROPOUTS) and layer.p for layer in training)
-    return drops and torch.Tag.nondeterministic_seeded not in tags
+    drops = any(isinstance(layer, DROPOUT_LAYERS) and layer.p for layer in training)
+    return drops and not any(is_random(node.target) for node in program.module.graph.nodes)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from torch import Tensor, fx
 
 from lowering.build import own_scales
+from lowering.frontend.aliases import DROPOUTS
 from lowering.frontend.torch_operators import aten
 from lowering.frontend.torch_private import packet_of, pytree
 from quantizer import Precision, Recipe
@@ -17,10 +18,9 @@ from tosakit.compiling.stages import Shape
 from tosakit.training.activations import ActivationGrid
 from tosakit.training.weights import Layer
 
-_DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 _NORMS = (aten.layer_norm, aten.rms_norm, aten.group_norm, aten.instance_norm)
 _AFFINE = (aten.add, aten.sub, aten.mul, aten.div, aten.batch_norm)
-_COPIES = (*_DROPOUTS, aten.clone, aten.contiguous, aten.to, aten.alias, aten.detach)
+_COPIES = (*DROPOUTS, aten.clone, aten.contiguous, aten.to, aten.alias, aten.detach)
 
 Grids: TypeAlias = tuple[ActivationGrid, ...]
 Edge: TypeAlias = tuple[fx.Node, fx.Node]

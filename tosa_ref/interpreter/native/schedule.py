@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tosa_ref.alignment import round_up
 from tosa_ref.interpreter.native import calling
 from tosa_ref.interpreter.native.calling import Argument
 from tosa_ref.interpreter.native.tensors import CACHE_LINE, Buffer, Rows, View
@@ -61,12 +62,12 @@ class Stage:
         row_bytes = max(call.columns * _result(call).dtype.itemsize for call in self.calls)
         if self.column_multiple:
             fitting = _TILE_BYTES * columns // (row_bytes * min(self.rows, self.least_rows))
-            width = min(columns, _round_up(max(fitting, 1), self.column_multiple))
+            width = min(columns, round_up(max(fitting, 1), self.column_multiple))
             columns, row_bytes = width, row_bytes * width // columns
         rows = max(self.least_rows, _TILE_BYTES // row_bytes)
         if rows >= _ROW_MULTIPLE:
             # Tiles of equal height leave no sliver at the end.
-            rows = _round_up(-(-self.rows // max(1, self.rows // rows)), _ROW_MULTIPLE)
+            rows = round_up(-(-self.rows // max(1, self.rows // rows)), _ROW_MULTIPLE)
         return min(rows, self.rows), columns
 
 
@@ -74,10 +75,6 @@ def _result(call: Call) -> Rows | View:
     result = call.arguments[0]
     assert isinstance(result, Rows | View)
     return result
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
 
 
 class Schedule:
@@ -193,7 +190,7 @@ def _place(sizes: dict[Buffer, int], lives: dict[Buffer, list[int]], base: int) 
     for buffer, size in sizes.items():
         born, dies = lives[buffer]
         alive = [block for block in alive if block[2] >= born]
-        size, offset = _round_up(size, CACHE_LINE), 0
+        size, offset = round_up(size, CACHE_LINE), 0
         for start, end, _ in alive:
             if start - offset >= size:
                 break

@@ -107,6 +107,11 @@ class EthosU(Backend):
         return self.accelerator.split("-")[1]
 
     @property
+    def macs(self) -> int:
+        """Multiply-accumulates in each cycle, with which the NPU's name ends."""
+        return int(self.accelerator.rpartition("-")[2])
+
+    @property
     def is_u85(self) -> bool:
         """The U55 and the U65 have the same operators, and the U85 has many more."""
         return self.family == "u85"
@@ -179,5 +184,4 @@ class EthosU(Backend):
         # A build keeps its board, so that a saved program deploys where Vela is not installed.
         saved = build.vela_config if isinstance(build, NpuBuild) else ""
         own = board.Board.from_ini(self.family, saved) if saved else self.board
-        macs = int(self.accelerator.rpartition("-")[2])
-        return Driver(self.family, macs, self.memory_mode, own.driver_settings, own.memories)
+        return Driver(self.family, self.macs, self.memory_mode, own.driver_settings, own.memories)

@@ -66,7 +66,6 @@ def quantization_policy(npu: EthosU, target: Target) -> Policy:
     def float_substitute(node: Node) -> Node | None:
         return convolution_substitute(node) if npu.objection(node) else None
 
-    macs = int(npu.accelerator.rpartition("-")[2])
     return Policy(
         target,
         prefers_16_bits=False,
@@ -90,9 +89,9 @@ def quantization_policy(npu: EthosU, target: Target) -> Policy:
         widening_budget=_WIDENING_BUDGET,
         cheap_widening_rate=_CHEAP_WIDENING_RATE,
         costs=_Cycles(
-            macs,
+            npu.macs,
             _WEIGHT_BYTES_PER_CYCLE[npu.family],
-            macs / _MACS_PER_BYTE_WRITTEN[npu.family],
+            npu.macs / _MACS_PER_BYTE_WRITTEN[npu.family],
             npu.is_u85,
         ),
     )

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tosa_ref import DType
-from tosakit.codegen.syntax import round_up
+from tosa_ref.alignment import round_up
 
 VECTOR = 16
 """Integer weights are padded with zeros to a multiple of this along their last axis."""

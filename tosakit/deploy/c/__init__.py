@@ -31,7 +31,7 @@ def write(
     if bundle.weights:
         files[bundle.weights_file] = bundle.weights
     for file in files:
-        # The weights have no room for a notice, so the header vouches for them.
+        # The binary weights cannot hold the notice, so the header beside them is checked instead.
         witness = f"{stem}.h" if file == bundle.weights_file else file
         if (folder / file).is_file() and not _is_generated(folder / witness):
             raise DeployError(

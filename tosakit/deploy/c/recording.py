@@ -94,7 +94,7 @@ def _recorded_call(function: Function, state: Mapping[Buffer, Array]) -> Call:
     """Inputs on which the result is defined, and if possible finite, with every buffer's value."""
     models = [delegate.load() for delegate in function.method.contents.delegates]
     defined = []
-    for fills in _ever_tamer(function.method.inputs):
+    for fills in _inputs_to_try(function.method.inputs):
         inputs = {fill.buffer: fill.array() for fill in fills}
         try:
             # Made-up inputs are unlike the calibration data, and may saturate a port.
@@ -111,7 +111,7 @@ def _recorded_call(function: Function, state: Mapping[Buffer, Array]) -> Call:
     raise cause
 
 
-def _ever_tamer(buffers: list[Buffer]) -> list[list[Fill]]:
+def _inputs_to_try(buffers: list[Buffer]) -> list[list[Fill]]:
     """Integers keep to the ranges of `ordinary_inputs`. Floats lose their signs after a failure."""
     integers = [b for b in buffers if b.form.dtype.kind != "f" and size_bytes(b.form)]
     ports = [b.form.to_json() | {"name": index} for index, b in enumerate(integers)]

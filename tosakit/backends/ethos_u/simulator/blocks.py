@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from tosa_ref.alignment import round_up
 from tosakit.backends.ethos_u.simulator import (
     accumulators,
     feature_maps,
@@ -104,9 +105,9 @@ def _forbidden_on_u55(op: Operation, inputs: Mapping[str, tuple[int, ...]]) -> I
     end = (op.npu.internal_bytes - has_tables * TABLE_RAM_BYTES) // _BANK_BYTES
 
     size, summed = feature_maps.dtype(op, "IFM").itemsize, input_depth(op)
-    pixels = math.prod(map(_round_up, _input_area(op), core.microblock))
+    pixels = math.prod(map(round_up, _input_area(op), core.microblock))
     channels = min(summed, op.size("IFM_DEPTH")) if summed else depth
-    input_bytes = pixels * _round_up(channels * size, 8)
+    input_bytes = pixels * round_up(channels * size, 8)
     banks = _double_buffered(input_bytes, core.banks_by_input_bits[8 * size])
     input_end = _OUTPUT_BANKS + banks
     is_elementwise = op.name == "ELEMENTWISE"
@@ -120,7 +121,7 @@ def _forbidden_on_u55(op: Operation, inputs: Mapping[str, tuple[int, ...]]) -> I
         bits = accumulators.width(op)
         if op.size("OFM_HEIGHT") == op.size("KERNEL_HEIGHT") == 1:
             height = 1
-        sum_bytes = height * width * _round_up(depth, 8) * bits // 8
+        sum_bytes = height * width * round_up(depth, 8) * bits // 8
         if op["AB_START"] + _double_buffered(sum_bytes, core.banks_by_accumulator_bits[bits]) > end:
             yield f"a block of {block}, whose accumulators do not fit their part of its RAM"
 
@@ -139,7 +140,7 @@ def _forbidden_on_u85(op: Operation, inputs: Mapping[str, tuple[int, ...]]) -> I
     if not accumulators.uses_accumulators(op):
         return
     # A 48-bit accumulator takes eight bytes.
-    sums = block[0] * block[1] * _round_up(block[2], BRICK_CHANNELS)
+    sums = block[0] * block[1] * round_up(block[2], BRICK_CHANNELS)
     if sums * (4 if accumulators.width(op) == 32 else 8) > npu.accumulator_bytes:
         yield f"a block of {block}, whose accumulators do not fit its RAM"
     if "IFM" in inputs:
@@ -182,8 +183,4 @@ def _u55_core(op: Operation) -> _U55:
 
 
 def _double_buffered(size_bytes: int, banks_at_a_time: int) -> int:
-    return _round_up(2 * -(-size_bytes // _BANK_BYTES), banks_at_a_time)
-
-
-def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
+    return round_up(2 * -(-size_bytes // _BANK_BYTES), banks_at_a_time)
