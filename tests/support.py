@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -148,3 +148,11 @@ def check_integer(model, *args, target=INT, host=(), decibels=20, calibration=No
         else:
             assert torch.equal(want, got)
     return program
+
+
+@cache
+def start_lazy_device():
+    """It has values and is not the CPU, so it stands in for a GPU."""
+    import torch._lazy.ts_backend
+
+    torch._lazy.ts_backend.init()

@@ -1,24 +1,15 @@
 """A finished program takes tensors and models on any device."""
 
 import copy
-from functools import cache
 
 import pytest
 import torch
 from torch import nn
 
 import tosakit
-from tests.support import INT, Net, module_of
+from tests.support import INT, Net, module_of, start_lazy_device
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-
-
-@cache
-def start_lazy_device():
-    """It has values and is not the CPU, so it stands in for a GPU."""
-    import torch._lazy.ts_backend
-
-    torch._lazy.ts_backend.init()
 
 
 @pytest.fixture(params=["lazy", pytest.param("cuda", marks=needs_cuda)])

@@ -2,7 +2,6 @@
 
 import copy
 from collections import UserDict
-from functools import cache
 
 import pytest
 import torch
@@ -15,19 +14,10 @@ import tosa_ref
 import tosakit
 from lowering.frontend.attributes import leaves
 from lowering.frontend.devices import CpuCopies
+from tests.support import start_lazy_device
 from tosakit.testing import ArmTester
 
 INT = "TOSA-1.0+INT"
-
-
-@cache
-def start_lazy_device():
-    import torch._lazy.ts_backend
-
-    try:
-        torch._lazy.ts_backend.init()
-    except RuntimeError as error:  # Another test may have started it.
-        assert "multiple backend fallbacks" in str(error)
 
 
 @pytest.fixture(params=["lazy", "cuda"])

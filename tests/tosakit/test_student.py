@@ -10,8 +10,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import tosakit
-from tests.support import INT, Net, sqnr
-from tests.tosakit.test_model_devices import start_lazy_device
+from tests.support import INT, Net, sqnr, start_lazy_device
 
 INT4 = INT + "+int4"
 FOUR_BITS = {"precision": {"": tosakit.Precision(weight_bits=4)}}
