@@ -93,16 +93,19 @@ class _Builder:
         return kernel, attrs
 
     def weighted(self, op, x, shape, channels, **attrs):
-        weights = self.operand(I8, shape)
+        dtype = self.pick(I8, I8, DType.INT4) if x.dtype is I8 else I8
+        weights = self.operand(dtype, shape)
         bias = const(
             self.rng.integers(-9000, 9000, self.pick(1, channels, channels)),
             I32 if x.dtype is I8 else I48,
         )
-        zeros = {"input_zp": self.zero_point(x.dtype), "weight_zp": self.pick(0, 0, 0, 0, 5)}
+        zeros = {"input_zp": self.zero_point(x.dtype), "weight_zp": 0}
+        if dtype is I8:
+            zeros["weight_zp"] = self.pick(0, 0, 0, 0, 5)
         y = make(op, x, weights, bias, **attrs, **zeros)
         if self.number(0, 3) == 0:
             # Wide weights come in two parts.
-            other = make(op, x, self.operand(I8, shape), bias, **attrs, **zeros)
+            other = make(op, x, self.operand(dtype, shape), bias, **attrs, **zeros)
             y = make("ADD", self.rescale(y, I32, 14), self.rescale(other, I32, 12))
         return self.rescale(y)
 

@@ -17,10 +17,10 @@ def rescale(x, dtype=I8, shift=38):
     return make("RESCALE", x, multiplier=[1 << 30], shift=[shift], out_type=dtype)
 
 
-def layer(x, op="CONV2D"):
+def layer(x, op="CONV2D", dtype=I8):
     channels = x.shape[-1]
     shape = (channels, 3, 3, channels) if op == "CONV2D" else (3, 3, channels, 1)
-    weights = const(random_values(np.random.default_rng(0), I8, shape), I8)
+    weights = const(random_values(np.random.default_rng(0), dtype, shape), dtype)
     window = {"pad": (1, 1, 1, 1), "stride": (1, 1), "dilation": (1, 1)}
     return rescale(make(op, x, weights, const([0], I32), **window))
 
@@ -51,6 +51,16 @@ def test_variants_share_their_weights():
     alone = constants.size_bytes
     generate(graph_of(layer(tensor(I8, 1, 13, 20, 16))), "large", constants)
     assert constants.size_bytes == alone == 16 * 9 * 16
+
+
+@pytest.mark.parametrize("op", ["CONV2D", "DEPTHWISE_CONV2D"])
+def test_int4_weights_take_half_the_flash(op):
+    sizes = []
+    for dtype in (I8, DType.INT4):
+        constants = Constants("net")
+        generate(graph_of(layer(tensor(I8, 1, 8, 8, 16), op, dtype)), "net", constants)
+        sizes.append(constants.size_bytes)
+    assert sizes[0] == 2 * sizes[1]
 
 
 def test_a_chain_of_layers_works_in_place():

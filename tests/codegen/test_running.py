@@ -115,6 +115,23 @@ def test_long_sums(machine):
     assert_exact(long_sums(), machine, ["-O1"])
 
 
+@pytest.mark.parametrize("machine", ["gcc", "cortex-m55", "cortex-m4"])
+def test_int4_weights(machine):
+    """With odd channels, blocks of channels, one pixel or several, and rows of any length."""
+    rng, cases = np.random.default_rng(0), []
+    window = {"pad": (0,) * 4, "stride": (1, 1), "dilation": (1, 1), "input_zp": -3}
+    for op, pixels, shape in (
+        ("CONV2D", 3, (5, 1, 1, 7)),
+        ("CONV2D", 1, (3, 1, 1, 4500)),
+        ("CONV2D", 5, (300, 1, 1, 70)),
+        ("DEPTHWISE_CONV2D", 7, (1, 3, 19, 1)),
+    ):
+        x = tensor(I8, 1, 1, pixels, shape[3 if op == "CONV2D" else 2])
+        weights = const(rng.integers(-8, 8, shape), DType.INT4)
+        cases.append(case_of(make(op, x, weights, const([9], I32), **window)))
+    assert_exact(cases, machine, CHECKED if machine == "gcc" else ["-O1"])
+
+
 def test_a_reduction_whose_vectors_would_cross_the_channels():
     factors = {"multiplier": np.arange(1, 10) << 27, "shift": [28] * 9, "per_channel": True}
     x = make("RESCALE", tensor(I16, 3, 4, 9), out_type=I32, **factors)

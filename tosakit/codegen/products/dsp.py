@@ -41,7 +41,7 @@ def _widening(shape: Dense, pointer: str) -> list[str]:
         lines += ["sxtb16 %[v], %[u], ror #8", "sxtb16 %[u], %[u]"]
     else:
         lines.append(f"ldr %[v], [%[{pointer}]], #4")
-    if shape.types.x is shape.types.weights:
+    if shape.types.x.numpy == shape.types.weights.numpy:
         return [*lines, "strd %[u], %[v], [%[t]], #8"]
     lines += ["pkhbt %[a0], %[u], %[v], lsl #16", "pkhtb %[v], %[v], %[u], asr #16"]
     return [*lines, "strd %[a0], %[v], [%[t]], #8"]
@@ -51,9 +51,9 @@ def dense(shape: Dense) -> list[str]:
     """SMLAD on windows that are widened once for all channels."""
     types, pixels = shape.types, shape.pixels
     wide, size = types.sums is DType.INT48, types.weights.numpy.itemsize
-    steps, row_bytes = -(-shape.depth // _TERMS_PER_STEP), shape.weight_row * size
+    steps, in_halves = -(-shape.depth // _TERMS_PER_STEP), types.weights is DType.INT4
     channels = (2 if wide else 4) // pixels
-    while (channels - 1) * row_bytes + 4 > _LARGEST_OFFSET:
+    while shape.row_of(channels - 1) * size + 4 > _LARGEST_OFFSET:
         channels //= 2
     totals = [f"s{p}{o}" for p in range(pixels) for o in range(channels)]
     inputs = [f"a{n}" for n in range(2 * pixels)]
@@ -61,11 +61,17 @@ def dense(shape: Dense) -> list[str]:
     def step(first: bool) -> list[str]:
         lines = [f"ldrd %[a{2 * p}], %[a{2 * p + 1}], [%[t]], #8" for p in range(pixels)]
         for o in reversed(range(channels)):
-            place = f"[%[w], #{o * row_bytes}]" if o else f"[%[w]], #{_TERMS_PER_STEP * size}"
+            row = shape.row_of(o) * size
+            place = f"[%[w], #{row}]" if o else f"[%[w]], #{_TERMS_PER_STEP * size}"
             if size == 1:
-                lines += [f"ldr %[u], {place}", "sxtb16 %[v], %[u], ror #8", "sxtb16 %[u], %[u]"]
+                lines.append(f"ldr %[u], {place}")
+                if in_halves:
+                    # An int4 in the high half of its byte has its sign, and 16 times its value.
+                    lines += [] if o % 2 else ["lsl %[u], %[u], #4"]
+                    lines.append("and %[u], %[u], #0xf0f0f0f0")
+                lines += ["sxtb16 %[v], %[u], ror #8", "sxtb16 %[u], %[u]"]
             else:
-                lines += [f"ldr %[v], [%[w], #{o * row_bytes + 4}]", f"ldr %[u], {place}"]
+                lines += [f"ldr %[v], [%[w], #{row + 4}]", f"ldr %[u], {place}"]
             for p in range(pixels):
                 for half, pair in enumerate("uv"):
                     total, factors = f"[s{p}{o}]", f"%[{pair}], %[a{2 * p + half}]"
@@ -92,9 +98,11 @@ def dense(shape: Dense) -> list[str]:
         block = [f"int{64 if wide else 32}_t {', '.join(f'{x} = 0' for x in totals)};"]
         block += _unrolled(steps, _MOST_UNROLLED_STEPS, multiply)
     stores = [
-        f"sums[{p * shape.sum_row + o}] = s{p}{o};" for p in range(pixels) for o in range(channels)
+        f"sums[{p * shape.sum_row + o}] = s{p}{o}{' >> 4' * in_halves};"
+        for p in range(pixels)
+        for o in range(channels)
     ]
-    skipped = channels * shape.weight_row - steps * _TERMS_PER_STEP
+    skipped = shape.row_of(channels) - steps * _TERMS_PER_STEP
     end = -(-shape.channels // channels) * channels
     return [
         f"tk_int32 *const widened = (tk_int32 *)(sums + {pixels * shape.sum_row}), *t = widened;",

@@ -56,7 +56,7 @@ def _repeated(turns: int, body: Sequence[str]) -> list[str]:
 
 
 def _bytes_only(types: Types) -> bool:
-    return types.x is types.weights is DType.INT8 and types.sums is DType.INT32
+    return types.x is DType.INT8 and types.weights.bits <= 8 and types.sums is DType.INT32
 
 
 def dense(shape: Dense) -> list[str] | None:
@@ -80,17 +80,26 @@ def dense(shape: Dense) -> list[str] | None:
     def multiply(vector: int) -> list[str]:
         back = (vectors - 1) * lanes
         last = vector == vectors - 1
-        x_step, w_step = (-back, channels * shape.weight_row - back) if last else (lanes, lanes)
+        x_step, w_step = (-back, shape.row_of(channels) - back) if last else (lanes, lanes)
         name = f"vml{'aldav' if wide else 'adav'}{'a' if vector else ''}.s{128 // lanes}"
         lines = []
         # Loads and multiplications take turns, because the processor overlaps the two.
         for p in range(pixels):
             lines += [] if held else load_window(p, vector, x_step)
             for o, total in enumerate(totals[p]):
-                lines += [] if p else _load(o % 2, f"w{o}", types.weights, lanes, w_step)
+                lines += [] if p else load_weights(o, w_step)
                 result = f"r{total}, r{total + 1}" if wide else f"r{total}"
                 lines.append(f"{name} {result}, q{o % 2}, q{register(p, vector)}")
         return lines
+
+    def load_weights(o: int, step: int) -> list[str]:
+        """Leave an even channel's weights in q0, or an odd one's in q1."""
+        if types.weights is not DType.INT4:
+            return _load(o % 2, f"w{o}", types.weights, lanes, step)
+        if o % 2:
+            return ["vshr.s8 q1, q1, #4"]
+        both = _load(1, f"w{o}", types.weights, lanes, step)
+        return [*both, "vshl.i8 q0, q1, #4", "vshr.s8 q0, q0, #4"]
 
     def load_window(p: int, vector: int, step: int) -> list[str]:
         return _load(register(p, vector), f"x{p}", types.x, lanes, step, shape.aligned)
@@ -102,7 +111,8 @@ def dense(shape: Dense) -> list[str] | None:
     for p, row in enumerate(totals):
         words = [n for total in row for n in range(total, total + 1 + wide)]
         body += [f"strd r{a}, r{b}, [%[s{p}]], #8" for a, b in zip(words[::2], words[1::2])]
-    rows = [f"*w{o} = w + {o * shape.weight_row}" for o in range(channels)]
+    first_in_row = range(0, channels, shape.channels_per_row)
+    rows = [f"*w{o} = w + {shape.row_of(o)}" for o in first_in_row]
     sums = [f"*s{p} = sums + {p * shape.sum_row}" for p in range(pixels)]
     return [
         f"const {C_TYPES[types.weights]} {', '.join(rows)};",
@@ -116,7 +126,7 @@ def dense(shape: Dense) -> list[str] | None:
                 *(f"r{n + half}" for n in evens for half in range(1 + wide)),
                 *_clobbered(register(pixels - 1, vectors - 1) + 1),
             ],
-            low=[*(f"x{p}" for p in range(pixels)), *(f"w{o}" for o in range(channels))],
+            low=[*(f"x{p}" for p in range(pixels)), *(f"w{o}" for o in first_in_row)],
         ),
     ]
 

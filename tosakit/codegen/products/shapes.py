@@ -33,6 +33,15 @@ class Dense(NamedTuple):
     def sum_row(self) -> int:
         return self.channels if self.types.x.is_float else round_up(self.channels, 4)
 
+    @property
+    def channels_per_row(self) -> int:
+        """In a row of int4, each byte has an even channel in its low half, and the next above."""
+        return 2 if self.types.weights is DType.INT4 else 1
+
+    def row_of(self, channel: int) -> int:
+        """Where a channel's weights start."""
+        return channel // self.channels_per_row * self.weight_row
+
 
 class Depthwise(NamedTuple):
     """Each sum is over the taps of one channel. A row of weights holds one tap of all channels."""
@@ -50,6 +59,11 @@ class Depthwise(NamedTuple):
     @property
     def sum_row(self) -> int:
         return self.channels if self.types.x.is_float else round_up(self.channels, VECTOR)
+
+
+def half_of(byte: str, index: str) -> str:
+    """The C for one of the two int4 in a byte: the low one if the index is even."""
+    return f"(int8_t)((uint8_t){byte} << (~{index} & 1) * 4) >> 4"
 
 
 def passes(steps: int, most: int) -> tuple[int, int, int]:

@@ -116,9 +116,10 @@ def _part(
         g.x.dtype,
         g.zero_point,
     )
-    sums, channels, spare = sums_of(weights), node.shape[-1], 0
+    depthwise = node.op == Op.DEPTHWISE_CONV2D
+    sums, channels, spare = sums_of(weights, depthwise), node.shape[-1], 0
     shape: Dense | Depthwise
-    if node.op == Op.DEPTHWISE_CONV2D:
+    if depthwise:
         (height, width), matrix = g.kernel, weights.matrix
         steps = windows.tap_steps, windows.pixel_step
         pairs_fit = matrix is not None and matrix.min() > -128
@@ -148,7 +149,7 @@ def _multiply(
         else:
             kernel = kernels.dense(layer.functions, shape._replace(pixels=at_once))
             operands = [windows.start(first, n) for n in range(at_once)]
-            operands.append(linear((packed.pointer, 1), (block, shape.channels * shape.weight_row)))
+            operands.append(linear((packed.pointer, 1), (block, shape.row_of(shape.channels))))
         lines.append(f"{kernel}({', '.join(operands)}, &{scratch}[{linear((p, shape.sum_row))}]);")
     return loop("p", pixels, lines, at_once) if pixels > at_once else lines
 

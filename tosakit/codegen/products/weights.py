@@ -9,7 +9,7 @@ from tosa_ref import Array, DType
 from tosakit.codegen.arithmetic import Range, Scalars, fits, number
 from tosakit.codegen.elementwise import Element, loop_nest
 from tosakit.codegen.layers import Layer
-from tosakit.codegen.products.shapes import Dense, Depthwise, Types
+from tosakit.codegen.products.shapes import Dense, Depthwise, Types, half_of
 from tosakit.codegen.syntax import loop, loops
 from tosakit.codegen.tensors import Tensor
 from tosakit.codegen.vectors import lane_loop
@@ -27,6 +27,11 @@ class Weights(NamedTuple):
     @property
     def depth(self) -> int:
         return math.prod(self.values.shape[2:])
+
+    @property
+    def in_half_bytes(self) -> bool:
+        is_constant = self.values.array is not None
+        return is_constant and self.values.dtype is DType.INT4 and not self.zero_point
 
     @property
     def matrix(self) -> Array | None:
@@ -48,7 +53,7 @@ class Sums(NamedTuple):
     """A bias that is not folded into `constant`."""
 
 
-def sums_of(weights: Weights) -> Sums:
+def sums_of(weights: Weights, depthwise: bool) -> Sums:
     x, matrix, bias = weights.x, weights.matrix, weights.bias
     if x.is_float:
         return Sums(Types(x, x, x), (0, 0), None, bias)
@@ -73,6 +78,9 @@ def sums_of(weights: Weights) -> Sums:
         narrow = fits((folded.min(), folded.max()))
         constant = Tensor.of(folded, DType.INT32 if narrow else DType.INT48)
     sums = DType.INT32 if fits(bounds) and fits((0, reach)) else DType.INT48
+    # A kernel may multiply by an int4 where it lies, in the high half of a byte.
+    if weights.in_half_bytes and not depthwise and sums is DType.INT32 and fits((0, 16 * reach)):
+        dtype = DType.INT4
     return Sums(Types(x, dtype, sums), bounds, constant, bias)
 
 
@@ -82,6 +90,19 @@ class Packed(NamedTuple):
     """What packs the weights of batch `n` at run time."""
     correction: str | None
     """A pointer to what the input's zero point adds to each channel, if found at run time."""
+
+
+def _in_pairs(array: Array) -> Array:
+    """Bytes of two int4, which are neighbours along the first axis."""
+    return np.asarray(array[1::2] * 16 + array[::2] % 16)
+
+
+def _expanded(layer: Layer, weights: Array) -> Packed:
+    """A depthwise layer has few weights and reads each many times, so it unpacks them first."""
+    pairs = layer.table(_in_pairs(weights), DType.INT8, "weights")
+    pointer = layer.scratch(DType.INT8, weights.size, "packed")
+    weight = half_of(f"{pairs}[i / 2]", "i")
+    return Packed(pointer, loop("i", weights.size, [f"{pointer}[i] = (int8_t)({weight});"]), None)
 
 
 def pack(layer: Layer, weights: Weights, shape: Dense | Depthwise) -> Packed:
@@ -94,6 +115,10 @@ def pack(layer: Layer, weights: Weights, shape: Dense | Depthwise) -> Packed:
     if (matrix := weights.matrix) is not None:
         padding = [(0, full - used) for full, used in zip(packed.shape, matrix.shape)]
         array = np.pad(matrix, padding).transpose(order)
+        if types.weights is DType.INT4:
+            return Packed(layer.table(_in_pairs(array), DType.INT8, "weights"), [], None)
+        if weights.in_half_bytes and isinstance(shape, Depthwise):
+            return _expanded(layer, array.ravel())
         return Packed(layer.table(array, types.weights, "weights"), [], None)
     values, pointer = weights.values, layer.temporary(packed, "packed")
     taps = loop_nest(depth, [period for period in values.periods if period < depth])
