@@ -42,6 +42,11 @@ def layer_name(origin: Origin, modules: Container[str]) -> str:
     return origin.module or origin.node + "()" * (origin.node in modules)
 
 
+def layer_of(node: Node, modules: Container[str]) -> str:
+    """The layer that an operator's costs count towards. With no origin, it is its own layer."""
+    return layer_name(node.origins[0], modules) if node.origins else node.name
+
+
 def modules_of(graph: Graph) -> set[str]:
     """The paths of the modules that a graph's operators came from."""
     nodes = (node for inner in all_graphs(graph) for node in inner.nodes)

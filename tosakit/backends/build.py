@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeAlias
 
 from tosa_ref import Array
+from tosakit.backends.memory_plan import MemoryPlan
 
 Runner: TypeAlias = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 Memory: TypeAlias = Literal["SRAM", "flash", "DRAM"]
@@ -94,6 +95,10 @@ class Build:
 
     def for_firmware(self) -> Firmware | None:
         """Its code and memory, for the formats that need no ExecuTorch."""
+        return None
+
+    def memory_plan(self) -> MemoryPlan | None:
+        """What lies in its memory at each step, for `tosakit inspect` and the report."""
         return None
 
     def runner(self) -> Runner | None:

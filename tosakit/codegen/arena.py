@@ -38,14 +38,20 @@ class Use(NamedTuple):
 _Conflicts = dict[Buffer, list[tuple[Buffer, int, int]]]
 
 
-def plan(steps: Sequence[Use]) -> dict[Buffer, int]:
-    """The offset of each buffer. A buffer is alive from its first step to its last."""
+def lifetimes(steps: Sequence[Use]) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
+    """The first and the last step that touches each buffer. It is alive in between."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
     for time, step in enumerate(steps):
         for buffer in step.buffers:
             first.setdefault(buffer, time)
             last[buffer] = time
+    return first, last
+
+
+def plan(steps: Sequence[Use]) -> dict[Buffer, int]:
+    """The offset of each buffer."""
+    first, last = lifetimes(steps)
     conflicts: _Conflicts = {buffer: [] for buffer in first}
     alive: list[Buffer] = []
     for buffer, time in first.items():

@@ -16,17 +16,16 @@ class Constants:
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
         self._names: dict[tuple[str, bytes], str] = {}
+        self.size_bytes = 0
 
     def add(self, array: Array, role: str = "constant") -> str:
         """The C name of an array with these elements. A bool is stored as an int8."""
         array = array.astype(np.int8) if array.dtype == np.bool_ else array
         # C has no empty arrays.
         key = array.dtype.name, array.tobytes() or bytes(array.itemsize)
+        if key not in self._names:
+            self.size_bytes += round_up(len(key[1]), _ALIGNMENT)
         return self._names.setdefault(key, f"{self._prefix}_{role}_{len(self._names)}")
-
-    @property
-    def size_bytes(self) -> int:
-        return sum(round_up(len(data), _ALIGNMENT) for _, data in self._names)
 
     @property
     def source(self) -> str:

@@ -17,7 +17,7 @@ from tosakit.codegen.fusion import FOLDS, RESHAPES, groups
 from tosakit.codegen.layers import OVERREAD_BYTES
 from tosakit.codegen.products.tiles import product
 from tosakit.codegen.rewrites import rewritten
-from tosakit.codegen.schedule import Schedule
+from tosakit.codegen.schedule import Offsets, Schedule, Step
 from tosakit.codegen.support import objection
 from tosakit.codegen.syntax import indented
 from tosakit.codegen.tensors import Buffer, Tensor
@@ -32,6 +32,9 @@ class Generated:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     variables: Mapping[str, int]
+    steps: Sequence[Step]
+    """The first has the variables and then the inputs as its buffers."""
+    offsets: Offsets
 
 
 def generate(graph: Graph, prefix: str, constants: Constants) -> Generated:
@@ -68,6 +71,8 @@ def generate(graph: Graph, prefix: str, constants: Constants) -> Generated:
         tuple(map(offset, inputs)),
         tuple(map(offset, outputs)),
         {name: offset(x) for name, x in variables.items()},
+        schedule.steps,
+        offsets,
     )
 
 

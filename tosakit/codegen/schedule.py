@@ -14,19 +14,23 @@ from tosakit.codegen.tensors import Buffer, Tensor
 Offsets = dict[Buffer, int]
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     use: Use
     text: Callable[[Offsets], str]
+    nodes: Sequence[Node] = ()
+    """The operators that it computes, if it is a call."""
+    constant_bytes: int = 0
+    """The size of the constants that no earlier step reads."""
 
 
 class Schedule:
     def __init__(self, prefix: str, constants: Constants) -> None:
         self.functions, self._constants = Functions(prefix), constants
-        self._steps: list[_Step] = []
+        self.steps: list[Step] = []
 
     def call(self, nodes: Sequence[Node], write: Callable[[Layer], list[str]]) -> None:
         """Add the layer whose body `write` gives. It is named after the first of its nodes."""
-        layer = Layer(self.functions, self._constants)
+        layer, before = Layer(self.functions, self._constants), self._constants.size_bytes
         body = write(layer)
         arguments = list(layer.parameters)
         function = self.functions.define(
@@ -43,29 +47,27 @@ class Schedule:
             statement = f"if ({call}) return 1;" if layer.can_fail else f"{call};"
             return f"/* {_name(nodes[0])} */ {statement}"
 
-        self._steps.append(_Step(layer.use, text))
+        self.steps.append(Step(layer.use, text, nodes, self._constants.size_bytes - before))
 
     def line(self, text: str, alive: Iterable[Tensor] = ()) -> None:
         """Add a line of C, or none, at which some tensors must still be in the arena."""
         buffers = [x.storage for x in alive if isinstance(x.storage, Buffer)]
-        self._steps.append(_Step(Use(buffers), lambda offsets: text))
+        self.steps.append(Step(Use(buffers), lambda offsets: text))
 
     def test(self, template: str, condition: Tensor) -> None:
         """Add a line that has the value of a bool in place of `%s`."""
         if isinstance(buffer := condition.storage, Buffer):
-            self._steps.append(
-                _Step(
-                    Use([buffer]), lambda at: template % f"arena[{at[buffer] + condition.offset}]"
-                )
+            self.steps.append(
+                Step(Use([buffer]), lambda at: template % f"arena[{at[buffer] + condition.offset}]")
             )
         else:
             self.line(template % int(buffer[condition.offset]))
 
     def plan(self) -> Offsets:
-        return arena.plan([step.use for step in self._steps])
+        return arena.plan([step.use for step in self.steps])
 
     def lines(self, offsets: Offsets) -> list[str]:
-        return [text for step in self._steps if (text := step.text(offsets))]
+        return [text for step in self.steps if (text := step.text(offsets))]
 
 
 def _name(node: Node) -> str:

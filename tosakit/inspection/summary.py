@@ -12,7 +12,7 @@ from tosa_ref import Graph, Node, Target, Variable, objection, requirements
 from tosa_ref.interpreter.cost import macs
 from tosa_ref.ir.operators import BOOKKEEPING, CONSTANTS, Op
 from tosa_ref.ir.table import OPERATORS
-from tosa_ref.ir.text import all_graphs, describe, layer_name, modules_of
+from tosa_ref.ir.text import all_graphs, describe, layer_of, modules_of
 from tosa_ref.spec.verifier import byte_size, everything, first_objection
 from tosakit import backends
 from tosakit.backends.backend import Estimates, known_backends
@@ -62,11 +62,7 @@ class Inspected:
     def layer_names(self) -> dict[Node, str]:
         """The layer that each operator's cost counts towards."""
         modules = modules_of(self.file.graph)
-        return {
-            node: layer_name(node.origins[0], modules) if node.origins else node.name
-            for node in self.nodes
-            if is_operator(node)
-        }
+        return {node: layer_of(node, modules) for node in self.nodes if is_operator(node)}
 
     def layers(self) -> list[dict[str, Any]]:
         """The layers that cost anything, the costliest first. Without an NPU, cycles are None."""

@@ -1,7 +1,8 @@
 """What Vela made of one delegate, as users see it and as it is saved. Needs no torch."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -10,14 +11,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import tosa_ref
-from tosa_ref import Array, Graph, Origin
-from tosa_ref.ir.text import layer_name, modules_of
+from tosa_ref import Array, Graph
 from tosakit.backends.backend import Estimates
 from tosakit.backends.build import Build, Runner, Slot
 from tosakit.backends.ethos_u import checking, executorch_blob
+from tosakit.backends.ethos_u.memory_plan import memory_plan, step_layers
 from tosakit.backends.ethos_u.schedules import Schedule
 from tosakit.backends.ethos_u.stream import Stream
 from tosakit.backends.ethos_u.vela import Step, VelaError
+from tosakit.backends.memory_plan import MemoryPlan
 from tosakit.backends.random_inputs import PortDescription
 
 _FIGURES = ("cycles", "sram_bytes", "flash_bytes", "dram_bytes")
@@ -78,6 +80,8 @@ class NpuBuild(Build):
 
     The copy may join strips of int16, which Vela and TOSA allow but Arm's validator does not.
     """
+    plan: MemoryPlan | None = field(default=None, repr=False)
+    """None for a build that an earlier release saved."""
 
     @classmethod
     def of(
@@ -101,6 +105,7 @@ class NpuBuild(Build):
             warnings=chosen.output.warnings,
             vela_config=chosen.board.ini(),
             vela_arguments=chosen.arguments,
+            plan=memory_plan(graph, chosen.output),
         )
 
     @cached_property
@@ -167,6 +172,9 @@ class NpuBuild(Build):
     def for_firmware(self) -> Stream:
         return self.stream
 
+    def memory_plan(self) -> MemoryPlan | None:
+        return self.plan
+
     def runner(self) -> Runner:
         return self.run
 
@@ -202,6 +210,9 @@ class NpuBuild(Build):
         if self.uncut_tosa:
             entry["input"] = f"{stem}.vela.tosa"
             files[f"{stem}.vela.tosa"] = self.tosa
+        if self.plan:
+            entry["plan"] = f"{stem}.vela.json"
+            files[f"{stem}.vela.json"] = json.dumps(self.plan).encode()
         return {"vela": entry}, files
 
     @classmethod
@@ -225,6 +236,9 @@ class NpuBuild(Build):
             vela_config=saved.get("config", ""),
             vela_arguments=tuple(saved.get("arguments", ())),
             check_revision=saved.get("check", 1),
+            plan=MemoryPlan.from_json(json.loads(files[saved["plan"]]))
+            if "plan" in saved
+            else None,
         )
 
 
@@ -244,15 +258,11 @@ def _placed(ports: Sequence[PortDescription], slots: Sequence[Slot]) -> dict[str
     }
 
 
-def _layers(graph: Graph, steps: Iterable[Step]) -> tuple[Layer, ...]:
+def _layers(graph: Graph, steps: Sequence[Step]) -> tuple[Layer, ...]:
     """Sums the steps by module, in the order in which the modules first run."""
     by_name: dict[str, list[Step]] = defaultdict(list)
-    modules = modules_of(graph)
-    for step in steps:
-        # A graph that was read lists all of its file's operators as effects.
-        origins = () if step.operator is None else graph.effects[step.operator].origins
-        origin = origins[0] if origins else Origin("(ports)")
-        by_name[layer_name(origin, modules)].append(step)
+    for step, layer in zip(steps, step_layers(graph, steps)):
+        by_name[layer].append(step)
     return tuple(
         Layer(
             name,

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ from tosakit.backends.backend import BuildError
 _MAX_MESSAGE_CHARACTERS = 1000
 # Each release of Vela has faults and limits of its own, and we know only this one's.
 _TESTED_RELEASE = "5.2"
+_REPORTING = ("--output-format=raw", "--enable-debug-db", "--verbose-allocation")
 _INSTALL_EXTRA = "install the 'ethos-u' extra, tosakit[ethos-u]"
 
 
@@ -46,6 +48,21 @@ class Step(NamedTuple):
     cycles: int
     macs: int
     sram_bytes: int
+    time: int
+    """When it starts, in the allocator's ticks. The operations of a cascade start together."""
+    command_bytes: int
+
+
+class Placement(NamedTuple):
+    """Where Vela put a tensor, from one tick to another, both included."""
+
+    name: str
+    block: str
+    """One of "arena", "fast_arena" or "constants"."""
+    offset: int
+    size_bytes: int
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -54,6 +71,7 @@ class VelaOutput:
     cycles: int
     steps: tuple[Step, ...] = field(repr=False)
     warnings: tuple[str, ...]
+    placements: tuple[Placement, ...] = field(repr=False)
 
 
 def vela_folder() -> Path:
@@ -80,7 +98,7 @@ def compile_raw(tosa: bytes, config: str, arguments: Sequence[str]) -> VelaOutpu
     # A TemporaryDirectory would also be deleted when a forked copy of this process exits.
     folder = Path(tempfile.mkdtemp())
     try:
-        log = run(folder, tosa, config, [*arguments, "--output-format=raw", "--enable-debug-db"])
+        log = run(folder, tosa, config, [*arguments, *_REPORTING])
         (summary,) = csv.DictReader(
             next(folder.glob("*summary*.csv")).read_text("utf-8").splitlines()
         )
@@ -91,6 +109,7 @@ def compile_raw(tosa: bytes, config: str, arguments: Sequence[str]) -> VelaOutpu
             _steps((folder / "model_debug.xml").read_text(encoding="utf-8")),
             # Users cannot act on a warning about an option that we chose.
             tuple(text for text in warnings if not any(option in text for option in arguments)),
+            _placements(log),
         )
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -112,16 +131,45 @@ def run(folder: Path, tosa: bytes, config: str, arguments: Sequence[str]) -> str
 def _steps(database: str) -> tuple[Step, ...]:
     """Reads Vela's debug database, which holds tables of comma-separated values."""
     tables = dict(re.findall(r'<table name="(\w+)">\s*<!\[CDATA\[\n(.*?)]]>', database, re.DOTALL))
-    sources, rows = (csv.DictReader(tables.get(n, "").splitlines()) for n in ("source", "perf"))
+    sources, rows, details, queue = (
+        csv.DictReader(tables.get(name, "").splitlines())
+        for name in ("source", "perf", "perf_debug", "queue")
+    )
+    times = {row["id"]: int(row["time_index"]) for row in details}
+    # The commands that set an operation up come before the one that starts it.
+    command_bytes, before = Counter[str](), 0
+    for row in queue:
+        command_bytes[row["scheduled_id"]] += int(row["offset"]) - before
+        before = int(row["offset"])
     positions = {row["id"]: int(row["ext_key"]) for row in sources if row["ext_key"].isdigit()}
     return tuple(
         Step(
             positions.get(row["source_id"]),
             row["operator"],
-            *(int(row[column]) for column in ("op_cycles", "mac_count", "staging_usage")),
+            int(row["op_cycles"]),
+            int(row["mac_count"]),
+            int(row["staging_usage"]),
+            times[row["id"]],
+            command_bytes[row["id"]],
         )
         for row in rows
     )
+
+
+def _placements(log: str) -> tuple[Placement, ...]:
+    """Reads the allocator's tables, of which the log has one for each block of memory."""
+    found, block = [], ""
+    for line in log.splitlines():
+        if line.startswith("Allocation, memory"):
+            block = "arena" if "FeatureMap" in line else "fast_arena"
+        elif line.startswith("Tensor Allocation for read-only"):
+            block = "constants"
+        elif row := re.fullmatch(
+            r" *(\d+) - +(\d+): +(0x\w+) - +0x\w+: +(\d+):.*?:.*?: (.*)", line
+        ):
+            start, end, offset, size = (int(text, 0) for text in row.groups()[:4])
+            found.append(Placement(row[5], block, offset, size, start, end))
+    return tuple(found)
 
 
 class _Server:

@@ -8,7 +8,9 @@ from tosa_ref import Graph, Op
 from tosa_ref.ir.text import all_graphs
 from tosakit import codegen
 from tosakit.backends import Build, Firmware, Slot, Target
+from tosakit.backends.memory_plan import MemoryPlan
 from tosakit.deploy import DeployError
+from tosakit.deploy.c.memory_plan import memory_plan
 from tosakit.runtime.contents import Contents
 from tosakit.runtime.delegate import Delegate
 from tosakit.runtime.ports import Port
@@ -33,6 +35,7 @@ class ProcessorCode(Firmware, Build):
     float_tolerance: float
     """The error that a float output may have, as a share of the output's largest magnitude."""
     integer_tolerance: float
+    plan: MemoryPlan = field(repr=False)
 
     @property
     def constant_bytes(self) -> int:
@@ -40,6 +43,9 @@ class ProcessorCode(Firmware, Build):
 
     def inputs_read(self) -> Sequence[str]:
         return self.read
+
+    def memory_plan(self) -> MemoryPlan:
+        return self.plan
 
     def for_firmware(self) -> Firmware:
         return self
@@ -85,6 +91,7 @@ def _generated(
         constants.size_bytes - before,
         max(rounding, _FLOAT_TOLERANCE),
         rounding,
+        memory_plan(graph, code),
         arena_bytes=code.arena_bytes,
         fast_arena_bytes=0,
         inputs=_slots(map(inputs.__getitem__, read), code.inputs) + variables,
