@@ -1,5 +1,6 @@
 """Small models and files for the tests of the tools."""
 
+from collections import OrderedDict
 from pathlib import Path
 from unittest import mock
 
@@ -29,6 +30,19 @@ def convnet():
     """Takes [1, 2, 6, 6]."""
     layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(64, 3)
     return _filled(nn.Sequential(*layers))
+
+
+def bottleneck():
+    """Takes [1, 3, 24, 24]. `wide` and `mix` have the largest tensors, and `head` most weights."""
+    layers = {
+        "stem": nn.Conv2d(3, 8, 3, padding=1),
+        "wide": nn.Conv2d(8, 64, 1),
+        "mix": nn.Conv2d(64, 64, 3, padding=1, groups=64),
+        "narrow": nn.Conv2d(64, 8, 1, stride=3),
+        "flat": nn.Flatten(),
+        "head": nn.Linear(512, 40),
+    }
+    return _filled(nn.Sequential(OrderedDict(layers)))
 
 
 class Accumulator(nn.Module):
