@@ -20,6 +20,7 @@ from tosa_ref.ir.operators import BOOKKEEPING
 from tosakit.deploy import c, pte, tflite, vgf
 from tosakit.deploy.c.footprint import Footprint, footprint
 from tosakit.inspection import report
+from tosakit.inspection.memory import device_timelines
 from tosakit.inspection.program import InspectedProgram
 from tosakit.runtime import bundle, evaluation, storage
 from tosakit.runtime.accuracy import Accuracy, ErrorReport, Measurable
@@ -144,8 +145,13 @@ class Program:
         inputs = [torch.zeros(spec.shape, dtype=spec.dtype, device="cpu") for spec in specs]
         return export(self.module, (*inputs, *self.signature.state.values()))
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the `.tosa` files and a manifest, for `tosakit.load`."""
+    def save(self, folder: str | os.PathLike[str], *, errors: bool = True) -> None:
+        """Write the `.tosa` files and a manifest, for `tosakit.load`.
+
+        `errors` first makes the error report, which a loaded program has no data to make.
+        """
+        if errors:
+            self._measure_errors()
         bundle.write(self._packed(), Path(folder))
 
     @cached_property
@@ -169,11 +175,23 @@ class Program:
         """Write a file for Vulkan's ML extensions."""
         vgf.write(self.contents, path, variant)
 
+    @cached_property
+    def _timelines(self) -> list[bytes]:
+        """They are saved, since working them out needs PyTorch and `tosakit inspect` has none."""
+        return [timeline.to_json() for timeline in device_timelines(self.contents)]
+
+    def _measure_errors(self) -> None:
+        for program in (self, *self.variants.values()):
+            with suppress(ValueError):  # Without calibration data, there is no error report.
+                program.error_report()
+
     def _packed(self) -> bundle.Bundle:
         variant_errors = {name: variant.errors for name, variant in self.variants.items()}
         state = self._state.checked(self.state)
         integers = self._state.finer_than_shown()
         packed = storage.pack(self.contents, state, self.errors, variant_errors, integers)
+        for shape, timeline in zip((packed, *packed.variants.values()), self._timelines):
+            packed.files[shape.prefix + bundle.TIMELINE] = timeline
         entries = [packed.manifest, *packed.manifest.get("variants", {}).values()]
         for program, entry in zip((self, *self.variants.values()), entries):
             if program.accuracy:
@@ -182,9 +200,7 @@ class Program:
 
     def html(self) -> str:
         """A self-contained page that shows the program."""
-        for program in (self, *self.variants.values()):
-            with suppress(ValueError):  # Without calibration data, there is no error chart.
-                program.error_report()
+        self._measure_errors()
         title = f"{self.contents.classes.get('', 'Program')} for {self.target}"
         return report.page(title, InspectedProgram(self._packed()))
 

@@ -15,7 +15,7 @@ from tests.tosakit.samples import FIXTURES, HOSTILE, Accumulator, convolution_fi
 from tosa_ref import DType, const, make, placeholder
 from tosa_ref.ir.text import all_graphs
 from tosakit.inspection.report.folding import fold
-from tosakit.inspection.summary import macs
+from tosakit.inspection.summary import Inspected, macs
 
 PUBLIC = sorted((Path(__file__).parents[3] / "shared" / "public").glob("*.tosa"))
 
@@ -145,6 +145,46 @@ def test_totals_and_costs_are_those_of_the_builds(cli):
     assert tosakit.load("out").contents.classes == shown["classes"]
 
 
+def test_memory_is_shown_against_the_budget_and_ranked(cli):
+    x, target = ramp(1, 3, 24, 24), tosakit.Target.ethos_u(U55, sram_bytes=200 << 10)
+    program = tosakit.compile(samples.bottleneck(), (x,), target, calibration=[(x,)], min_sqnr=None)
+    program.save("out")
+    memory, text = (
+        json.loads(cli("inspect", "out", "--json").out)["memory"],
+        cli("inspect", "out").out,
+    )
+    assert memory["footprint"]["sram_bytes"] == program.footprint.sram_bytes
+    assert memory["budget"] == {"sram_bytes": 200 << 10}
+    peak = memory["peak"]
+    assert peak["sram_bytes"] == max(step["sram_bytes"] for step in memory["steps"])
+    assert peak["sram_bytes"] == sum(live["bytes"] for live in peak["live"])
+    assert f"{program.footprint.sram_bytes / 1024:.1f} KiB of 200.0 KiB" in text
+    assert re.search(r"layers by flash +size\n +head ", text)
+    assert re.search(rf"in SRAM at the peak.*\n +{peak['live'][0]['owner']} ", text)
+    assert "peak live memory" not in text
+    assert "if nothing is fused" in cli("inspect", "out/delegate_0.tosa").out
+
+
+def test_a_saved_program_has_its_errors_or_says_why_not(cli):
+    x = ramp(1, 2, 6, 6)
+    program = tosakit.compile(samples.convnet(), (x,), INT, calibration=[(x,)])
+    program.save("bare", errors=False)
+    assert "error was not saved" in cli("inspect", "bare").out
+    program.save("out")
+    assert "least accurate layers" in cli("inspect", "out").out
+    assert tosakit.load("out").error_report() == program.error_report()
+    assert "memory of each step was not saved" in cli("inspect", FIXTURES / "v2_npu").out
+
+
+@pytest.mark.parametrize(("largest", "bits"), [(3, 3), (7, 4), (8, 5), (31, 6), (64, 8)])
+def test_a_weights_width_comes_from_its_values(largest, bits):
+    x = placeholder("x", DType.INT8, (1, 1, 1, 2))
+    weights, bias = const([[[[largest, -1]]]], DType.INT8), const([0], DType.INT32)
+    y = make("CONV2D", x, weights, bias, pad=(0,) * 4, stride=(1, 1), dilation=(1, 1))
+    (widths,) = Inspected.of("a.tosa", file_of([x], [y])).widths.values()
+    assert str(widths) == f"a8 w{bits}"
+
+
 def test_without_an_npu_layers_are_ranked_by_macs(cli):
     shown = json.loads(cli("inspect", FIXTURES / "v1_int8", "--json").out)
     ranked = [(layer["name"], layer["macs"]) for layer in shown["layers"]]
@@ -192,8 +232,10 @@ def test_every_row_of_the_page_has_a_place(model, shape, target, options):
     x = ramp(*shape)
     text = tosakit.compile(model(), (x,), target, calibration=[(x,)], **options).html()
     (view,) = json.loads(re.search(r'type="application/json">(.*)</script>', text)[1])["views"]
-    rows = [*view["errors"], *view["costs"], *view["fallbacks"], *view["widened"]]
-    assert view["widened"] or "min_sqnr" not in options
+    rows = [*view["errors"], *view["costs"], *view["fallbacks"], *view["widths"]]
+    if memory := view["memory"]:
+        rows += [row for row in memory["layers"] if row["name"] != "(ports)"] + memory["tensors"]
+    assert view["widths"] or "min_sqnr" not in options
     assert rows and [row for row in rows if not row["at"]] == []
 
 

@@ -1,10 +1,11 @@
 """The HTML page, in headless Chromium."""
 
+# ruff: noqa: F811
+
 import itertools
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import time
@@ -15,12 +16,13 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from torch import nn
 
 import tosakit
 from tests.support import FP, INT, U55, module_of
 from tests.tosakit import samples
+from tests.tosakit.browsing import block, box, browser, heat, quantized, show  # noqa: F401
 from tests.tosakit.samples import HOSTILE, Accumulator, convnet, convolution_file, ramp
 from tosa_ref import DType, make, placeholder
 from tosakit.inspection import report
@@ -28,51 +30,6 @@ from tosakit.inspection.summary import Inspected
 from tosakit.runtime.accuracy import Widening
 
 pytestmark = pytest.mark.system
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "these tests need Chromium on PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a page offline, and fails on any script error or request for another file."""
-    page = browser.new_page(viewport={"width": 1400, "height": 860}, offline=True)
-    page.set_default_timeout(20_000)
-    path, troubles = tmp_path / "page.html", []
-    page.on("pageerror", lambda error: troubles.append(error))
-    page.on("request", lambda request: request.url == path.as_uri() or troubles.append(request))
-
-    def open_page(content, title="model.tosa"):
-        if isinstance(content, bytes):
-            content = report.page(title, Inspected.of(title, content))
-        path.write_text(content, "utf-8")
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    page.close()
-    assert not troubles
-
-
-def box(page, text):
-    return page.locator(".box", has_text=text).first
-
-
-def block(page, name):
-    return page.locator(f'.block:has(.module:text-is("{name}"))').first
-
-
-def quantized(model, x, target=INT, **options):
-    return tosakit.compile(model, (x,), target, calibration=[(x,)], min_sqnr=None, **options)
-
-
-def heat(item):
-    return float(item.evaluate("element => element.style.getPropertyValue('--heat')"))
 
 
 @pytest.fixture(scope="module")
@@ -275,7 +232,7 @@ def test_every_error_row_selects_its_own_operator(show):
         )
         expect(page.locator("#detail")).to_contain_text(f"own {layer.own_sqnr:.1f} dB")
     assert "input" in [layer.op for layer in program.errors]
-    page.click("#widened button")
+    page.click("#widths button")
     expect(page.locator(".selected .module")).to_have_text("4")
 
 

@@ -175,11 +175,8 @@ def compile(
             raise ValueError(
                 f"{chosen} needs calibration data: add --calibration data.npz"
             ) from error
-    if not no_errors and batches and chosen.has_integer and program.delegates:
-        with working("Measuring each layer's error"):
-            for member in (program, *program.variants.values()):
-                member.error_report()
-    program.save(output)
+    with working("Saving"):
+        program.save(output, errors=not no_errors)
     say(program)
     show_errors([asdict(layer) for layer in program.errors or ()])
     say(f"wrote {output}", stderr=True)

@@ -1,7 +1,9 @@
 """`tosakit inspect`."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
+from textwrap import wrap
 from typing import Any
 
 import click
@@ -16,8 +18,18 @@ from tosakit.cli.options import PATH
 from tosakit.cli.terminal import line, print_json, say, table
 from tosakit.inspection import report
 from tosakit.inspection.diff import difference
-from tosakit.inspection.program import InspectedProgram, cost_unit
-from tosakit.inspection.rows import UNITS, accuracy_rows, file_rows, program_rows, size_text
+from tosakit.inspection.program import InspectedProgram, cost_unit, module_totals
+from tosakit.inspection.rows import (
+    UNITS,
+    accuracy_rows,
+    file_rows,
+    memory_rows,
+    program_rows,
+    size_text,
+    unusual_widths,
+    why_no_errors,
+    why_no_memory,
+)
 from tosakit.inspection.summary import Inspected
 from tosakit.runtime import bundle
 from tosakit.runtime.fallbacks import place_text
@@ -111,8 +123,10 @@ def _show_program(path: Path, program: InspectedProgram) -> None:
 
 def _show_shape(program: InspectedProgram) -> None:
     summary = program.summary
-    widened = [("widened", str(layer)) for layer in program.widened]
-    table([*program_rows(program), *accuracy_rows(program), *widened])
+    memory = summary["memory"]
+    table(
+        [*program_rows(program), *(memory_rows(memory) if memory else ()), *accuracy_rows(program)]
+    )
     if fallbacks := summary["fallbacks"]:
         say()
         rows = [
@@ -120,8 +134,44 @@ def _show_shape(program: InspectedProgram) -> None:
         ]
         table(rows, ("host operator", "module", "line", "reason"))
     _show_costs(summary["layers"], program.classes)
+    if memory:
+        _show_memory(memory)
     show_errors(summary["errors"])
+    _show_widths(program)
+    for reason in filter(None, [why_no_errors(program), why_no_memory(program)]):
+        say(f"\n  {reason}")
     say()
+
+
+def _show_widths(program: InspectedProgram) -> None:
+    by_widths: dict[str, list[str]] = defaultdict(list)
+    for name, _, text in unusual_widths(program):
+        by_widths[text].append(printable(name))
+    rows = [
+        ("" if number else text, names)
+        for text, layers in by_widths.items()
+        for number, names in enumerate(wrap(", ".join(layers), break_long_words=False))
+    ]
+    if rows:
+        say()
+        table(rows, ("widths", "layers that are not 8-bit"))
+
+
+def _show_memory(memory: dict[str, Any]) -> None:
+    peak, layers = memory["peak"], memory["layers"]
+    listed, others = peak["live"][:_LAYERS_SHOWN], peak["live"][_LAYERS_SHOWN:]
+    rows = [(own["owner"], own["kind"], own["type"], size_text(own["bytes"])) for own in listed]
+    if others:
+        rows.append((f"{len(others)} more", "", "", size_text(sum(own["bytes"] for own in others))))
+    say()
+    running = ", ".join(memory["steps"][peak["step"]]["layers"])
+    line(f"  SRAM peaks at {size_text(peak['sram_bytes'])}, in {running}")
+    table(rows, ("in SRAM at the peak", "kind", "type", "size"), right=[3])
+    for key, name in (("sram_bytes", "SRAM"), ("flash_bytes", "flash")):
+        ranked = sorted(layers, key=lambda layer: -layer[key])[:_LAYERS_SHOWN]
+        say()
+        sizes = [(layer["name"], size_text(layer[key])) for layer in ranked if layer[key]]
+        table(sizes, (f"layers by {name}", "in use" if name == "SRAM" else "size"), right=[1])
 
 
 def _show_costs(layers: list[dict[str, Any]], classes: Mapping[str, str]) -> None:
@@ -129,12 +179,17 @@ def _show_costs(layers: list[dict[str, Any]], classes: Mapping[str, str]) -> Non
         return
     unit = cost_unit(layers)
     total = sum(layer[unit] for layer in layers)
+    totals = module_totals(layers, unit)[1]
     rows = [
-        (row["name"], classes.get(row["name"], ""), f"{row[unit]:,}", f"{row[unit] / total:.1%}")
+        (
+            *(row["name"], classes.get(row["name"], "")),
+            *(f"{row[unit]:,}", f"{row[unit] / total:.1%}", f"{totals[row['name']]:,}"),
+        )
         for row in layers[:_LAYERS_SHOWN]
     ]
     say()
-    table(rows, ("costliest layers", "class" * bool(classes), UNITS[unit], "share"), right=(2, 3))
+    figures = (f"own {UNITS[unit]}", "share", "module's total")
+    table(rows, ("costliest layers", "class" * bool(classes), *figures), right=(2, 3, 4))
 
 
 def show_errors(layers: list[dict[str, Any]]) -> None:

@@ -1,12 +1,14 @@
 """A program's use of memory over one run, as the C lays it out."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from tosakit.backends import Firmware
 from tosakit.backends.build import Memory
 from tosakit.backends.memory_plan import PORTS, Allocation, Kind, MemoryPlan
 from tosakit.codegen import Constants
+from tosakit.deploy import DeployError
 from tosakit.deploy.c.arena import COPY_IN, COPY_OUT, MOMENTS, RUN, buffer_lifetimes
 from tosakit.deploy.c.bundle import Bundle, Function
 from tosakit.deploy.c.footprint import Footprint
@@ -44,6 +46,22 @@ def timelines(program: Contents) -> dict[str, Timeline]:
         )
         for function in bundle.functions
     }
+
+
+def device_timelines(program: Contents) -> list[Timeline]:
+    """The example's and then each variant's, or none unless the program is for a microcontroller.
+
+    Plain TOSA can become C too, but that may take long, and tells little of another device.
+    """
+    runs_as_firmware = (
+        target.backend.is_processor or method.build_of(index).for_firmware() is not None
+        for method in (program, *program.variants.values())
+        for index, target in enumerate(method.delegate_targets)
+    )
+    if program.delegates and all(runs_as_firmware):
+        with suppress(DeployError):
+            return list(timelines(program).values())
+    return []
 
 
 class _Run:
@@ -136,7 +154,7 @@ def _allocation(buffer: Buffer, kind: Kind, offset: int, first: int, last: int) 
 
 
 def _type(buffer: Buffer) -> str:
-    return f"{buffer.form.dtype}[{','.join(map(str, buffer.form.shape))}]"
+    return f"{buffer.form.dtype}[{', '.join(map(str, buffer.form.shape))}]"
 
 
 def _undivided(code: Firmware | None) -> MemoryPlan:

@@ -16,6 +16,7 @@ from tosa_ref.ir.text import all_graphs, describe, layer_of, modules_of
 from tosa_ref.spec.verifier import byte_size, everything, first_objection
 from tosakit import backends
 from tosakit.backends.backend import Estimates, known_backends
+from tosakit.inspection.widths import Widths, layer_widths
 
 _SHOWN_VALUES = 8
 
@@ -34,6 +35,8 @@ class Inspected:
     estimates: Estimates | None = None
     device: str | None = None
     """The name of the device that runs it, if its program has several."""
+    is_laid_out: bool = False
+    """Whether its program knows the memory that it takes on its device."""
 
     @classmethod
     def of(
@@ -63,6 +66,10 @@ class Inspected:
         """The layer that each operator's cost counts towards."""
         modules = modules_of(self.file.graph)
         return {node: layer_of(node, modules) for node in self.nodes if is_operator(node)}
+
+    @cached_property
+    def widths(self) -> dict[str, Widths]:
+        return layer_widths(self.file.graph, self.layer_names)
 
     def layers(self) -> list[dict[str, Any]]:
         """The layers that cost anything, the costliest first. Without an NPU, cycles are None."""

@@ -1,10 +1,11 @@
 """What lies in SRAM at each step of a run. Needs no torch."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from tosakit.backends.memory_plan import Allocation
 
@@ -31,24 +32,37 @@ class Timeline:
     footprint: Mapping[str, int] | None = None
     """The whole program's "sram_bytes", "flash_bytes" and "dram_bytes", if C can hold it."""
 
+    def to_json(self) -> bytes:
+        return json.dumps([getattr(self, own.name) for own in fields(self)]).encode()
+
+    @classmethod
+    def from_json(cls, data: bytes) -> Self:
+        steps, allocations, *rest = json.loads(data)
+        steps = [Step(delegate, tuple(layers)) for delegate, layers in steps]
+        return cls(steps, [Allocation(*row) for row in allocations], *rest)
+
     @cached_property
-    def sram_bytes(self) -> list[int]:
-        """The bytes in use at each step. The footprint also has the gaps between them."""
+    def _alive(self) -> list[list[Allocation]]:
+        """For each step, in the order of their addresses."""
         alive: list[list[Allocation]] = [[] for _ in self.steps]
         for allocation in sorted(self.allocations, key=_address):
             for step in range(allocation.first, allocation.last + 1):
                 alive[step].append(allocation)
-        return [sum(size for _, size in _unshared(allocations)) for allocations in alive]
+        return alive
 
-    @property
+    @cached_property
+    def sram_bytes(self) -> list[int]:
+        """The bytes in use at each step. The footprint also has the gaps between them."""
+        return [sum(size for _, size in _unshared(alive)) for alive in self._alive]
+
+    @cached_property
     def peak(self) -> int:
         """The position of the first step that uses the most."""
         return self.sram_bytes.index(max(self.sram_bytes))
 
     def live_at(self, step: int) -> list[Live]:
         """What is in use at a step, the largest first. The bytes add up to the step's."""
-        alive = sorted((a for a in self.allocations if a.first <= step <= a.last), key=_address)
-        return sorted(map(Live._make, _unshared(alive)), key=lambda live: -live.bytes)
+        return sorted(map(Live._make, _unshared(self._alive[step])), key=lambda live: -live.bytes)
 
     def layer_peaks(self) -> Counter[tuple[int | None, str]]:
         """The most that is in use while each layer runs, by its delegate and its name."""

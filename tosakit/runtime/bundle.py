@@ -15,8 +15,11 @@ from tosakit.runtime.staging import staging_folder
 
 FORMAT, VERSION = "tosakit-program", 3
 MANIFEST, HOST_GRAPH, TENSORS = "manifest.json", "host_graph.json", "tensors.bin"
+TIMELINE = "memory.json"
 _SHARED_KEYS = ("target", "npu", "devices", "state")
-_OUR_NAMES = re.compile(r"(variant_\d+\.)?(delegate_\d+(\.\w+)+|host_graph\.json)|tensors\.bin")
+_OUR_NAMES = re.compile(
+    r"(variant_\d+\.)?(delegate_\d+(\.\w+)+|host_graph\.json|memory\.json)|tensors\.bin"
+)
 
 
 class StorageError(ValueError):
@@ -29,8 +32,13 @@ class Bundle:
     files: dict[str, bytes]
 
     @property
+    def prefix(self) -> str:
+        """What the names of a variant's files start with."""
+        return str(self.manifest.get("prefix", ""))
+
+    @property
     def host_graph(self) -> list[dict[str, Any]]:
-        stored = self.files.get(self.manifest.get("prefix", "") + HOST_GRAPH)
+        stored = self.files.get(self.prefix + HOST_GRAPH)
         nodes: list[dict[str, Any]] = json.loads(stored) if stored else self.manifest["wiring"]
         return nodes
 

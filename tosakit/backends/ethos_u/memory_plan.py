@@ -32,13 +32,15 @@ def memory_plan(graph: Graph, output: VelaOutput) -> MemoryPlan:
         """An operation takes two ticks, and weights may start to load in the second."""
         return max(bisect_left(times, time + 1) - 1, 0)
 
-    allocations = []
+    allocations, counted = [], set[int]()
     for placed in output.placements:
         node, first, last = nodes.get(placed.name), step_at(placed.start), step_at(placed.end)
         if placed.block == "constants":
             readers = (layer_of(user, modules) for user in (graph.users[node] if node else ()))
             reader = next((name for name in readers if name in steps[first]), steps[first][0])
-            constant_bytes[reader] += placed.size_bytes
+            # Vela stores equal constants at one address.
+            constant_bytes[reader] += placed.size_bytes * (placed.offset not in counted)
+            counted.add(placed.offset)
             continue
         kind, owner = _kind(placed, node), steps[first][0]
         if kind == "weights":

@@ -9,7 +9,16 @@ from tosakit.inspection.program import InspectedProgram
 from tosakit.inspection.report.views import file_view, program_view
 from tosakit.inspection.summary import Inspected
 
-_SCRIPTS = ("elements.js", "layout.js", "graph.js", "panels.js", "search.js", "page.js")
+_SCRIPTS = (
+    "elements.js",
+    "layout.js",
+    "graph.js",
+    "panels.js",
+    "memory.js",
+    "search.js",
+    "places.js",
+    "page.js",
+)
 
 
 def page(title: str, shown: Inspected | InspectedProgram) -> str:

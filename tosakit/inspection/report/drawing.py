@@ -3,16 +3,19 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from tosa_ref import Graph, Node
 from tosa_ref.interpreter.cost import macs
 from tosa_ref.ir.operators import CONSTANTS, INDEXING, MOVEMENT, POOLS, PRODUCTS, REDUCTIONS, Op
 from tosa_ref.ir.text import all_graphs
+from tosakit.inspection.program import InspectedProgram
 from tosakit.inspection.report.folding import Item, fold
 from tosakit.inspection.summary import Inspected, attributes, type_text
-from tosakit.runtime.bundle import Bundle
 from tosakit.runtime.fallbacks import place_text
+
+Place: TypeAlias = tuple[int, int]
+"""The position of a drawing, and of an item in it."""
 
 _FAMILIES = {
     "product": PRODUCTS,
@@ -38,6 +41,8 @@ class Drawing:
     file: int | None = None
     """The position of its TOSA file in the program."""
     boxes: dict[Node, int] = field(default_factory=dict)
+    hosted: dict[int, int] = field(default_factory=dict)
+    """In a program's drawing, the box of each node of the host's graph that has one."""
 
 
 def file_drawings(
@@ -46,7 +51,7 @@ def file_drawings(
     """One for the entry block, and one for each branch or loop body, numbered from `first`."""
     graphs = all_graphs(inspected.file.graph)
     numbers = {graph: number for number, graph in enumerate(graphs, first)}
-    titles = {graphs[0]: inspected.name}
+    titles = {graphs[0]: " on ".join(filter(None, [inspected.name, inspected.device]))}
     for node in inspected.nodes:
         for role, inner in _inner_graphs(node):
             owner = node.origins[0].node if node.origins else node.name or node.op
@@ -111,9 +116,9 @@ def _box(op: str, label: str, type_: str, reads: list[int], family: str = "port"
     return {"op": op, "label": label, "type": type_, "family": family, "reads": reads}
 
 
-def program_drawing(saved: Bundle, delegate_drawings: list[int]) -> Drawing:
+def program_drawing(program: InspectedProgram, delegate_drawings: list[int]) -> Drawing:
     """The delegates, and the host's operators between them. Those name their `fallback`."""
-    manifest = saved.manifest
+    saved, manifest = program.saved, program.saved.manifest
     # Calls of one operator from one line are listed in the order in which they run.
     fallbacks: dict[tuple[Any, ...], deque[int]] = defaultdict(deque)
     for index, row in enumerate(manifest["fallbacks"]):
@@ -122,13 +127,15 @@ def program_drawing(saved: Bundle, delegate_drawings: list[int]) -> Drawing:
     inputs = iter([*tensors, *manifest["state"]])
     boxes: list[Item] = []
     givers: list[list[int]] = []
-    for entry in saved.host_graph:
-        operands = _nodes_in([entry.get("args"), entry.get("kwargs")])
+    hosted = {}
+    for position, entry in enumerate(saved.host_graph):
+        operands = nodes_in([entry.get("args"), entry.get("kwargs")])
         reads = sorted({box for operand in operands for box in givers[operand]})
         if entry["kind"] == "constant" or entry.get("operator") == "operator.getitem":
             givers.append(reads)
             continue
         givers.append([len(boxes)])
+        hosted[position] = len(boxes)
         if entry["kind"] == "input":
             spec = next(inputs)
             type_ = f"{spec['dtype']}{list(spec['shape'])}" if "dtype" in spec else "state"
@@ -138,7 +145,10 @@ def program_drawing(saved: Bundle, delegate_drawings: list[int]) -> Drawing:
         elif entry["kind"] == "delegate":
             index = entry["index"]
             file = manifest["delegates"][index]["file"]
-            box = _box("DELEGATE", file, "", reads, "product")
+            device = program.devices[saved.delegate_devices[index]]
+            role = (device["role"] or "delegate").upper()
+            family = "processor" if device["role"] == "processor" else "product"
+            box = _box(role, file, device["name"] if device["role"] else "", reads, family)
             boxes.append(box | {"delegate": index, "opens": [[file, delegate_drawings[index]]]})
         else:
             op = _host_name(entry["operator"])
@@ -150,7 +160,7 @@ def program_drawing(saved: Bundle, delegate_drawings: list[int]) -> Drawing:
                 box["fallback"] = waiting.popleft()
                 box["facts"]["reason"] = manifest["fallbacks"][box["fallback"]]["reason"]
             boxes.append(box)
-    return Drawing("Delegates and host", boxes)
+    return Drawing("Delegates and host", boxes, hosted=hosted)
 
 
 def _host_name(operator: str) -> str:
@@ -159,9 +169,9 @@ def _host_name(operator: str) -> str:
     return "aten.reshape.default" if name == "aten.view.default" else name
 
 
-def _nodes_in(stored: Any) -> Iterator[int]:
+def nodes_in(stored: Any) -> Iterator[int]:
     if isinstance(stored, dict) and isinstance(stored.get("node"), int):
         yield stored["node"]
     elif isinstance(stored, dict | list):
         for item in stored.values() if isinstance(stored, dict) else stored:
-            yield from _nodes_in(item)
+            yield from nodes_in(item)

@@ -4,7 +4,8 @@ const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 
 // `view` is the file or variant on show, and `drawing` the one of its graphs that is drawn.
-const state = { view: null, drawing: null, selected: null, colour: "kind" };
+// `step` is the position of the step that was chosen in the chart.
+const state = { view: null, drawing: null, selected: null, step: null, colour: "kind" };
 
 function filled(element, children) {
   for (const child of children) element.append(child);
@@ -29,9 +30,14 @@ const tail = (text, room) => (text.length > room ? "…" + text.slice(text.lengt
 const count = (number) => Math.round(number).toLocaleString("en-US");
 const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 }).format;
+const bytes = (size) => {
+  const power = clamp(Math.floor(Math.log2(size) / 10), 0, 3);
+  return power ? `${(size / 1024 ** power).toFixed(1)} ${"KMG"[power - 1]}iB` : `${count(size)} B`;
+};
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const decibels = (value) => (typeof value === "number" ? `${value.toFixed(1)} dB` : value === "inf" ? "exact" : value);
 const tight = (text) => text.replace(/,\s+/g, ",");
+const familyOf = (role) => ({ NPU: "product", processor: "processor" })[role] ?? "move";
 
 // An item is a box, which is one operator, or a block, which is a module and has `children`.
 const isBlock = (item) => "children" in item;
@@ -41,6 +47,8 @@ function around(item) {
   for (let block = item.block; block; block = block.block) blocks.push(block);
   return blocks;
 }
+
+const boxesIn = (item) => (isBlock(item) ? item.children.flatMap(boxesIn) : [item]);
 
 // Turns a drawing's positions into references, and gives it a `root` block.
 function link(drawing) {

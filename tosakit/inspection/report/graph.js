@@ -40,15 +40,20 @@ function render() {
 
 function figureOf(item) {
   if (state.colour === "error") return "sqnr" in item ? decibels(item.sqnr) : "";
-  const isOwn = isBlock(item) || "delegate" in item;
-  return isOwn && item.cost ? `${item.rough ? "≈" : ""}${compact(item.cost)} ${state.view.unit}` : "";
+  if (item.refused && state.colour === "kind") return `${count(item.refused)} refused`;
+  if (!isBlock(item) && !("delegate" in item)) return "";
+  const about = item.rough ? "≈" : "";
+  if (state.colour === "sram") return item.sram ? bytes(item.sram) : "";
+  if (state.colour === "flash") return item.flash ? about + bytes(item.flash) : "";
+  return item.cost ? `${about}${compact(item.cost)} ${state.view.unit}` : "";
 }
 
 function itemElement(item) {
   const { width, height } = item, block = isBlock(item), indent = block ? 28 : 10;
-  const figure = figureOf(item), name = block ? tail(item.label, 24) : head(item.op, 24);
+  const figure = figureOf(item), widths = block ? item.widths ?? "" : "";
+  const name = block ? tail(item.label, Math.min(24, Math.floor((width - 44 - widths.length * 6) / 8))) : head(item.op, 24);
   const second = block ? item.kind || (item.operators ? counted(item.operators, "operator") : counted(item.children.length, "port")) : item.label;
-  const type = head(tight(item.type ?? ""), Math.floor((width - 26 - name.length * 8.8) / 6));
+  const type = widths || head(tight(item.type ?? ""), Math.floor((width - 26 - name.length * 8.8) / 6));
   const room = Math.floor((width - indent - 16 - figure.length * 6) / 6.8);
   // From afar, only a name is shown, as large as its box allows.
   const far = tail(block ? item.label : item.family === "port" ? item.label : item.op, 16);
@@ -57,8 +62,8 @@ function itemElement(item) {
     svg("text", { class: "label", x: indent, y: 35 }, (item.family === "host" ? tail : head)(second, room)),
     svg("text", { class: "far", x: item.open ? 12 : width / 2, y: BOX.height / 2, style: `--most:${Math.min(34, 350 / (far.length || 1))}px` }, far),
     block ? svg("path", { class: "chevron", d: item.open ? "M10,11l5,5l5,-5" : "M12,9l5,5l-5,5" }) : []);
-  const element = svg("g", { class: block ? `block ${item.open ? "open" : "folded"} ${around(item).length % 2 ? "odd" : ""}` : `box ${item.fault ? "fault" : item.family}`, transform: `translate(${item.x},${item.y})` },
-    svg("title", {}, block ? `${item.path} ${item.kind}` : `${item.op} ${item.type ?? ""} ${item.module ?? item.label}`),
+  const element = svg("g", { class: block ? `block ${item.open ? "open" : "folded"} ${around(item).length % 2 ? "odd" : ""} ${item.refused ? "fault" : ""}` : `box ${item.fault || item.refused ? "fault" : item.family}`, transform: `translate(${item.x},${item.y})` },
+    svg("title", {}, block ? `${item.path} ${item.kind}` : `${item.op} ${item.type ?? ""} ${item.module ?? item.label}${item.opens ? "\nDouble-click to open it" : ""}`),
     svg("rect", { width, height, rx: item.family === "port" ? 16 : block ? 9 : 5 }),
     item.heading,
     svg("text", { class: "type", x: width - 10, y: 18 }, type),
@@ -83,7 +88,7 @@ function toggle(block) {
 
 // Colours are relative to the worst of the items on show.
 function paint() {
-  const amount = { kind: () => 0, cost: (item) => item.cost ?? 0, error: (item) => ("sqnr" in item ? 10 ** (-item.sqnr / 20) : 0) }[state.colour];
+  const amount = (item) => (state.colour === "error" ? 10 ** (-(item.sqnr ?? Infinity) / 20) : item[state.colour] ?? 0);
   const most = largest(shown.filter((item) => !item.open).map(amount)) || 1;
   const selected = state.selected && [state.selected, ...around(state.selected)];
   scene.dataset.colour = state.colour;
@@ -121,14 +126,21 @@ function scaleToFit() {
 
 const restingTop = (scale) => Math.max((graph.clientHeight - state.drawing.root.height * scale) / 3, MARGIN);
 
+// For a graph that is wider than the window: the middle of the part of its top with the most work.
+function busiestMiddle(scale) {
+  const [width, height] = [graph.clientWidth, graph.clientHeight].map((length) => Math.max((length - MARGIN) / scale, BOX.width));
+  const closed = shown.filter((item) => !item.open), bottom = height - largest(closed.map((item) => -item.y), -Infinity);
+  const top = closed.filter((item) => item.y <= bottom).sort((a, b) => a.x - b.x);
+  const work = (items) => sum(items.map((item) => item.operators ?? Number(item.family !== "port")));
+  const windows = top.map((left) => top.filter((item) => item.x >= left.x && item.x + BOX.width <= left.x + width));
+  const best = windows.reduce((a, b) => (work(b) > work(a) ? b : a));
+  return (best[0].x + best.at(-1).x + BOX.width) / 2;
+}
+
 // Shows the whole graph, or its start if that would take a scale below `least`.
 function fit(least) {
   const { root } = state.drawing, scale = Math.max(scaleToFit(), least);
-  // A graph that is wider than the window is centred on the largest module near its top.
-  const weight = (item) => item.operators ?? 0;
-  const closed = shown.filter((item) => !item.open).sort((a, b) => a.y - b.y);
-  const main = closed.reduce((a, b) => (b.y * scale < graph.clientHeight && weight(b) > weight(a) ? b : a));
-  const middle = root.width * scale > graph.clientWidth ? main.x + main.width / 2 : root.width / 2;
+  const middle = root.width * scale > graph.clientWidth ? busiestMiddle(scale) : root.width / 2;
   look(graph.clientWidth / 2 - middle * scale, restingTop(scale), scale);
   camera.moved = false;
   camera.least = least;
@@ -158,8 +170,8 @@ function drawOverview() {
     context.fillStyle = item.heat > 0.1 ? `rgb(240 100 30 / ${item.heat})` : "#8793a577";
     context.fillRect(4 + ((item.x + BOX.width / 2) / root.width) * (width - 16), item.y * down, 8, thickness);
   }
-  for (const item of closed.filter((item) => isHit(item) || item.fault)) {
-    context.fillStyle = item.fault ? "#d92d20" : "#f5b301";
+  for (const item of closed.filter((item) => isHit(item) || item.fault || item.refused)) {
+    context.fillStyle = item.fault || item.refused ? "#d92d20" : "#f5b301";
     context.fillRect(0, item.y * down, width, Math.max(thickness, 2));
   }
   context.fillStyle = "#3b76f033";

@@ -4,7 +4,7 @@
 let openedToReveal = [];
 const keepOpenBlocks = () => (openedToReveal = []);
 
-function showView(view) {
+function showView(view, position = 0) {
   for (const drawing of view.drawings.filter((drawing) => !drawing.root)) {
     link(drawing);
     foldAll(drawing);
@@ -15,18 +15,21 @@ function showView(view) {
   byId("drawings").hidden = view.drawings.length < 2;
   byId("by-cost").disabled = !view.costs.length;
   byId("by-error").disabled = !view.errors?.length;
+  byId("by-sram").hidden = byId("by-flash").hidden = byId("by-sram").disabled = byId("by-flash").disabled = !view.memory;
   if (byId(`by-${state.colour}`).disabled) state.colour = "kind";
   showSummary();
-  draw(view.drawings[0]);
-  find(search.value);
+  draw(view.drawings[position] ?? view.drawings[0]);
+  markMatches(search.value);
 }
 
 function draw(drawing) {
-  Object.assign(state, { drawing, selected: null });
+  Object.assign(state, { drawing, selected: null, step: null });
   byId("drawings").selectedIndex = state.view.drawings.indexOf(drawing);
   byId("folding").hidden = !drawing.items.some(isBlock);
   colourBy(state.colour);
   showDetails();
+  drawChart();
+  showHint();
   fit(READABLE_SCALE);
 }
 
@@ -37,20 +40,21 @@ function colourBy(colour) {
   look(camera.x, camera.y);
 }
 
-function select(item) {
-  state.selected = item;
+function select(selected, step = null) {
+  Object.assign(state, { selected, step });
   paint();
   showDetails();
+  drawChart();
 }
 
-function reveal(item) {
+function reveal(item, step = null) {
   if (item.drawing !== state.drawing) draw(item.drawing);
   const needed = around(item);
   const spare = openedToReveal.filter((block) => !needed.includes(block)), folded = needed.filter((block) => !block.open);
   openedToReveal = [...openedToReveal.filter((block) => needed.includes(block)), ...folded];
   for (const block of [...spare, ...folded]) block.open = !block.open;
   if (spare.length || folded.length) render();
-  select(item);
+  select(item, step);
   centreOn(item);
 }
 
@@ -85,7 +89,13 @@ const framed = window !== window.top;
 let ownsWheel;
 function takeWheel(take) {
   ownsWheel = take || !framed;
-  byId("hint").textContent = ownsWheel ? "Drag or scroll to pan, Ctrl + scroll to zoom" : "Drag to pan, or click here and scroll";
+  showHint();
+}
+
+function showHint() {
+  const opening = state.drawing?.items.find((item) => item.opens);
+  byId("hint").textContent = (ownsWheel ? "Drag or scroll to pan, Ctrl + scroll to zoom" : "Drag to pan, or click here and scroll")
+    + (opening ? `. Double-click a ${"delegate" in opening ? "delegate" : "loop or branch"} to open it` : "");
 }
 
 graph.addEventListener("pointerdown", () => takeWheel(true));
@@ -107,22 +117,28 @@ graph.addEventListener("wheel", (event) => {
 dragging(graph, (event, x, y) => moveTo(x, y));
 dragging(overview, moveAlong);
 overview.onclick = moveAlong;
+plot.onpointermove = (event) => showReading(stepUnder(event));
+plot.onpointerleave = () => showReading(null);
+plot.onclick = (event) => showStep(stepUnder(event));
 
 byId("zoom-in").onclick = () => zoom(1.4);
 byId("zoom-out").onclick = () => zoom(1 / 1.4);
 byId("fit").onclick = () => fit(SMALLEST_FIT);
 byId("fold-all").onclick = () => refold(() => foldAll(state.drawing));
 byId("open-all").onclick = () => refold(() => state.drawing.items.filter(isBlock).forEach((block) => (block.open = true)));
-for (const colour of ["kind", "cost", "error"]) byId(`by-${colour}`).onclick = () => colourBy(colour);
-byId("variants").onchange = (event) => showView(data.views[event.target.selectedIndex]);
+for (const colour of ["kind", "cost", "sram", "flash", "error"]) byId(`by-${colour}`).onclick = () => colourBy(colour);
+byId("variants").onchange = (event) => changeVariant(data.views[event.target.selectedIndex]);
 byId("drawings").onchange = (event) => draw(state.view.drawings[event.target.selectedIndex]);
 search.oninput = () => find(search.value);
-search.onkeydown = (event) => { if (event.key === "Enter") step(event.shiftKey ? -1 : 1); };
+// A button that kept the focus after a click would take the next Enter, which is the search's.
+document.onclick = (event) => event.detail && event.target.closest("button")?.blur();
 document.onkeydown = (event) => {
+  if (event.key === "Enter" && !event.target.closest("button, select")) step(event.shiftKey ? -1 : 1);
   if (event.key === "Escape") select(null);
   if (event.key !== "/" || event.target === search) return;
   event.preventDefault();
   search.focus();
+  search.select();
 };
 
 document.title = `${data.title} · tosakit`;

@@ -4,19 +4,29 @@ A row's `at` is the position of a drawing, and of an item in it. It is None for 
 to go, as in a TOSA 0.80 file, which does not record where its operators came from.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from tosa_ref import Node, Op
-from tosakit.inspection.program import InspectedProgram, cost_unit
-from tosakit.inspection.report.drawing import Drawing, file_drawings, program_drawing
+from tosakit.inspection.program import InspectedProgram, cost_unit, module_totals
+from tosakit.inspection.report import figures
+from tosakit.inspection.report.crossings import join_delegates, join_inner_graphs
+from tosakit.inspection.report.drawing import Drawing, Place, file_drawings, program_drawing
 from tosakit.inspection.report.folding import Item, enclosing
-from tosakit.inspection.rows import UNITS, accuracy_rows, file_rows, program_rows
+from tosakit.inspection.report.memory_view import memory_view
+from tosakit.inspection.rows import (
+    UNITS,
+    accuracy_rows,
+    file_rows,
+    memory_rows,
+    program_rows,
+    unusual_widths,
+    why_no_errors,
+    why_no_memory,
+)
 from tosakit.inspection.summary import Inspected
 from tosakit.runtime.fallbacks import place_text
-
-Place: TypeAlias = tuple[int, int]
 
 # Of the boxes that one PyTorch node became, those of these families are its real work.
 _CHIEF_FAMILIES = ("product", "reduce", "math", "convert", "move", "port")
@@ -24,6 +34,7 @@ _CHIEF_FAMILIES = ("product", "reduce", "math", "convert", "move", "port")
 
 def file_view(file: Inspected) -> dict[str, Any]:
     view = _View([file], {}, 0)
+    figures.mark_widths(view.drawings, {(0, name): own for name, own in file.widths.items()})
     return view.shown([layer | {"delegate": 0} for layer in file.summary["layers"]])
 
 
@@ -33,16 +44,33 @@ def program_view(program: InspectedProgram) -> dict[str, Any]:
     view = _View(program.files, program.classes, first=int(has_overview))
     hosted: dict[int, Place] = {}
     if has_overview:
-        view.drawings[0] = overview = program_drawing(program.saved, view.entries)
+        view.drawings[0] = overview = program_drawing(program, view.entries)
+        join_delegates(view.drawings, program.saved, view.entries)
         hosted = {b["fallback"]: (0, i) for i, b in enumerate(overview.items) if "fallback" in b}
     errors = [
         row | {"at": view.mark_error(row), "kind": program.classes.get(row["name"])}
         for row in summary["errors"]
     ]
+    figures.mark_widths(view.drawings, program.widths)
+    if memory := summary["memory"]:
+        assert program.timeline
+        figures.mark_sram(view.drawings, memory["layers"])
+        figures.mark_sums(view.drawings, "flash", memory["layers"], "flash_bytes")
+        memory = memory_view(program.timeline, memory, view.owner) | {"rows": memory_rows(memory)}
     return view.shown(summary["layers"]) | {
+        "memory": memory,
+        "whyNoMemory": why_no_memory(program),
+        "whyNoErrors": why_no_errors(program),
+        "devices": [
+            {key: program.devices[position][key] for key in ("name", "role")}
+            for position in program.saved.delegate_devices
+        ],
         "program": [("target", summary["target"]), *program_rows(program)],
         "accuracy": accuracy_rows(program),
-        "widened": [{"text": str(w), "at": view.layer(w.name)} for w in program.widened],
+        "widths": [
+            {"name": name, "delegate": delegate, "text": text, "at": view.layer(name, delegate)}
+            for name, delegate, text in unusual_widths(program)
+        ],
         "errors": errors,
         "fallbacks": [
             row | {"place": place_text(row["file"], row["line"]), "at": hosted.get(index)}
@@ -57,17 +85,21 @@ class _View:
     def __init__(self, files: Sequence[Inspected], classes: Mapping[str, str], first: int) -> None:
         self.files, self.classes = files, classes
         self.drawings = [Drawing("", [])] * first
+        self._layers: dict[tuple[str, int | None], Place | None] = {}
         self.entries: list[int] = []
         """The position of each file's first drawing."""
         for index, file in enumerate(files):
             self.entries.append(len(self.drawings))
             self.drawings += file_drawings(file, index, classes, len(self.drawings))
+        join_inner_graphs(self.drawings)
         self._named: dict[tuple[str, str], list[Place]] = defaultdict(list)
         for number, drawing in enumerate(self.drawings):
             for index, item in enumerate(drawing.items):
                 keys = [(kind, item.get(kind) or "") for kind in ("path", "layer")]
                 if item.get("op") in (Op.INPUT, Op.VARIABLE_READ):
                     keys.append(("input", item["facts"].get("variable", item["label"])))
+                if item.get("op") == "OUTPUT":
+                    keys.append(("output", item["label"]))
                 for node, _, module, _ in item.get("origins", ()):
                     keys += [("node", node), ("module", module)]
                 for key in dict.fromkeys(key for key in keys if key[1]):
@@ -96,7 +128,16 @@ class _View:
         return min(places, key=rank, default=None)
 
     def layer(self, name: str, file: int | None = None) -> Place | None:
-        return self._chief(self._find(name, file, "path", "layer", "module", "node", "input"))
+        if (name, file) not in self._layers:
+            places = self._find(name, file, "path", "layer", "module", "node", "input")
+            self._layers[name, file] = self._chief(places)
+        return self._layers[name, file]
+
+    def owner(self, name: str, file: int | None, kind: str) -> Place | None:
+        """The place of what owns some memory. A tensor between delegates has its port's name."""
+        if kind in ("input", "state"):
+            return self._chief(self._find(name, None, "input", "output"))
+        return self.layer(name, file) or self._chief(self._find(name, None, "output"))
 
     def mark_error(self, row: dict[str, Any]) -> Place | None:
         """Give a row's figure to the operators that cause it, and to the blocks around them."""
@@ -115,26 +156,6 @@ class _View:
                 item["sqnr"] = min(item.get("sqnr", sqnr), sqnr)
         return chief
 
-    def _mark_costs(self, layers: list[dict[str, Any]], unit: str) -> None:
-        """Give each item its `cost`. Cycles are known only by layer, so a box gets its layer's."""
-        costs = {(row["delegate"], row["name"]): row[unit] for row in layers}
-        sizes = Counter((d.file, box.get("layer")) for d in self.drawings for box in d.items)
-        for drawing in self.drawings:
-            inside: dict[int, Counter[Any]] = defaultdict(Counter)
-            for box in drawing.items:
-                layer = drawing.file, box.get("layer")
-                if "delegate" in box:
-                    box["cost"] = sum(c for (i, _), c in costs.items() if i == box["delegate"])
-                elif layer in costs:
-                    box["cost"] = costs[layer] if unit == "cycles" else box["macs"]
-                    for index in enclosing(drawing.items, box):
-                        block = drawing.items[index]
-                        share = box["cost"] / sizes[layer] if unit == "cycles" else box["cost"]
-                        block["cost"] = block.get("cost", 0) + share
-                        inside[index][layer] += 1
-            for index, counts in inside.items() if unit == "cycles" else ():
-                drawing.items[index]["rough"] = any(n < sizes[key] for key, n in counts.items())
-
     def _box_of(self, node: Node | None) -> Place | None:
         places = ((i, d.boxes[node]) for i, d in enumerate(self.drawings) if node in d.boxes)
         return next(places, None)
@@ -150,7 +171,9 @@ class _View:
 
     def shown(self, layers: list[dict[str, Any]]) -> dict[str, Any]:
         unit = cost_unit(layers)
-        self._mark_costs(layers, unit)
+        figures.mark_sums(self.drawings, "cost", layers, unit)
+        figures.mark_refusals(self.drawings)
+        totals = module_totals(layers, unit)[1]
         return {
             "drawings": [
                 {"title": d.title, "file": d.file, "items": list(map(_compact, d.items))}
@@ -174,7 +197,9 @@ class _View:
                 {
                     "name": row["name"],
                     "kind": self.classes.get(row["name"], ""),
+                    "delegate": row["delegate"],
                     "cost": row[unit],
+                    "total": totals[row["name"]],
                     "at": self.layer(row["name"], row["delegate"]),
                 }
                 for row in layers
