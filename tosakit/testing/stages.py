@@ -210,7 +210,7 @@ def serialized(program: Program) -> Stage:
     """The saved program as the bytes of a zip file, and the program loaded back from it."""
     archive = io.BytesIO()
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(archive, "w") as files:
-        program.save(folder)
+        program.save(folder, errors=False)
         for path in sorted(Path(folder).iterdir()):
             files.writestr(zipfile.ZipInfo(path.name), path.read_bytes())
         loaded = tosakit.load(folder)
