@@ -15,8 +15,9 @@ from tests.support import FP, INT, INT16, U55, Net, module_of, sqnr
 from tosa_ref import Op
 from tosakit.backends.ethos_u.build import NpuBuild
 from tosakit.compiling import emitting
+from tosakit.program import Program
 from tosakit.runtime.ports import Port
-from tosakit.testing import ArmTester, StageType
+from tosakit.testing import ArmTester, Quantize, StageType, get_symmetric_a8w4_quantization_config
 
 aten = torch.ops.aten
 
@@ -246,3 +247,68 @@ def test_an_edit_that_keeps_a_weights_sum_reaches_the_program():
     weight.copy_(weight.flip(1))
     program = tester.export().to_edge_transform_and_lower().to_executorch().get_artifact()
     assert sqnr(graph(x), program(x)) > 25
+
+
+def with_first(y, value):
+    return torch.cat([value.flatten()[:1], y.flatten()[1:]]).view(y.shape)
+
+
+def wrapping():
+    """The first element is far from a jump, and several of the others are near one."""
+    x = torch.cat([torch.tensor([0.05, 0.2501, 0.4999, 0.5001, 0.7499]), torch.rand(91)])
+    return module_of(lambda x: x % 0.25), x, None
+
+
+def coarse_weights():
+    """Their error is many steps, in either direction."""
+    return nn.Linear(16, 6), torch.randn(6, 16), get_symmetric_a8w4_quantization_config()
+
+
+SPOILED = {
+    "a shift below the error of the weights": (coarse_weights, lambda y: y + 0.06, "too high"),
+    "a shift below the size of a jump": (wrapping, lambda y: y - 0.012, "too low"),
+    "one element, beside jumps": (wrapping, lambda y: with_first(y, y + 0.1), "far beyond"),
+    "one boolean at a tie": (
+        lambda: (module_of(lambda x: x >= 1.0), torch.ones(5), None),
+        lambda y: with_first(y, ~y),
+        "elements differ",
+    ),
+    "every boolean at a computed tie": (
+        lambda: (module_of(lambda x: x + x >= 2.0), torch.ones(5), None),
+        torch.logical_not,
+        "most of its elements",
+    ),
+    "zeros for infinities": (
+        lambda: (module_of(torch.logit), torch.zeros(8), None),
+        torch.zeros_like,
+        "only masks and infinities",
+    ),
+    **{
+        name: (lambda: (layers(), torch.randn(8, 16), None), spoil, "rounding explains")
+        for name, spoil in {"zeros": torch.zeros_like, "negated": torch.neg}.items()
+    },
+    "permuted": (wrapping, lambda y: y.roll(1), "rounding explains"),
+    "indices off by one": (
+        lambda: (module_of(lambda x: x.argmax(1)), torch.randn(8, 16), None),
+        lambda y: y + 1,
+        "elements differ",
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("case", SPOILED)
+def test_a_spoiled_result_fails_with_no_least_sqnr(monkeypatch, case):
+    build, spoil, reason = SPOILED[case]
+    module, x, config = build()
+    tester = ArmTester(module, (x,), f"{INT}+int4").quantize(Quantize(None, config))
+    tester.export().to_edge_transform_and_lower().run_method_and_compare_outputs(min_sqnr=None)
+    call = Program.__call__
+    monkeypatch.setattr(Program, "__call__", lambda *given: spoil(call(*given)))
+    with pytest.raises(AssertionError, match=reason):
+        tester.run_method_and_compare_outputs(min_sqnr=None)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_result_of_zeros_may_have_the_error_of_its_operand():
+    compare(module_of(torch.log), torch.ones(8), INT16)

@@ -85,10 +85,13 @@ class QuantizedResult:
         got, want = as_real(self.actual), as_real(self.eager)
         if not is_real_valued(self.eager):
             # Rounding can flip every value at a tie, but the quantized graph then flips them too.
-            against_both = (self.actual != self.eager) & (self.actual != self.from_graph)
-            if self.eager.dtype is torch.bool and against_both.double().mean() > 0.5:
+            suspects = (self.actual != self.eager) & (self.actual != self.from_graph)
+            if self.eager.dtype is torch.bool and suspects.double().mean() > 0.5:
                 return "most of its elements differ"
-            return _too_many_flips(got - want, rounding, margin, confirmed)
+            flips = [trial.sign() for trial in rounding.errors]
+            return _too_many_flips(got - want, rounding, margin, confirmed) or _strays(
+                suspects.double(), flips, rounding.reach.sign(), 0
+            )
         kept = ordinary(want)
         steps = tolerance.qtol * max(rounding.step, self.step)
         if confirmed:
@@ -108,11 +111,28 @@ class QuantizedResult:
         explained = max(_systematic(trial, want[kept]) for trial in trials)
         if found > (limit := _WIDE_MARGIN * explained + steps / 2):
             return _excess("systematic", found, explained, limit)
-        found = largest((error - _MARGIN * rounding.clipping[kept].abs()).clamp(min=0))
-        explained = max(map(largest, trials))
+        error = (error - _MARGIN * rounding.clipping[kept].abs()).clamp(min=0)
+        found, explained = largest(error), max(map(largest, trials))
         if found > (limit := _WIDE_MARGIN * explained + steps):
             return _excess("largest", found, explained, limit)
-        return _unsaturated(got, want, kept, limit)
+        if not kept.any():
+            return "it has only masks and infinities, which the quantized graph must confirm"
+        # The limits above are loose wherever rounding does great harm, if only to a few elements.
+        sides = self._sides(tolerance, max(rounding.step, self.step))[kept]
+        slack = steps + _WIDE_MARGIN * _typical(trials)
+        return (
+            _unsaturated(got, want, kept, limit)
+            or _strays(error * sides.abs(), trials, rounding.reach[kept], slack)
+            or _one_sided(sides, trials)
+        )
+
+    def _sides(self, tolerance: Tolerance, step: float) -> torch.Tensor:
+        """0 for an element that either judge bears out. Otherwise, its side of the graph's."""
+        atol, rtol = tolerance.for_floats
+        atol += max(tolerance.qtol, 1) * step
+        got, graph, eager = map(as_real, (self.actual, self.from_graph, self.eager))
+        is_close = got.isclose(graph, rtol, atol) | got.isclose(eager, rtol, atol)
+        return torch.where(is_close, 0, (got - graph).sign())
 
     def _require_sqnr(self, tolerance: Tolerance) -> None:
         """A signal too small to reach the SQNR must be within one step instead."""
@@ -161,11 +181,49 @@ def _too_many_flips(
     return None
 
 
+def _typical(trials: list[torch.Tensor]) -> float:
+    """The median, over the elements that rounding moves, of the furthest that it moves each."""
+    furthest = torch.stack(trials).abs().amax(0)
+    return float(furthest[furthest > 0].median()) if furthest.any() else 0.0
+
+
+def _strays(
+    error: torch.Tensor, trials: list[torch.Tensor], reach: torch.Tensor, slack: float
+) -> str | None:
+    """A stray is an element that is much further off than rounding ever takes that element.
+
+    A few trials cannot show every rare event, so the program may have strays if the trials do,
+    each measured against the others.
+    """
+    furthest, next_furthest = torch.stack(trials).abs().topk(2, dim=0).values
+
+    def count(errors: torch.Tensor, others: torch.Tensor) -> int:
+        return int((errors.abs() > _WIDE_MARGIN * others.maximum(reach) + slack).sum())
+
+    found = count(error, furthest)
+    explained = max(count(trial, next_furthest) for trial in trials)
+    if found > _WIDE_MARGIN * explained:
+        return (
+            f"{found} elements are far beyond where PyTorch's own rounding takes them, "
+            f"and its trials have at most {explained} such elements"
+        )
+    return None
+
+
+def _one_sided(sides: torch.Tensor, trials: list[torch.Tensor]) -> str | None:
+    """Rounding errs both ways, unless the trials show otherwise, as when all elements are alike."""
+    found = abs(float(sides.mean()))
+    explained = max(abs(float(trial.sign().mean())) for trial in trials)
+    if found > max(_MARGIN * explained, 0.5):
+        return f"most of its elements are too {'high' if sides.sum() > 0 else 'low'}"
+    return None
+
+
 def _unsaturated(
     got: torch.Tensor, want: torch.Tensor, kept: torch.Tensor, limit: float
 ) -> str | None:
     """Integers have no masks or infinities, but those must come out beyond the other values."""
-    low, high = want[kept].aminmax() if kept.any() else (0, 0)
+    low, high = want[kept].aminmax()
     short = torch.where(want > 0, got < high - limit, got > low + limit) | got.isnan()
     count = int((short & ~kept & ~want.isnan()).sum())
     return f"{count} masks or infinities came out as ordinary values" if count else None

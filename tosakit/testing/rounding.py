@@ -23,6 +23,8 @@ from tosakit.testing.compare import as_real, is_real_valued, largest, ordinary
 
 # Each trial stretches every range by one of these factors, so that each rounds differently.
 _STRETCHES = (1.0, 1.031, 1.067, 1.103, 1.139, 1.171, 1.211, 1.249)
+# Two more runs move every value this many steps up, and down. That is as far as any trial can.
+_LEAN = max(_STRETCHES) / 2
 # The steps in a range. A 16-bit TABLE interpolates, so 16-bit results are held to 12 bits.
 STEPS_8_BIT, _STEPS_16_BIT = 255, 4095
 # With this many values to go by, a quantizer may saturate the last thousandth at each end.
@@ -77,11 +79,16 @@ class Range:
     def step(self, steps: int) -> float:
         return (self.ends[1] - self.ends[0]) / steps
 
-    def rounded(self, tensor: torch.Tensor, steps: int, stretch: float) -> torch.Tensor:
+    def rounded(
+        self, tensor: torch.Tensor, steps: int, stretch: float, lean: float
+    ) -> torch.Tensor:
+        """With a `lean`, each value moves by that many steps rather than to the nearest."""
         low, high = (end * stretch for end in self.ends)
         values, step = as_real(tensor), self.step(steps) * stretch
-        result = values.nan_to_num().clamp(low, high)
-        result = (result / step).round() * step if step else result
+        if not step:
+            return tensor  # Nothing but zeros was seen, and that says nothing of where to saturate.
+        levels = values.nan_to_num().clamp(low, high) / step
+        result = (levels + lean * (levels != 0) if lean else levels.round()) * step
         if self.masked:
             result = torch.where(values.abs() > 2 * high, values, result)
         return (torch.view_as_complex(result) if tensor.is_complex() else result).to(tensor.dtype)
@@ -99,6 +106,8 @@ class Rounding:
     """How far each trial moved each element."""
     clipping: torch.Tensor
     """How far each element moves when the outliers of large tensors saturate."""
+    reach: torch.Tensor
+    """How far each element moves when all values round one way, which finds a nearby jump."""
 
 
 class RoundingModel:
@@ -140,7 +149,8 @@ class RoundingModel:
             self._exact,
             self._clipped,
         ]
-        trials += [partial(self._rounded, stretch) for stretch in _STRETCHES]
+        trials += [partial(self._rounded, 1, lean) for lean in (_LEAN, -_LEAN)]
+        trials += [partial(self._rounded, stretch, 0) for stretch in _STRETCHES]
         states = [list(signature.state.values()) for _ in trials]
         while True:
             runs = [self._results(trial([*inputs, *state])) for trial, state in zip(trials, states)]
@@ -148,8 +158,9 @@ class RoundingModel:
             roundings = {}
             for (name, step), span, values in zip(self.steps.items(), spans, zip(*runs)):
                 exact, *others = (as_real(torch.as_tensor(0 if v is None else v)) for v in values)
-                clipping, *errors = ((value - exact).nan_to_num(0, 0, 0) for value in others)
-                roundings[name] = Rounding(span, step, errors, clipping)
+                clipping, up, down, *errors = ((v - exact).nan_to_num(0, 0, 0) for v in others)
+                reach = torch.maximum(up.abs(), down.abs())
+                roundings[name] = Rounding(span, step, errors, clipping, reach)
             yield roundings
 
     def _span(self, node: Any) -> float:
@@ -179,18 +190,23 @@ class RoundingModel:
 
         return run_in_pytorch(self._captured, inputs, operand)
 
-    def _rounded(self, stretch: float, inputs: Sequence[torch.Tensor]) -> dict[fx.Node, Any]:
+    def _rounded(
+        self, stretch: float, lean: float, inputs: Sequence[torch.Tensor]
+    ) -> dict[fx.Node, Any]:
         def operand(user: fx.Node, node: fx.Node, value: Any) -> Any:
             if user not in self._precision or node in self._precision or not _is_float(value):
                 return value
             if node in self._constants and not _is_pointwise(user):
                 return _rounded_weight(user, value, self._precision[user], stretch)
-            return self._ranges[node].rounded(value, self._steps(user), stretch)
+            rounded = self._ranges[node].rounded(value, self._steps(user), stretch, lean)
+            # A tie that rounding breaks shows in the quantized graph, so no trial need excuse one.
+            threshold = _threshold_of(user)
+            return rounded if threshold is None else value.where(value == threshold, rounded)
 
         def result(node: fx.Node, value: Any) -> Any:
             if node not in self._precision or not _is_float(value):
                 return value
-            return self._ranges[node].rounded(value, self._steps(node), stretch)
+            return self._ranges[node].rounded(value, self._steps(node), stretch, lean)
 
         return run_in_pytorch(self._captured, inputs, operand, result)
 
@@ -201,6 +217,15 @@ def _is_float(value: Any) -> bool:
 
 def _is_pointwise(node: fx.Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _threshold_of(node: fx.Node) -> float | None:
+    """The number that an operator compares a tensor with, if that is what it does."""
+    gives_booleans = getattr(node.meta.get("val"), "dtype", None) is torch.bool
+    last = node.args[-1]
+    return (
+        last if gives_booleans and _is_pointwise(node) and isinstance(last, int | float) else None
+    )
 
 
 def _rounded_weight(
