@@ -11,8 +11,8 @@ import numpy as np
 import tosa_ref
 import tosakit
 from benchmarks.cortex_m import networks, other_models
-from benchmarks.cortex_m.firmware import Case, Program
 from tosa_ref.ir.operators import PRODUCTS
+from tosakit.backends.cortex_m.qemu.harness import Case, Harness
 
 CPUS = ("cortex-m55", "cortex-m4")
 _CALIBRATION_SAMPLES = 16
@@ -53,13 +53,13 @@ def _macs(node: tosa_ref.Node) -> int:
 def _row(name: str, cpu: str) -> str:
     graph, rng = _graph(name, cpu), np.random.default_rng(0)
     inputs = [rng.integers(*x.dtype.limits, x.shape, x.dtype.numpy) for x in graph.inputs]
-    program = Program([Case(graph, inputs)])
-    measured = program.on_qemu(cpu)
-    (outputs,) = program.results(measured.reports)
+    harness = Harness([Case(graph, inputs)])
+    measured = harness.on_qemu(cpu)
+    (outputs,) = harness.results(measured.reports)
     expected = tosa_ref.Executor(graph).run(inputs)
     if outputs is None or not all(map(np.array_equal, outputs, expected)):
         sys.exit(f"{name} on {cpu} does not give the interpreter's results")
-    figures = [measured.instructions, program.codes[0].arena_bytes + measured.stack, measured.code]
+    figures = [measured.instructions, harness.codes[0].arena_bytes + measured.stack, measured.code]
     cells = [f"{figure:,}" for figure in figures]
     if peer := CMSIS_NN.get(name.removesuffix(WIDENED)):
         index = CPUS.index(cpu)

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 import tosa_ref
-from benchmarks.cortex_m.firmware import Case
 from tests.codegen.running import run
 from tests.tosa_ref import conformance
+from tosakit.backends.cortex_m.qemu.harness import Case
 from tosakit.codegen import objection
 
 _CASES_PER_FILE = 200

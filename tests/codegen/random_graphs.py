@@ -7,10 +7,10 @@ import sys
 
 import numpy as np
 
-from benchmarks.cortex_m.firmware import Case
 from tests.codegen.running import SANITIZERS, differences, run
 from tests.tosa_ref.building import random_values
 from tosa_ref import DType, Graph, const, evaluate, make, ordered, placeholder
+from tosakit.backends.cortex_m.qemu.harness import Case
 
 I8, I16, I32, I48 = DType.INT8, DType.INT16, DType.INT32, DType.INT48
 _CHANNELS = (1, 2, 3, 4, 7, 8, 16, 17, 24, 32, 45, 64, 130, 264)

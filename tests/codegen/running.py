@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.cortex_m.firmware import WARNINGS, Program
-from benchmarks.cortex_m.measure import HERE, split_reports
 from tosa_ref import Executor
+from tosakit.backends.cortex_m.qemu.harness import WARNINGS, Harness
+from tosakit.backends.cortex_m.qemu.measuring import HERE, split_reports
 
 SANITIZERS = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
 # Each arena is a block of the heap, so that AddressSanitizer knows where it ends.
@@ -26,19 +26,19 @@ int main(void) { bench_setup(); bench_run(); bench_finish(); free(arena); return
 
 def run(cases, machine="gcc", flags=("-O1",)):
     """The outputs of each case, or None. `machine` is a Cortex-M, or a compiler for the PC."""
-    program = Program(cases)
+    harness = Harness(cases)
     if machine.startswith("cortex"):
-        return program.results(program.on_qemu(machine, *flags).reports)
+        return harness.results(harness.on_qemu(machine, *flags).reports)
     with tempfile.TemporaryDirectory() as folder:
         source, binary = Path(folder, "net.c"), Path(folder, "net")
-        source.write_text(_BEFORE + program.source + _AFTER)
+        source.write_text(_BEFORE + harness.source + _AFTER)
         for command in (
             [machine, *WARNINGS, *flags, f"-I{HERE}", source, "-lm", "-o", binary],
             [binary],
         ):
             done = subprocess.run(command, capture_output=True, timeout=600)
             assert done.returncode == 0, done.stderr.decode()[:3000]
-    return program.results(split_reports(done.stdout))
+    return harness.results(split_reports(done.stdout))
 
 
 def differences(cases, results):

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
-from benchmarks.cortex_m.firmware import Case, Program
 from tests.codegen import random_graphs
 from tests.codegen.running import SANITIZERS, differences, run
 from tests.tosa_ref.building import countdown, graph_of, nested, random_values, tensor
@@ -24,6 +23,7 @@ from tosa_ref import (
     placeholder,
     results,
 )
+from tosakit.backends.cortex_m.qemu.harness import Case, Harness
 from tosakit.codegen import objection
 
 pytestmark = pytest.mark.system
@@ -193,5 +193,5 @@ def test_a_layer_is_named_after_its_module_whatever_text_that_is():
     named.origins = (Origin("neg", module="encoder.0"),)
     odd.origins = (Origin("é*/", module='"; #error\n'),)
     cases = [case_of(named, odd)]
-    assert "void net0_layer_encoder_0_neg(" in Program(cases).source
+    assert "void net0_layer_encoder_0_neg(" in Harness(cases).source
     assert_exact(cases)

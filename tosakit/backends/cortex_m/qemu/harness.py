@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.cortex_m.measure import GCC, Measurement, measure
 from tosa_ref import Array, Graph
+from tosakit.backends.cortex_m.qemu.measuring import GCC, Measurement, measure
 from tosakit.codegen import Constants, Generated, generate, preamble
 
 WARNINGS = ("-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wshadow", "-Werror")
@@ -21,7 +21,7 @@ class Case(NamedTuple):
     inputs: Sequence[Array]
 
 
-class Program:
+class Harness:
     """Defines the functions of bench.h. Only the last case runs in `bench_run`."""
 
     def __init__(self, cases: Sequence[Case]) -> None:
@@ -64,10 +64,12 @@ class Program:
             results.append(None if failed else outputs)
         return results
 
-    def on_qemu(self, cpu: str, level: str = "-O3", compiler: str = GCC) -> Measurement:
+    def on_qemu(
+        self, cpu: str, level: str = "-O3", compiler: str = GCC, warnings: Sequence[str] = WARNINGS
+    ) -> Measurement:
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "net.c")).write_text(self.source)
-            return measure([path], cpu, [level, *WARNINGS], compiler, timeout=900)
+            return measure([path], cpu, [level, *warnings], compiler, timeout=900)
 
 
 def _steps(index: int, case: Case, code: Generated, data: Constants) -> list[str]:

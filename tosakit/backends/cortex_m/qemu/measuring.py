@@ -3,9 +3,9 @@
 The sources define the functions of bench.h. With `-icount`, QEMU's clock advances by a fixed time
 for each instruction, so the board's counter gives an exact count on any host and under any load.
 Instructions are not cycles: QEMU models no pipeline, vector beats, caches or wait states.
-
 """
 
+import shutil
 import struct
 import subprocess
 import tempfile
@@ -13,8 +13,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tosakit.backends.backend import BuildError
+
 HERE = Path(__file__).parent
-GCC = "arm-none-eabi-gcc"
+GCC, _SIZE, _QEMU = "arm-none-eabi-gcc", "arm-none-eabi-size", "qemu-system-arm"
 # An instruction takes 2**7 ns. That is over two ticks on every board, so rounding is exact.
 _SHIFT = 7
 
@@ -31,10 +33,13 @@ class Board(NamedTuple):
 BOARDS = {
     "cortex-m55": Board("mps3-an547", 20_000_000, 0x59302000, 0, 0x60000000, 0x21000000),
     "cortex-m33": Board("mps2-an505", 20_000_000, 0x50302000, 0x10000000, 0x10000000, 0x38000000),
+    "cortex-m7": Board("mps2-an500", 25_000_000, 0x40028000, 0, 0, 0x20000000),
     "cortex-m4": Board("mps2-an386", 25_000_000, 0x40028000, 0, 0, 0x20000000),
 }
 # An M4 runs the instructions of an M0+ too.
 BOARDS["cortex-m0plus"] = BOARDS["cortex-m4"]
+# QEMU has no M85. Its C is that of an M55, since both have Helium.
+_STAND_INS = {"cortex-m85": "cortex-m55"}
 
 
 class Measurement(NamedTuple):
@@ -75,6 +80,12 @@ def measure(
     timeout: float = 120,
 ) -> Measurement:
     """Measure one call of `bench_run`. The sources may also be object files and archives."""
+    if missing := [tool for tool in (compiler, GCC, _SIZE, _QEMU) if not shutil.which(tool)]:
+        raise BuildError(
+            f"running C for {cpu} needs {missing[0]}, which is not on the PATH. On Debian or "
+            "Ubuntu, install gcc-arm-none-eabi, libnewlib-arm-none-eabi and qemu-system-arm"
+        )
+    cpu = _STAND_INS.get(cpu, cpu)
     board = BOARDS[cpu]
     with tempfile.TemporaryDirectory() as folder:
         firmware, parts = Path(folder, "firmware"), list(map(Path, sources))
@@ -108,14 +119,14 @@ def _output(*command: Path | str, timeout: float | None = None) -> bytes:
 
 
 def _section_sizes(firmware: Path) -> dict[str, int]:
-    rows = map(str.split, _output("arm-none-eabi-size", "-A", firmware).decode().splitlines())
+    rows = map(str.split, _output(_SIZE, "-A", firmware).decode().splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) == 3 and row[0].startswith(".")}
 
 
 def _run(firmware: Path, board: Board, timeout: float) -> list[bytes]:
     """What the firmware reports. After a processor fault, QEMU exits with 3."""
     stream = _output(
-        *("qemu-system-arm", "-M", board.machine, "-icount", f"shift={_SHIFT},sleep=off"),
+        *(_QEMU, "-M", board.machine, "-icount", f"shift={_SHIFT},sleep=off"),
         *"-display none -serial none -monitor none -nic none".split(),
         *("-semihosting-config", "enable=on,target=native", "-kernel", firmware),
         timeout=timeout,
