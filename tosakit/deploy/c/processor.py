@@ -70,6 +70,17 @@ def require_c(graph: Graph, target: tosa_ref.Target) -> None:
         raise DeployError(reason)
 
 
+def tolerances(graph: Graph) -> tuple[float, float]:
+    """How far C may be from the interpreter in a float and in an integer output.
+
+    Each is a share of the output's largest magnitude.
+    """
+    nodes = [node for inner in all_graphs(graph) for node in inner.nodes]
+    casts = [node for node in nodes if node.op == Op.CAST and node.dtype.is_int]
+    rounding = _ROUNDED_TOLERANCE * any(node.inputs[0].dtype.is_float for node in casts)
+    return max(rounding, _FLOAT_TOLERANCE), rounding
+
+
 def _generated(
     delegate: Delegate, target: Target, constants: codegen.Constants, prefix: str
 ) -> ProcessorCode:
@@ -80,17 +91,12 @@ def _generated(
     inputs, outputs = ({p.name: p for p in ports} for ports in (delegate.inputs, delegate.outputs))
     offsets = dict(zip(graph.output_names, code.outputs, strict=True))
     variables = _slots(delegate.variables, (code.variables[p.name] for p in delegate.variables))
-
-    nodes = [node for inner in all_graphs(graph) for node in inner.nodes]
-    casts = [node for node in nodes if node.op == Op.CAST and node.dtype.is_int]
-    rounding = _ROUNDED_TOLERANCE * any(node.inputs[0].dtype.is_float for node in casts)
     return ProcessorCode(
         code.source,
         f"{prefix}_run",
         read,
         constants.size_bytes - before,
-        max(rounding, _FLOAT_TOLERANCE),
-        rounding,
+        *tolerances(graph),
         memory_plan(graph, code),
         arena_bytes=code.arena_bytes,
         fast_arena_bytes=0,
