@@ -158,13 +158,13 @@ def quantized_with(quantizer):
     ("use", "name"),
     [
         (lambda: get_symmetric_quantization_config(act_qmin=-127), "act_qmin"),
-        (lambda: Quantize(is_qat=True), "is_qat"),
+        (lambda: linear(common.CortexMPipelineINT, target=INT), "no Cortex-M"),
         (lambda: Quantize(object()), "quantizer from tosakit"),
         (lambda: linear(dynamic_shapes=({0: 4},)), "dynamic_shapes"),
         (lambda: linear(a_tol=1), "a_tol"),
         (lambda: linear(TosaPipelineFP, transform_passes=[print]), "transform_passes"),
         (lambda: linear(VgfPipeline, vgf_compiler_flags="--fast"), "compiler_flags"),
-        (lambda: linear(tosa_extensions=["int16"], epsilon=0.5).run(), "epsilon"),
+        (lambda: linear(tosa_extensions=["int16"], epsilon=-0.5), "epsilon"),
         (lambda: common.get_u55_compile_spec(extra_flags="--fast"), "extra_flags"),
         (
             lambda: quantized_with(

@@ -6,10 +6,12 @@ from tosakit.testing import markers
 from tosakit.testing.markers import expectedFailureOnFVP, is_option_enabled, parametrize
 from tosakit.testing.pipelines import (
     BasePipeline,
+    CortexMPipelineINT,
     EthosU55PipelineINT,
     EthosU65PipelineINT,
     EthosU85PipelineINT,
     OpNotSupportedPipeline,
+    QuantizationPipeline,
     TosaPipelineFP,
     TosaPipelineINT,
     VgfPipeline,
@@ -55,6 +57,7 @@ __all__ = [
     "ArmTester",
     "BasePipeline",
     "CompileSpec",
+    "CortexMPipelineINT",
     "EthosU55PipelineINT",
     "EthosU65PipelineINT",
     "EthosU85PipelineINT",
@@ -63,6 +66,7 @@ __all__ = [
     "InsertInt32CastsAfterInt64PlaceholdersPass",
     "OpNotSupportedPipeline",
     "Partition",
+    "QuantizationPipeline",
     "Quantize",
     "Serialize",
     "StageError",

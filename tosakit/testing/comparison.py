@@ -1,15 +1,11 @@
 """Runs a stage beside those that judge it, one call after another."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
-from torch import fx
 
-from quantizer import Precision
-from tosakit.compiling.stages import Finished, Shape
+from tosakit.compiling.stages import Shape
 from tosakit.testing import culprit, devices
 from tosakit.testing.calls import Effects, observe, paired, state_of, tensors_in
 from tosakit.testing.compare import (
@@ -21,35 +17,9 @@ from tosakit.testing.compare import (
     root_mean_square,
 )
 from tosakit.testing.judging import QuantizedResult, Tolerance
-from tosakit.testing.quantization import QuantizationConfig
+from tosakit.testing.quantize_stage import Quantization
 from tosakit.testing.quantized_graph import result_steps
-from tosakit.testing.rounding import RoundingModel
-from tosakit.testing.stage_objects import Quantize
 from tosakit.testing.stages import Stage, copied
-
-
-@dataclass
-class Quantization:
-    """What the quantize stage did."""
-
-    finished: Finished
-    batches: list[Any]
-    float_graph: fx.Graph
-    graph: fx.GraphModule
-    edited: bool = False
-
-    @property
-    def shape(self) -> Shape:
-        return self.finished.shapes[0]
-
-    @cached_property
-    def rounding(self) -> RoundingModel:
-        return RoundingModel(self.shape, self.batches)
-
-    def for_flat_model(self) -> Quantize:
-        """The same data, and the setting of the whole model, for a graph that has no modules."""
-        whole: Any = self.finished.source.options.precision.get("", Precision())
-        return Quantize(None, QuantizationConfig(whole), calibration_samples=self.rounding.batches)
 
 
 class Comparison:
@@ -69,7 +39,7 @@ class Comparison:
     ) -> None:
         self.tolerance, self.may_have_culprit = tolerance, False
         self._inputs, self._quantization = inputs, quantization
-        self._only_the_graph = only_the_graph
+        self._only_the_graph, self._is_for_device = only_the_graph, tested.is_for_device
         self._program, self._tested, self._eager = tested.program, tested.fresh(), eager.fresh()
         self._first_state = state_of(eager.artifact)
         self._state_before: dict[str, torch.Tensor] = {}
@@ -90,6 +60,8 @@ class Comparison:
             if reference_model:
                 devices.require_arm_agrees(program, self._inputs, *self.tolerance.for_floats)
             devices.require_builds_agree(program, self._inputs)
+            if self._is_for_device:
+                devices.require_qemu_agrees(program, self._inputs)
         actual = observe(self._tested, self._inputs, list(self._first_state))
         if not compare_outputs:
             return

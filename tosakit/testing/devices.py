@@ -9,14 +9,22 @@ import torch
 
 from tosa_ref import Array
 from tosa_ref.arm import check_profile, run_reference_model
+from tosakit.backends.cortex_m import CortexM
+from tosakit.backends.cortex_m.qemu.harness import Case, Harness
 from tosakit.deploy import vulkan
+from tosakit.deploy.c.processor import tolerances
 from tosakit.program import Program
 from tosakit.runtime.delegate import Delegate
-from tosakit.testing.compare import require_close
+from tosakit.testing.compare import largest, require_close
 
 
 def _feeds(program: Program, inputs: Sequence[Any]) -> Iterator[tuple[Delegate, dict[str, Array]]]:
     return zip(program.delegates, program.delegate_inputs(*inputs))
+
+
+def _tensors(ours: Array, theirs: Array) -> list[torch.Tensor]:
+    dtype = ours.dtype if ours.dtype.kind in "biu" else np.dtype(np.float32)
+    return [torch.from_numpy(np.array(array, dtype)) for array in (ours, theirs)]
 
 
 def _require_same(
@@ -28,8 +36,7 @@ def _require_same(
     rtol: float = 0,
 ) -> None:
     for name, ours in delegate.load().run(arrays).items():
-        dtype = ours.dtype if ours.dtype.kind in "biu" else np.dtype(np.float32)
-        got, want = (torch.from_numpy(np.array(v, dtype)) for v in (ours, theirs[name]))
+        got, want = _tensors(ours, theirs[name])
         require_close(f"{name} differs from {runner}", got, want, atol, rtol)
 
 
@@ -51,6 +58,31 @@ def require_builds_agree(program: Program, inputs: Sequence[Any]) -> None:
     for run, (delegate, arrays) in zip(runners, _feeds(program, inputs) if any(runners) else ()):
         if run:
             _require_same(delegate, arrays, run(arrays), "the device's commands")
+
+
+def require_qemu_agrees(program: Program, inputs: Sequence[Any]) -> None:
+    """The C of each delegate for a Cortex-M gives the TOSA's results on that processor."""
+    for index, target in enumerate(program.delegate_targets):
+        if isinstance(target.backend, CortexM):
+            arrays = program.delegate_inputs(*inputs)[index]
+            _require_c_agrees(program.delegates[index], arrays, target.backend.processor)
+
+
+def _require_c_agrees(delegate: Delegate, arrays: dict[str, Array], processor: str) -> None:
+    graph = delegate.graph()
+    harness = Harness([Case(graph, [arrays[node.name] for node in graph.inputs])])
+    # A warning that another release of GCC adds must not fail the user's test.
+    (outputs,) = harness.results(harness.on_qemu(processor, warnings=()).reports)
+    if outputs is None:
+        raise AssertionError(f"the C for {processor} refuses the inputs")
+    expected, (for_floats, for_integers) = delegate.load().run(arrays), tolerances(graph)
+    for name, output in zip(graph.output_names, outputs):
+        want, got = _tensors(expected[name], output)
+        share = for_floats if want.is_floating_point() else for_integers
+        atol = share * largest(want.double()[want.isfinite()])
+        require_close(
+            f"{name} differs in the C for {processor}", got.double(), want.double(), atol, 0
+        )
 
 
 def require_vulkan_agrees(

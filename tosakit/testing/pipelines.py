@@ -9,10 +9,15 @@ import torch
 
 from quantizer import Precision
 from tosakit.backends import Target
+from tosakit.backends.cortex_m import CortexM
 from tosakit.testing import specs
-from tosakit.testing.quantization import QuantizationConfig, TOSAQuantizer
+from tosakit.testing.quantization import (
+    QuantizationConfig,
+    TOSAQuantizer,
+    get_symmetric_a16w8_quantization_config,
+)
 from tosakit.testing.specs import CompileSpec, Folder
-from tosakit.testing.stage_objects import Quantize, StageType
+from tosakit.testing.stage_objects import Quantize, StageType, refuse
 from tosakit.testing.tester import ArmTester
 
 Inputs = TypeVar("Inputs")
@@ -197,8 +202,9 @@ class _ComparingPipeline(BasePipeline[Inputs]):
 
     def _quantize(self, wide: bool = False, epsilon: float | None = None) -> None:
         """With the default settings, the widths are those that `compile` chooses."""
-        precision = Precision(16 if wide else None, per_channel=self._per_channel)
-        config, tester = QuantizationConfig(precision, epsilon if wide else None), self.tester
+        config, tester = QuantizationConfig(Precision(per_channel=self._per_channel)), self.tester
+        if wide:
+            config = get_symmetric_a16w8_quantization_config(self._per_channel, epsilon=epsilon)
         self.add_stage(tester.quantize, Quantize(TOSAQuantizer(), config), pos=0)
         if any(torch.is_tensor(x) and x.is_floating_point() for x in tester.example_inputs):
             self.add_stage_after("quantize", tester.check, _QUANTIZING, suffix="quant_nodes")
@@ -304,6 +310,31 @@ class EthosU85PipelineINT(_EthosUPipelineINT[Inputs]):
     npu = "ethos-u85-128"
 
 
+class CortexMPipelineINT(_ComparingPipeline[Inputs]):
+    """Quantizes a module, and runs its C on QEMU. `target` may be an NPU with its processor."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        test_data: Inputs,
+        aten_ops: Names,
+        exir_ops: Names = None,
+        *,
+        target: str | Target = "cortex-m55",
+        a16w8_quantization: bool = False,
+        epsilon: float | None = None,
+        n_expected_delegates: int = 1,
+        **options: Any,
+    ) -> None:
+        target = Target.parse(target)
+        if not any(isinstance(own.backend, CortexM) for own in target.region_targets):
+            raise ValueError(f"the target {target} has no Cortex-M")
+        super().__init__(module, test_data, aten_ops, exir_ops, target, **options)
+        self.change_args("check_count.exir", {_DELEGATE: n_expected_delegates})
+        self._quantize(a16w8_quantization, epsilon)
+        self._compare()
+
+
 class VgfPipeline(_ComparingPipeline[Inputs]):
     """Checks the TOSA, and then runs it on Vulkan. Without Vulkan, that last step skips."""
 
@@ -347,6 +378,30 @@ class VgfPipeline(_ComparingPipeline[Inputs]):
         super().run()
         if self._runs_on_vulkan and self.has_stage("run_method_and_compare_outputs"):
             self.tester.run_on_vulkan(self.test_data, self._atol, self._rtol)
+
+
+class QuantizationPipeline(BasePipeline[Inputs]):
+    """Quantizes a module for its quantizer's target, and exports it. Nothing is lowered or run."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        test_data: Inputs,
+        quantizer: TOSAQuantizer,
+        *,
+        qspecs: object = None,
+        input_qspecs: object = None,
+        output_qspecs: object = None,
+        custom_path: Folder = None,
+        fold_quantize: bool = True,
+    ) -> None:
+        refuse("qspecs", qspecs or input_qspecs or output_qspecs, "nodes carry no annotations")
+        given = quantizer.compile_spec or "TOSA-1.0+INT"
+        target = given.target if isinstance(given, CompileSpec) else given
+        spec = specs.get_tosa_compile_spec(target, custom_path=custom_path)
+        super().__init__(module, test_data, None, spec)
+        del self._stages[self.find_pos("export") + 1 :]
+        self.add_stage(self.tester.quantize, Quantize(quantizer), pos=0)
 
 
 class OpNotSupportedPipeline(BasePipeline[Inputs]):

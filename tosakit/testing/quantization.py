@@ -1,13 +1,18 @@
 """ExecuTorch's quantization settings. Each becomes a `Precision`, or is refused."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+import math
+from dataclasses import dataclass, field
+from typing import Any, Self
 
+import torch
+from torch import fx
+
+from partitioner.selection import selected
 from quantizer import Precision
+from tosakit.testing.smallest_scales import Floors, SmallestScales
 
 # The only values of these settings that tosakit's quantizer has.
 _FIXED = {
-    "is_qat": False,
     "is_dynamic": False,
     "act_qmin": -128,
     "act_qmax": 127,
@@ -19,53 +24,52 @@ _FIXED = {
 @dataclass(frozen=True)
 class QuantizationConfig:
     precision: Precision
-    smallest_scale: float | None = None
-    """A floor for the scales. None is ever raised to it, so a model that needs that is refused."""
+    floors: Floors = field(default_factory=Floors)
+    is_qat: bool = False
 
 
 def _config(
-    bits: Literal[8, 16],
-    weight_bits: Literal[4, 8],
-    per_channel: bool,
-    smallest_scale: float | None,
-    settings: dict[str, Any],
+    precision: Precision, floors: Floors, is_qat: bool = False, **settings: Any
 ) -> QuantizationConfig:
     for name, value in settings.items():
         if name not in _FIXED:
             raise TypeError(f"{name} is not a quantization setting")
         if value != _FIXED[name]:
             raise ValueError(f"{name}={value!r} is not supported: it must be {_FIXED[name]!r}")
-    return QuantizationConfig(Precision(bits, weight_bits, per_channel), smallest_scale)
+    if not all(0 <= floor < math.inf for floor in floors):
+        raise ValueError(f"epsilon must be finite and not negative, not {floors.activations}")
+    return QuantizationConfig(precision, floors, is_qat)
 
 
 def get_symmetric_quantization_config(
     is_per_channel: bool = True, *, eps: float | None = None, **settings: Any
 ) -> QuantizationConfig:
     """8-bit activations and 8-bit weights. Despite the name, only the weights are symmetric."""
-    return _config(8, 8, is_per_channel, eps, settings)
+    return _config(Precision(8, 8, is_per_channel), Floors(eps or 0, eps or 0), **settings)
 
 
 def get_symmetric_a16w8_quantization_config(
     is_per_channel: bool = True, *, epsilon: float | None = None, **settings: Any
 ) -> QuantizationConfig:
-    """16-bit activations and 8-bit weights."""
-    return _config(16, 8, is_per_channel, epsilon, settings)
+    """16-bit activations and 8-bit weights. As in ExecuTorch, `epsilon` is for the former only."""
+    return _config(Precision(16, 8, is_per_channel), Floors(epsilon or 0), **settings)
 
 
 def get_symmetric_a8w4_quantization_config(
     is_per_channel: bool = True, **settings: Any
 ) -> QuantizationConfig:
     """8-bit activations and 4-bit weights."""
-    return _config(8, 4, is_per_channel, None, settings)
+    return _config(Precision(8, 4, is_per_channel), Floors(), **settings)
 
 
 class TOSAQuantizer:
     """Collects the settings for parts of a model. A part whose setting is None stays in float.
 
-    The target is always the tester's, so `compile_spec` is not needed.
+    A tester has its own target, so only `QuantizationPipeline` needs `compile_spec`.
     """
 
-    def __init__(self, compile_spec: object = None) -> None:
+    def __init__(self, compile_spec: Any = None) -> None:
+        self.compile_spec = compile_spec
         self.global_config: QuantizationConfig | None = QuantizationConfig(Precision())
         self._io_config: QuantizationConfig | None = None
         self._by_kind: dict[Any, QuantizationConfig | None] = {}
@@ -109,10 +113,20 @@ class TOSAQuantizer:
             **{key: own.precision if own else Precision("float") for key, own in parts.items()},
         }
 
+    def _configs(self) -> dict[Any, QuantizationConfig | None]:
+        return {"": self.global_config, **self._by_kind, **self._by_name}
+
     @property
-    def smallest_scale(self) -> float:
-        configs = (self.global_config, *self._by_kind.values(), *self._by_name.values())
-        return max(((config.smallest_scale or 0) for config in configs if config), default=0)
+    def is_qat(self) -> bool:
+        return any(config and config.is_qat for config in self._configs().values())
+
+    def smallest_scales(self, graph: fx.Graph, model: torch.nn.Module) -> SmallestScales:
+        floors = {key: own.floors if own else Floors() for key, own in self._configs().items()}
+        if set(floors.values()) == {Floors()}:
+            return SmallestScales()
+        return SmallestScales(
+            {node.name: own for key, own in floors.items() for node in selected(graph, key, model)}
+        )
 
 
 def _checked(config: Any) -> QuantizationConfig | None:

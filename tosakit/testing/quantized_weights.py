@@ -55,8 +55,10 @@ def _replace(module: fx.GraphModule, node: fx.Node, layer: LayerWeights) -> None
 
     # A linear layer that was given no bias gets none, because its Core ATen form would change.
     takes_bias = layer.bias is not None or layer.weight.dim() > 2
-    if product.bias is not None and takes_bias and layer.bias_correction is not None:
-        corrected = layer.bias_correction / factors.flatten()
-        corrected = corrected if layer.bias is None else corrected + layer.bias
-        new = stored(module, f"{node.name}_bias", corrected.to(dtype))
-        set_bias(node, product, new)
+    # A student's bias was corrected before it was compiled, so it is not the model's own either.
+    if product.bias is not None and takes_bias:
+        correction = layer.bias_correction
+        terms = [layer.bias, None if correction is None else correction / factors.flatten()]
+        if present := [term for term in terms if term is not None]:
+            bias = sum(present[1:], present[0]).to(dtype)
+            set_bias(node, product, stored(module, f"{node.name}_bias", bias))

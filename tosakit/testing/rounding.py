@@ -20,6 +20,7 @@ from tosakit.compiling.stages import Shape
 from tosakit.data.batches import Observer, run_batches
 from tosakit.testing.calls import effect_names
 from tosakit.testing.compare import as_real, is_real_valued, largest, ordinary
+from tosakit.testing.smallest_scales import SmallestScales
 
 # Each trial stretches every range by one of these factors, so that each rounds differently.
 _STRETCHES = (1.0, 1.031, 1.067, 1.103, 1.139, 1.171, 1.211, 1.249)
@@ -61,13 +62,14 @@ class Range:
     low: float = 0.0
     high: float = 0.0
     masked: bool = False
+    smallest_step: float = 0.0
 
     def including(self, tensor: torch.Tensor) -> "Range":
         values = as_real(tensor)
         kept = values[ordinary(values)]
         low, high = map(float, kept.aminmax()) if kept.numel() else (0.0, 0.0)
         masked = self.masked or kept.numel() < int((~values.isnan()).sum())
-        return Range(min(self.low, low), max(self.high, high), masked)
+        return Range(min(self.low, low), max(self.high, high), masked, self.smallest_step)
 
     @property
     def ends(self) -> tuple[float, float]:
@@ -77,7 +79,7 @@ class Range:
         return -reach, reach
 
     def step(self, steps: int) -> float:
-        return (self.ends[1] - self.ends[0]) / steps
+        return max((self.ends[1] - self.ends[0]) / steps, self.smallest_step)
 
     def rounded(
         self, tensor: torch.Tensor, steps: int, stretch: float, lean: float
@@ -85,7 +87,7 @@ class Range:
         """With a `lean`, each value moves by that many steps rather than to the nearest."""
         low, high = (end * stretch for end in self.ends)
         values, step = as_real(tensor), self.step(steps) * stretch
-        if not step:
+        if low == high:
             return tensor  # Nothing but zeros was seen, and that says nothing of where to saturate.
         levels = values.nan_to_num().clamp(low, high) / step
         result = (levels + lean * (levels != 0) if lean else levels.round()) * step
@@ -113,7 +115,8 @@ class Rounding:
 class RoundingModel:
     """Runs a model in PyTorch with the tensors of its delegated operators rounded."""
 
-    def __init__(self, shape: Shape, calibration: Iterable[Any]) -> None:
+    def __init__(self, shape: Shape, calibration: Iterable[Any], smallest: SmallestScales) -> None:
+        self._smallest = smallest
         self._captured, claims = shape.captured, shape.claims
         self._constants = set(claims.constants)
         self._precision = {
@@ -135,7 +138,8 @@ class RoundingModel:
         values = run_in_pytorch(self._captured, inputs)
         for node, value in values.items():
             if _is_float(value) and not (node.op == "get_attr" and node in self._ranges):
-                self._ranges[node] = self._ranges.get(node, Range()).including(value)
+                seen = self._ranges.get(node) or Range(smallest_step=self._smallest.of_tensor(node))
+                self._ranges[node] = seen.including(value)
         return self._results(values)
 
     def _results(self, values: dict[fx.Node, Any]) -> list[Any]:
@@ -169,7 +173,9 @@ class RoundingModel:
         return seen.step(1) if node in self._precision else seen.high - seen.low
 
     def _step(self, node: Any) -> float:
-        return self._span(node) / self._steps(node)
+        return max(
+            self._span(node) / self._steps(node), self._ranges.get(node, Range()).smallest_step
+        )
 
     def _steps(self, node: fx.Node) -> int:
         return _STEPS_16_BIT if self._precision.get(node, Precision()).bits == 16 else STEPS_8_BIT
@@ -197,7 +203,8 @@ class RoundingModel:
             if user not in self._precision or node in self._precision or not _is_float(value):
                 return value
             if node in self._constants and not _is_pointwise(user):
-                return _rounded_weight(user, value, self._precision[user], stretch)
+                floor = self._smallest.of_weights(user)
+                return _rounded_weight(user, value, self._precision[user], floor, stretch)
             rounded = self._ranges[node].rounded(value, self._steps(user), stretch, lean)
             # A tie that rounding breaks shows in the quantized graph, so no trial need excuse one.
             threshold = _threshold_of(user)
@@ -229,7 +236,7 @@ def _threshold_of(node: fx.Node) -> float | None:
 
 
 def _rounded_weight(
-    user: fx.Node, weight: torch.Tensor, precision: Precision, stretch: float
+    user: fx.Node, weight: torch.Tensor, precision: Precision, floor: float, stretch: float
 ) -> torch.Tensor:
     """Weights are rounded symmetrically. Biases and other vectors have more bits, and are not."""
     if weight.dim() < 2 or weight.is_complex() or not weight.numel():
@@ -241,5 +248,7 @@ def _rounded_weight(
     if product and precision.per_channel:
         others = [axis for axis in range(weight.dim()) if axis != product.output_axis]
         top = torch.where(kept, values, 0).abs().amax(others, keepdim=True)
-    step = top * stretch / (2 ** (precision.weight_bits - 1) - 1)
+    step = (
+        torch.as_tensor(top / precision.max_weight, dtype=values.dtype).clamp(min=floor) * stretch
+    )
     return torch.where(kept, ((values / step).round() * step).nan_to_num(), values).to(weight.dtype)

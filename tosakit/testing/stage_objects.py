@@ -47,14 +47,13 @@ class Quantize:
         fold_quantize: bool = True,
     ) -> None:
         refuse("calibrate=False", not calibrate, "scales come from calibration")
-        refuse("is_qat", is_qat, "train the model first, and test the trained one")
         self.quantizer = quantizer or TOSAQuantizer()
         if not isinstance(self.quantizer, TOSAQuantizer):
             kind = type(quantizer).__name__
             raise TypeError(f"expected a quantizer from tosakit.testing, not {kind}")
         if quantization_config is not None and set_global:
             self.quantizer.set_global(quantization_config)
-        self.calibration_samples = calibration_samples
+        self.calibration_samples, self.is_qat = calibration_samples, is_qat
 
 
 class Export:

@@ -30,6 +30,8 @@ class Stage:
     """What a stage leaves. Tracing is slow, so an artifact is made when it is first asked for."""
 
     program: Program | None = None
+    is_for_device = False
+    """Whether the program is finished, so that its device's code can run."""
 
     @property
     def artifact(self) -> Any:
@@ -166,6 +168,7 @@ class ProgramStage(Stage):
 
     def __init__(self, artifact: Any, program: Program) -> None:
         self._artifact, self.program = artifact, program
+        self.is_for_device = not isinstance(artifact, EdgeProgram)
 
     @property
     def artifact(self) -> Any:

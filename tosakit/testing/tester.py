@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, cast
 
-import numpy as np
 import torch
 from torch import fx
 from torch.export import ExportedProgram
@@ -15,7 +14,6 @@ from torch.export import ExportedProgram
 import tosa_ref
 from lowering.frontend.devices import data_on_cpu, move_to_cpu
 from lowering.frontend.exporting import export
-from lowering.frontend.functionalize import functional
 from lowering.frontend.torch_private import pytree
 from quantizer import CalibrationError
 from tosa_ref import Node
@@ -25,12 +23,13 @@ from tosakit.backends import Backend, Target
 from tosakit.compiling.claiming import capture
 from tosakit.compiling.judging import MinSqnr, check_min_sqnr
 from tosakit.compiling.options import Options
-from tosakit.compiling.stages import Export, Finished, Shape, Source
+from tosakit.compiling.stages import Export, Finished, Source
 from tosakit.program import Program
 from tosakit.testing import checks, culprit, devices, stage_objects, stages
-from tosakit.testing.comparison import Comparison, Quantization, require_similar
+from tosakit.testing.comparison import Comparison, require_similar
 from tosakit.testing.judging import Tolerance
-from tosakit.testing.quantized_graph import fingerprint, quantized_graph
+from tosakit.testing.quantize_stage import Quantization, quantize
+from tosakit.testing.quantized_graph import fingerprint
 from tosakit.testing.specs import CompileSpec, get_tosa_compile_spec
 from tosakit.testing.stage_objects import Quantize, StageType, refuse, require_stage
 from tosakit.testing.stages import EdgeProgram, ProgramStage, Stage
@@ -134,29 +133,12 @@ class ArmTester:
         )
         if calibration is None or isinstance(calibration, Quantize):
             calibration = settings.calibration_samples
-        batches = [self.example_inputs] if calibration is None else list(calibration)
-        model = self._previous("quantize").artifact
-        traced = export(model, self.example_inputs)
-        exported, _ = functional(traced)
-        target = self.compile_spec.target
-        # A float target gets the quantized graph itself, and computes its rounding in float.
-        integer = "TOSA-1.0+INT" if target.version == "1.0" else "TOSA-0.80+BI"
-        source = Source(
-            capture([Export(exported)]),
-            Target.parse(target if target.has_integer else integer),
-            Options(precision=settings.quantizer.precision(), min_sqnr=min_sqnr),
-            batches,
-            model,
-            # Calibrated on its example alone, a program need serve no other input.
-            only_warns=calibration is None,
-        )
-        finished = pipeline.draft(source)
-        module = quantized_graph(exported, finished.shapes[0])
-        _require_scales_above(settings.quantizer.smallest_scale, finished.shapes[0])
-        self._finished = finished if target.has_integer else None
-        self._fingerprint = fingerprint(module)
-        self._quantization = Quantization(finished, batches, traced.graph, module)
-        self.stages["quantize"] = stages.ModuleStage(module)
+        model, target = self._previous("quantize").artifact, self.compile_spec.target
+        batches = None if calibration is None else list(calibration)
+        done = quantize(model, self.example_inputs, target, settings, batches, min_sqnr)
+        self._quantization, self._finished = done, done.finished if target.has_integer else None
+        self._fingerprint = fingerprint(done.graph)
+        self.stages["quantize"] = stages.ModuleStage(done.graph)
         return self
 
     def is_quantized(self) -> bool:
@@ -196,19 +178,13 @@ class ArmTester:
 
     def _lower(self, stage: str, exported: ExportedProgram) -> Self:
         spec = self.compile_spec
-        batches = self._quantization.batches if self._quantization else None
         if self._quantization and cast(stages.ExportStage, self.stages["export"]).was_edited:
             self._finished, self._quantization.edited = None, True
         try:
-            self._finished = self._finished or pipeline.draft(
-                # The data was checked by quantize(), and the user's edits may lower the accuracy.
-                Source(
-                    capture([Export(exported)]), spec.target, Options(), batches, only_warns=True
-                )
-            )
+            self._finished = self._finished or self._draft(exported)
             program = pipeline.program_of(self._finished)
         except CalibrationError as error:
-            if batches is not None:
+            if self._quantization:
                 raise
             raise StageError(
                 f"{stage}() for {spec.target} needs quantize() to run first"
@@ -219,6 +195,13 @@ class ArmTester:
                 Path(spec.custom_path, f"delegate_{index}.tosa").write_bytes(delegate.tosa)
         self.stages[stage] = ProgramStage(EdgeProgram(program=program), program)
         return self
+
+    def _draft(self, exported: ExportedProgram) -> Finished:
+        """Compile a graph as it stands, with any scales that it holds."""
+        batches = self._quantization.batches if self._quantization else None
+        traces, target = capture([Export(exported)]), self.compile_spec.target
+        # The data was checked by quantize(), and the user's edits may lower the accuracy.
+        return pipeline.draft(Source(traces, target, Options(), batches, only_warns=True))
 
     def to_executorch(self, to_executorch_stage: stage_objects.ToExecutorch | None = None) -> Self:
         """Make the `Program`. A device's own compiler, such as Vela, takes each delegate."""
@@ -366,9 +349,7 @@ class ArmTester:
     def _culprit(self, failed: Comparison) -> fx.Node | None:
         """Test beginnings of the model in the same way, to find where it goes wrong."""
         quantization = self._quantization
-        finished = quantization.finished if quantization else self._finished
-        assert finished is not None
-        (shape,) = finished.shapes
+        shape = quantization.shape if quantization else cast(Finished, self._finished).shapes[0]
         inputs = failed.flat_inputs(shape)
 
         def fails(beginning: fx.GraphModule) -> bool:
@@ -455,13 +436,3 @@ class ArmTester:
 
 def _as_tuple(inputs: Any) -> tuple[Any, ...]:
     return tuple(data_on_cpu((inputs,) if isinstance(inputs, torch.Tensor) else inputs))
-
-
-def _require_scales_above(smallest: float, shape: Shape) -> None:
-    layers = [layer for region in shape.quantized for layer in region.layers.values()]
-    scales = [float(np.min(layer.grid.scale)) for layer in layers if layer.grid.bits <= 16]
-    if min(scales, default=smallest) < smallest:
-        raise ValueError(
-            f"a smallest scale (epsilon) of {smallest:.3g} is not supported: this model has one of "
-            f"{min(scales):.3g}, and tosakit never makes a scale coarser. Leave the option out"
-        )

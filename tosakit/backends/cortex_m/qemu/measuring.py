@@ -98,7 +98,7 @@ def measure(
             *compiler_command(GCC, cpu),
             *("-Os", f"-DFPGAIO={board.fpgaio}u", "-nostartfiles", "--specs=nosys.specs"),
             f"-Wl,{places},--defsym=RAM={board.ram},--gc-sections,-z,noexecstack",
-            *("-T", HERE / "link.ld", HERE / "startup.c", *parts, "-lm", "-o", firmware),
+            *map(str, ("-T", HERE / "link.ld", HERE / "startup.c", *parts, "-lm", "-o", firmware)),
         )
         sizes = _section_sizes(firmware)
         *reports, results = _run(firmware, board, timeout)
