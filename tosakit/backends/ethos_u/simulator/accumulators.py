@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tosa_ref.alignment import round_up
 from tosa_ref.ir.dtypes import Array
 from tosakit.backends.ethos_u.simulator import feature_maps, output, scaling
 from tosakit.backends.ethos_u.simulator.commands import Operation, choose
@@ -52,13 +53,31 @@ def has_global_scale(op: Operation) -> bool:
     return bool(op.bits("OFM_PRECISION", 8))
 
 
+def reads_scales(op: Operation) -> bool:
+    return uses_accumulators(op) and not keeps_results(op) and not has_global_scale(op)
+
+
+def scale_lists(op: Operation) -> int:
+    """The two cores of a U65 take alternate channels, and each has a list of its own."""
+    return 1 if op.npu.is_u85 else min(op.npu.weight_streams, op.size("OFM_DEPTH"))
+
+
+def scale_bytes(channels: int, lists: int) -> int:
+    """The room that so many channels take in each list."""
+    return round_up(-(-channels // lists) * _RECORD_BYTES, 16)
+
+
+def source(op: Operation) -> str:
+    """Where the accumulators' starting values come from."""
+    code = op.bits("ACC_FORMAT", 4, 2) if op.npu.is_u85 else 0
+    return choose({0: "reset", 1: "keep", 2: "IFM2"}, code, "accumulator input")
+
+
 def starting_values(machine: Machine, op: Operation) -> Array | None:
     """None if the accumulators start empty, as they always do on a U55 or U65."""
-    code = op.bits("ACC_FORMAT", 4, 2) if op.npu.is_u85 else 0
-    source = choose({0: "reset", 1: "keep", 2: "IFM2"}, code, "accumulator input")
-    if source == "reset":
+    if source(op) == "reset":
         return None
-    if source == "IFM2":
+    if source(op) == "IFM2":
         return feature_maps.read(machine, op, "IFM2", op.output_shape)
     if machine.accumulators is None or machine.accumulators.shape != op.output_shape:
         raise MemoryFault("continues from accumulators that the operation before did not fill")
@@ -74,9 +93,8 @@ def width(op: Operation) -> int:
 def _channel_scales(machine: Machine, op: Operation) -> tuple[Array, Scale]:
     depth = op.size("OFM_DEPTH")
     records = np.empty((depth, _RECORD_BYTES), np.int64)
-    # The two cores of a U65 take alternate channels, and each has a list of its own.
-    lists = 1 if op.npu.is_u85 else op.npu.weight_streams
-    for index in range(min(lists, depth)):
+    lists = scale_lists(op)
+    for index in range(lists):
         part = records[index::lists]
         length = op.bits(f"SCALE{index}_LENGTH", 0, 20)
         if length < part.size:

@@ -77,11 +77,20 @@ def choose(options: Mapping[int, _Choice], code: int, what: str) -> _Choice:
 def decode(payload: bytes) -> tuple[Npu, tuple[Step, ...]]:
     if payload[:4] != b"COP1" or len(payload) % 4:
         raise SimulationError("not an Ethos-U command stream: expected COP1 and whole 32-bit words")
-    npu, words = _split_header(np.frombuffer(payload, "<u4").tolist())
-    return npu, tuple(_steps(npu, words))
+    words = np.frombuffer(payload, "<u4").tolist()
+    npu, commands = _split_header(words)
+    return npu, tuple(_steps(npu, words[commands]))
 
 
-def _split_header(words: list[int]) -> tuple[Npu, list[int]]:
+def with_commands(payload: bytes, commands: bytes) -> bytes:
+    """The payload with other commands for the NPU after its header."""
+    _, old = _split_header(np.frombuffer(payload, "<u4").tolist())
+    length = len(commands) // 4
+    count = _COMMANDS | length >> 16 << 8 | (length & 0xFFFF) << 16
+    return payload[: 4 * old.start - 4] + count.to_bytes(4, "little") + commands
+
+
+def _split_header(words: list[int]) -> tuple[Npu, slice]:
     npu, at = None, 1
     while at + 1 < len(words):
         word = words[at]
@@ -92,7 +101,7 @@ def _split_header(words: list[int]) -> tuple[Npu, list[int]]:
             at += 1
         elif word & 255 == _COMMANDS and npu:
             length = word >> 16 | (word >> 8 & 255) << 16
-            return npu, words[at + 1 : at + 1 + length]
+            return npu, slice(at + 1, at + 1 + length)
         else:
             break
     raise SimulationError("the command stream's header does not name an NPU and its commands")

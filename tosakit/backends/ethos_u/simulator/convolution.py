@@ -21,8 +21,7 @@ def convolve(machine: Machine, op: Operation) -> None:
     kernel, depth = Kernel.of(op), op.size("IFM_DEPTH")
     height, _, channels = op.output_shape
     values = windows.read_input(machine, op, kernel, depth).astype(np.float64)
-    weights_are_ifm2 = op.npu.is_u85 and op.mode & 1
-    if weights_are_ifm2:
+    if weights.are_ifm2(op):
         if kernel.taps != (1, 1) or height != 1:
             raise NotModelled("weights from a feature map are modelled for one matrix product only")
         filters = feature_maps.read(machine, op, "IFM2", (1, channels, depth))

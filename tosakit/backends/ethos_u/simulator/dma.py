@@ -32,6 +32,15 @@ def transfer(machine: Machine, op: Operation) -> None:
         target.write(writes, *source.peek(reads))
 
 
+def sources(op: Operation) -> dict[str, View]:
+    """All that it may read, by the register that holds the address."""
+    reads = _view(op, "SRC")
+    views = {"DMA_SRC": _reach(op, "SRC", reads)}
+    if any(_is_indexed(op, side) for side in _SIDES):
+        views["DMA_IDX"] = _index_view(op, *reads.shape[:2])
+    return views
+
+
 def _region(machine: Machine, op: Operation, side: str) -> Region:
     register = f"DMA_{side}_REGION"
     return machine.internal if op.bits(register, 8) else machine.region(op.bits(register, 0, 3))
@@ -71,9 +80,13 @@ def _rows(machine: Machine, op: Operation, side: str, view: View) -> list[View]:
     return [View.flat(offset, length) for offset in offsets.ravel().tolist()]
 
 
-def _indices(machine: Machine, op: Operation, planes: int, rows: int) -> Array:
+def _index_view(op: Operation, planes: int, rows: int) -> View:
     plane_stride = rows * _INDEX.itemsize + (op["DMA_IDX_SKIP1"] if planes > 1 else 0)
-    view = View(op["DMA_IDX"], (planes, rows), (plane_stride, _INDEX.itemsize), _INDEX)
+    return View(op["DMA_IDX"], (planes, rows), (plane_stride, _INDEX.itemsize), _INDEX)
+
+
+def _indices(machine: Machine, op: Operation, planes: int, rows: int) -> Array:
+    view = _index_view(op, planes, rows)
     indices = machine.read(machine.region(op["DMA_IDX_REGION"]), view, "DMA").astype(np.int64)
     last = _last_index(op)
     if (outside := indices[(indices < 0) | (indices > last)]).size:

@@ -63,6 +63,17 @@ def is_binary(op: Operation) -> bool:
     return mode_of(op) not in (*_UNARY, "LRELU")
 
 
+def operand_shape(op: Operation, name: str) -> tuple[int, ...] | None:
+    """None if there is no such operand, or if it is a scalar in a register."""
+    if name == "IFM2" and not is_binary(op):
+        return None
+    if op.npu.is_u85:
+        return None if op[f"{name}_BROADCAST"] == _U85_SCALAR else _broadcast_shape(op, name)
+    if name == "IFM":
+        return op.output_shape
+    return None if op.bits("IFM2_BROADCAST", 7) else _broadcast_shape(op, name)
+
+
 def _on_u55(machine: Machine, op: Operation) -> Array:
     mode = mode_of(op)
     scale = _output_scale(op, mode)
@@ -72,7 +83,7 @@ def _on_u55(machine: Machine, op: Operation) -> Array:
     if mode in _UNARY:
         return scale.apply(_UNARY[mode](a))
 
-    if op.bits("IFM2_BROADCAST", 7):
+    if operand_shape(op, "IFM2") is None:
         scalar = feature_maps.in_range_of(op, "IFM2_SCALAR", feature_maps.dtype(op, "IFM2"))
         b = np.full((1, 1, 1), scalar - feature_maps.zero_point(op, "IFM2"))
     else:
@@ -116,16 +127,19 @@ def _u85_operand(machine: Machine, op: Operation, mode: str, name: str) -> Array
     scale = scaling.from_register(op, f"{name}_SCALE")
     if mode in ("MUL", "DIV") or _is_wide(op, name):
         scale.require_unit(f"this operand of {mode}")
-    if op[f"{name}_BROADCAST"] != _U85_SCALAR:
+    if operand_shape(op, name):
         return scale.apply(_read_broadcast(machine, op, name))
     scalar = np.full((1, 1, 1), op.signed("OP_SCALAR", 32)).astype(feature_maps.dtype(op, name))
     return scale.apply(scalar.astype(np.int64) - feature_maps.zero_point(op, name))
 
 
 def _read_broadcast(machine: Machine, op: Operation, name: str) -> Array:
+    return feature_maps.read(machine, op, name, _broadcast_shape(op, name))
+
+
+def _broadcast_shape(op: Operation, name: str) -> tuple[int, ...]:
     sizes = enumerate(op.output_shape)
-    shape = tuple(1 if op.bits(f"{name}_BROADCAST", axis) else size for axis, size in sizes)
-    return feature_maps.read(machine, op, name, shape)
+    return tuple(1 if op.bits(f"{name}_BROADCAST", axis) else size for axis, size in sizes)
 
 
 def _combine(op: Operation, mode: str, a: Array, b: Array, rounding: Rounding) -> Array:

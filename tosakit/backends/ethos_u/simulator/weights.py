@@ -11,24 +11,35 @@ from tosakit.backends.ethos_u.simulator.weight_order import Layout, stream_posit
 from tosakit.backends.ethos_u.simulator.windows import Kernel
 
 
+def are_ifm2(op: Operation) -> bool:
+    """A U85 multiplies matrices by taking a convolution's weights from its second input."""
+    return op.npu.is_u85 and bool(op.mode & 1)
+
+
+def stream_lengths(op: Operation) -> list[int]:
+    is_fast = op.npu.is_u85 and op.bits("WEIGHT_FORMAT", 0)
+    count = 1 if is_fast else op.npu.weight_streams
+    return [op.bits(f"WEIGHT{index}_LENGTH", 0, 32) for index in range(count)]
+
+
 def read(machine: Machine, op: Operation, kernel: Kernel) -> Array:
     """The weights by output channel, tap and input channel. They have no zero point."""
     layout = Layout.of(op, kernel)
     region = machine.region(op["WEIGHT_REGION"])
     streams = tuple(
         machine.read(region, View.flat(op[f"WEIGHT{index}_BASE"], length), "weights").tobytes()
-        if (length := op.bits(f"WEIGHT{index}_LENGTH", 0, 32))
+        if length
         else b""
-        for index in range(1 if layout.fast else op.npu.weight_streams)
+        for index, length in enumerate(stream_lengths(op))
     )
     # The bytes are part of the key, so weights that were overwritten in a buffer are noticed.
     key = (layout, streams)
     if key not in machine.decoded_weights:
-        machine.decoded_weights[key] = _decode(layout, streams)
+        machine.decoded_weights[key] = decoded(layout, streams)
     return machine.decoded_weights[key]
 
 
-def _decode(layout: Layout, streams: tuple[bytes, ...]) -> Array:
+def decoded(layout: Layout, streams: tuple[bytes, ...]) -> Array:
     # Imported here because Numba is slow to import, and most uses of a back end decode nothing.
     from tosakit.backends.ethos_u.simulator import weight_codecs
 

@@ -37,14 +37,20 @@ class Kernel:
         return cls(taps, stride, dilation)
 
 
-def read_input(machine: Machine, op: Operation, kernel: Kernel, depth: int) -> Array:
-    """The input without its padding. No register gives its size, which follows from the rest."""
+def input_area(op: Operation, kernel: Kernel) -> tuple[int, int]:
+    """No register gives the input's size, which follows from the rest. This is after upscaling."""
     top, left, bottom, right = padding(op)
     height, width, _ = op.output_shape
     height = (height - 1) * kernel.stride[0] + op.size("KERNEL_HEIGHT") - top - bottom
     width = (width - 1) * kernel.stride[1] + op.size("KERNEL_WIDTH") - left - right
     if min(height, width) < 0:
         raise SimulationError("has more padding than its kernel covers")
+    return height, width
+
+
+def read_input(machine: Machine, op: Operation, kernel: Kernel, depth: int) -> Array:
+    """The input without its padding."""
+    height, width = input_area(op, kernel)
     if not height or not width:
         return np.zeros((height, width, depth), np.int64)
 
