@@ -227,17 +227,17 @@ def _weights(
         conditions = scale.tobytes(), x.max_integer, limit, layer.precision, patches is None
         return [builder.rounded_weights.get(node, conditions, partial(quantized, layer))]
     # A tied weight is quantized once, and only its bias follows each input's scale.
-    key = weight, x.dtype, layer.precision
+    key = weight, replace(layer.precision, bits=None)
     if key not in builder.cache:
-        max_integer = 2.0**x.dtype.bits - 1
-        builder.cache[key] = quantized(
-            replace(layer, bias=0 * bias, input_scale=scale / scale, max_input=max_integer)
-        )
-    shared: IntegerWeights = builder.cache[key]
+        largest = 2.0**x.dtype.bits - 1
+        bare = replace(layer, bias=0 * bias, input_scale=scale / scale, max_input=largest)
+        first = quantized(bare)
+        builder.cache[key] = first, (first.max_accumulator - np.abs(first.bias)) / largest
+    shared, row_sums = builder.cache[key]
     levels = np.rint(bias / (shared.scale * x.scale))
-    if (shared.max_accumulator + np.abs(levels)).max() > limit:
+    bound = row_sums * (2.0**x.dtype.bits - 1) + np.abs(levels)
+    if bound.max() > limit or (shared.zero_point and x.dtype is not DType.INT8):
         return [quantized(layer)]
-    bound = shared.max_accumulator + np.abs(levels)
     return [replace(shared, bias=levels, scale=shared.scale * x.scale, max_accumulator=bound)]
 
 

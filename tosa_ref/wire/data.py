@@ -9,8 +9,7 @@ from tosa_ref.errors import TosaError
 from tosa_ref.ir.dtypes import Array, DType
 from tosa_ref.ir.nodes import TensorType
 
-_MAX_COMPARED_BYTES = 2048
-"""To find duplicates, constants of up to this size are compared by value, and others by address."""
+_HASHED_ELEMENTS = 1024
 
 
 def _stored_type(dtype: DType, version: str) -> DType:
@@ -59,10 +58,8 @@ class Blob:
             self.values = np.asarray(values, dtype.numpy)
         self.dtype = _stored_type(dtype, version)
         self.size = _byte_size(self.dtype, self.values.size)
-        content = (
-            self.values.tobytes() if self.size <= _MAX_COMPARED_BYTES else _memory_key(self.values)
-        )
-        self.key = (dtype, content)
+        is_small = self.values.size <= _HASHED_ELEMENTS
+        self.key = (dtype, self.values.tobytes() if is_small else _Content(self.values))
 
     def fill(self, target: Array) -> None:
         """Encode the values into `target`, an array of `size` bytes."""
@@ -77,12 +74,20 @@ class Blob:
             target.view(self.dtype.numpy).reshape(values.shape)[...] = values
 
 
-def _memory_key(values: Array) -> tuple[object, ...]:
-    """A key that is equal for two views if they read the same memory in the same order."""
-    runs: list[tuple[int, int]] = []
-    for length, stride in zip(values.shape, values.strides):
-        if length == 1:
-            continue
-        outer = runs.pop()[0] if runs and runs[-1][1] == length * stride else 1
-        runs.append((outer * length, stride))
-    return values.ctypes.data, *runs
+class _Content:
+    """Equal for arrays with the same bits in the same order. Its hash reads only a few of them."""
+
+    def __init__(self, values: Array) -> None:
+        self._bits = values.view(f"u{values.itemsize}")
+        places = np.linspace(0, values.size - 1, _HASHED_ELEMENTS).astype(np.int64)
+        self._hash = hash((values.size, self._bits.flat[places].tobytes()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Content) or self._bits.size != other._bits.size:
+            return False
+        ours, theirs = self._bits, other._bits.reshape(self._bits.shape)
+        same_memory = (ours.ctypes.data, ours.strides) == (theirs.ctypes.data, theirs.strides)
+        return same_memory or np.array_equal(ours, theirs)
