@@ -194,6 +194,27 @@ def on_the_host(target=U55):
     return program, draw
 
 
+def _at_three_widths(target, last=lambda y: y):
+    def draw():
+        return [(torch.randn(1, 3, 24, width),) for width in (24, 48, 96)]
+
+    layers = nn.Sequential(nn.Conv2d(3, 64, 3, 2), nn.ReLU(), nn.Conv2d(64, 64, 3, 2))
+    _, mid, wide = draw()
+    model = Net(lambda m, x: last(m.layers(x)), layers=layers)
+    return compiled(model, draw, target, variants={"mid": mid, "wide": wide})
+
+
+@case
+def three_shapes(target=U55):
+    """Vela encodes its weights in other blocks and slices for each shape."""
+    return _at_three_widths(target)
+
+
+@case
+def three_shapes_and_the_host():
+    return _at_three_widths(U55, lambda y: y.double() * 2)
+
+
 @case
 def host_ports():
     """Every kind of port, input and output, in a program that goes through ExecuTorch."""

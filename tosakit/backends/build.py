@@ -54,6 +54,8 @@ class CommandStream(Firmware):
     commands: bytes = field(repr=False)
     """The driver's payload: a header that names the NPU, and then the commands."""
     weights: bytes = field(repr=False)
+    repeated_bytes: int = field(default=0, kw_only=True)
+    """The part of its weights that the program also holds in another encoding."""
 
     @property
     def constant_bytes(self) -> int:
@@ -81,6 +83,11 @@ class Build:
         """What to add to the delegate's entry in a manifest, and files named `stem.*` to save."""
         return {}, {}
 
+    @classmethod
+    def linked(cls, builds: Sequence[Self]) -> Sequence[Self]:
+        """All of one file's builds of this class, changed so that they share their constants."""
+        return builds
+
     def checked(self) -> Self:
         """The build to deploy. Raises `BuildError` if it must not reach a device."""
         return self
@@ -89,7 +96,7 @@ class Build:
         """The names of the inputs that it takes, in order, if its compiler may drop some."""
         return None
 
-    def for_executorch(self) -> tuple[str, bytes] | None:
+    def for_executorch(self) -> tuple[str, bytes | memoryview] | None:
         """The name of ExecuTorch's back end for this build, and the bytes that it takes."""
         return None
 

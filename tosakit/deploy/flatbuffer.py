@@ -12,14 +12,16 @@ from tosakit.deploy.layout import ALIGNMENT
 _MOST_BYTES = 2**31 - 2**24  # Offsets have 31 bits, and the tables need room too.
 
 
+def require_room(data_bytes: int) -> None:
+    if data_bytes > _MOST_BYTES:
+        raise DeployError(f"the file holds up to 2 GiB, and the program has {data_bytes:,} bytes")
+
+
 class Writer:
     """Each method returns the position of what it wrote, for a table to refer to."""
 
     def __init__(self, data_bytes: int) -> None:
-        if data_bytes > _MOST_BYTES:
-            raise DeployError(
-                f"the file holds up to 2 GiB, and the program has {data_bytes:,} bytes"
-            )
+        require_room(data_bytes)
         self._builder = flatbuffers.Builder(data_bytes + 4096)
 
     def table(self, *fields: int | tuple[str, Any] | None) -> int:

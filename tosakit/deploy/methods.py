@@ -7,12 +7,13 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from tosakit.backends import CommandStream
+from tosakit.backends import Build, BuildError, CommandStream
 from tosakit.deploy import DeployError
 from tosakit.runtime.contents import Contents
 from tosakit.runtime.delegate import Delegate, call_delegate
 from tosakit.runtime.integer_state import integer_ports, with_integer_state
 from tosakit.runtime.state import State
+from tosakit.warning import warn
 
 MAIN = "forward"
 """The method that takes the example's shapes."""
@@ -88,9 +89,33 @@ def running_forms(
     return modules, State(main.signature.state, ports).operands()
 
 
-def verified(methods: Mapping[str, Contents]) -> dict[str, Contents]:
-    """The methods, once every build has passed its check."""
+def linked(methods: Mapping[str, Contents]) -> dict[str, Contents]:
+    """The methods, with builds that share what they can of their constants."""
+    builds = {name: list(method.builds) for name, method in methods.items()}
+    places: dict[type[Build], list[tuple[str, int]]] = {}
+    for name, own in builds.items():
+        for index, build in enumerate(own):
+            if isinstance(build, Build):
+                places.setdefault(type(build), []).append((name, index))
+    for kind, group in places.items():
+        new = kind.linked([methods[name].build_of(index) for name, index in group])
+        for (name, index), build in zip(group, new, strict=True):
+            builds[name][index] = build
+    return {name: replace(method, builds=builds[name]) for name, method in methods.items()}
 
+
+def verified(methods: Mapping[str, Contents]) -> dict[str, Contents]:
+    """The methods as they are deployed: linked, and with every build past its check."""
+    apart = _checked(methods)
+    try:
+        return _checked(linked(apart))
+    except BuildError as error:
+        cause = str(error).partition(". ")[0]
+        warn(f"each delegate keeps its own weights, since after linking {cause}", UserWarning)
+        return apart
+
+
+def _checked(methods: Mapping[str, Contents]) -> dict[str, Contents]:
     def checked(method: Contents) -> Contents:
         builds = [
             None if build is None else method.build_of(index).checked()

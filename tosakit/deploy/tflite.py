@@ -10,6 +10,7 @@ from tosakit.deploy.flatbuffer import Writer
 from tosakit.deploy.layout import aligned
 from tosakit.deploy.methods import MAIN, command_streams, one_delegate, verified
 from tosakit.deploy.plan import Buffer, Method, make_plan
+from tosakit.deploy.repeats import repeated_bytes, repeats_row
 from tosakit.runtime.contents import Contents
 
 _FORM = "a .tflite file"
@@ -29,7 +30,10 @@ def write(
     model = _Model(make_plan(methods, own_types=False).methods[MAIN])
     write_file(path, model.to_bytes())
     planned = aligned(model.stream.arena_bytes) + model.stream.fast_arena_bytes
-    return [MemoryUse("tensor arena", planned, "to which the interpreter adds its own tables")]
+    return [
+        MemoryUse("tensor arena", planned, "to which the interpreter adds its own tables"),
+        repeats_row(repeated_bytes(methods.values())),
+    ]
 
 
 def _ports(method: Method) -> tuple[list[tuple[str, Buffer]], list[tuple[str, Buffer]]]:

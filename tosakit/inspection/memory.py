@@ -14,7 +14,7 @@ from tosakit.deploy.c.bundle import Bundle, Function
 from tosakit.deploy.c.footprint import Footprint
 from tosakit.deploy.c.processor import with_processor_code
 from tosakit.deploy.forms import size_bytes
-from tosakit.deploy.methods import host_operators, methods_of
+from tosakit.deploy.methods import host_operators, linked, methods_of
 from tosakit.deploy.plan import Buffer
 from tosakit.inspection.timeline import Step, Timeline
 from tosakit.runtime.contents import Contents
@@ -33,7 +33,7 @@ def timelines(program: Contents) -> dict[str, Timeline]:
     methods = methods_of(program)
     if any(map(host_operators, methods.values())):
         return {name: _of_delegates_alone(method) for name, method in methods.items()}
-    bundle = Bundle.of("net", methods)
+    bundle = Bundle.of("net", linked(methods))
     footprint = Footprint.of(bundle)
     totals = {name: getattr(footprint, name) for name in _TOTALS}
     lasting: list[_Lasting]

@@ -12,13 +12,14 @@ from numpy.typing import ArrayLike
 
 import tosa_ref
 from tosa_ref import Array, Graph
+from tosa_ref.ir.operators import CONVOLUTIONS
 from tosakit.backends.backend import Estimates
 from tosakit.backends.build import Build, Runner, Slot
 from tosakit.backends.ethos_u import checking, executorch_blob
 from tosakit.backends.ethos_u.memory_plan import memory_plan, step_layers
 from tosakit.backends.ethos_u.schedules import Schedule
 from tosakit.backends.ethos_u.stream import Stream
-from tosakit.backends.ethos_u.vela import Step, VelaError
+from tosakit.backends.ethos_u.vela import Step, VelaError, has_numba
 from tosakit.backends.memory_plan import MemoryPlan
 from tosakit.backends.random_inputs import PortDescription
 
@@ -48,6 +49,11 @@ class Layer(NamedTuple):
     sram_bytes: int
     """The most that is in use while it runs."""
     operations: tuple[str, ...]
+
+
+class Link(NamedTuple):
+    streams: tuple[Stream, ...]
+    position: int
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,8 @@ class NpuBuild(Build):
     """
     plan: MemoryPlan | None = field(default=None, repr=False)
     """None for a build that an earlier release saved."""
+    link: Link | None = field(default=None, repr=False)
+    """Its place among the streams that it was linked with. Such a build is only for deploying."""
 
     @classmethod
     def of(
@@ -111,6 +119,8 @@ class NpuBuild(Build):
     @cached_property
     def stream(self) -> Stream:
         """The commands, the weights and the sizes of the arenas."""
+        if self.link:
+            return self.link.streams[self.link.position]
         return Stream.from_npz(self.command_stream)
 
     @cached_property
@@ -147,6 +157,29 @@ class NpuBuild(Build):
             for (name, port), result in zip(self.outputs.items(), results)
         }
 
+    @classmethod
+    def linked(cls, builds: Sequence[Self]) -> Sequence[Self]:
+        # The simulator needs numba, to compare weights and then to check the result.
+        if not has_numba() or (len(builds) == 1 and not builds[0]._has_tied_weights):
+            return builds
+        from tosakit.backends.ethos_u.linking import link
+
+        streams = link(tuple(build.stream for build in builds))
+        return [
+            replace(
+                build,
+                link=Link(streams, position),
+                verified=build.verified and replace(stream, repeated_bytes=0) == build.stream,
+            )
+            for position, (build, stream) in enumerate(zip(builds, streams))
+        ]
+
+    @cached_property
+    def _has_tied_weights(self) -> bool:
+        nodes = tosa_ref.read(self.tosa, level="none").graph.nodes
+        weights = [node.inputs[1] for node in nodes if node.op in CONVOLUTIONS]
+        return len(set(weights)) < len(weights)
+
     def checked(self) -> Self:
         """This build, verified. Raises `VelaError` if it is wrong, or if that cannot be told."""
         if self.verified and self.check_revision >= checking.REVISION:
@@ -166,8 +199,9 @@ class NpuBuild(Build):
     def inputs_read(self) -> list[str]:
         return list(self.inputs)
 
-    def for_executorch(self) -> tuple[str, bytes]:
-        return executorch_blob.BACKEND_ID, executorch_blob.pack(self.stream)
+    def for_executorch(self) -> tuple[str, bytes | memoryview]:
+        others = self.link.streams if self.link else ()
+        return executorch_blob.BACKEND_ID, executorch_blob.blob_among(others, self.stream)
 
     def for_firmware(self) -> Stream:
         return self.stream

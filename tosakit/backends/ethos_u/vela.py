@@ -88,8 +88,12 @@ def vela_folder() -> Path:
     return Path(str(vela.locate_file("ethosu")))
 
 
+def has_numba() -> bool:
+    return importlib.util.find_spec("numba") is not None
+
+
 def require_numba() -> None:
-    if importlib.util.find_spec("numba") is None:
+    if not has_numba():
         raise VelaError(f"the Ethos-U simulator needs numba: {_INSTALL_EXTRA}")
 
 

@@ -10,7 +10,8 @@ from tosakit.deploy.c.bundle import Bundle
 from tosakit.deploy.c.self_test import stored_bytes
 from tosakit.deploy.forms import size_bytes
 from tosakit.deploy.layout import aligned
-from tosakit.deploy.methods import methods_of
+from tosakit.deploy.methods import linked, methods_of
+from tosakit.deploy.repeats import repeated_bytes, repeats_row
 from tosakit.runtime.contents import Contents
 
 
@@ -31,6 +32,8 @@ class Footprint:
     """The memory that holds the "constants", the "arena" and the "fast_arena" during a run."""
     copied_bytes: int = field(repr=False)
     """The part of the constants that the NPU reads, and that goes to its memory for them."""
+    repeated_bytes: int = 0
+    """The part of the constants that holds weights a second time, in a form of their own."""
 
     @classmethod
     def of(cls, bundle: Bundle) -> Self:
@@ -45,6 +48,7 @@ class Footprint:
             stored_bytes(bundle),
             bundle.memories,
             on_npu * (bundle.memories["constants"] != "flash"),
+            repeated_bytes(function.method.contents for function in bundle.functions),
         )
 
     @property
@@ -77,7 +81,8 @@ class Footprint:
             parts = self._parts(memory)
             note = ", ".join(f"{name} {size:,}" for name, size in parts.items())
             rows.append(MemoryUse(memory, sum(parts.values()), note))
-        return [*rows, MemoryUse("self-test", self.self_test_bytes, "more flash, unless left out")]
+        self_test = MemoryUse("self-test", self.self_test_bytes, "more flash, unless left out")
+        return [*rows, repeats_row(self.repeated_bytes), self_test]
 
     def __str__(self) -> str:
         used = (row for row in self.rows() if row.size_bytes)
@@ -86,4 +91,4 @@ class Footprint:
 
 def footprint(program: Contents) -> Footprint:
     """It runs and verifies nothing. Raises `DeployError` if C cannot hold the program."""
-    return Footprint.of(Bundle.of("net", methods_of(program)))
+    return Footprint.of(Bundle.of("net", linked(methods_of(program))))

@@ -10,6 +10,7 @@ from tosakit.deploy.plan import make_plan
 from tosakit.deploy.pte import direct
 from tosakit.deploy.pte.blobs import blobs_of
 from tosakit.deploy.pte.memory import memory_needed
+from tosakit.deploy.pte.splicing import Splicer
 from tosakit.runtime.contents import Contents
 
 
@@ -25,14 +26,15 @@ def write(program: Contents, path: str | os.PathLike[str]) -> list[MemoryUse]:
             f"'tosakit[executorch]'. The first is {on_host[0]}"
         )
     methods = verified(methods)
-    blobs = {name: blobs_of(method) for name, method in methods.items()}
+    splicer = Splicer()
+    blobs = splicer.stand_ins({name: blobs_of(method) for name, method in methods.items()})
     if on_host:
         from tosakit.deploy.pte import exported
 
         data = exported.serialize(methods, blobs)
     else:
         data = direct.serialize(make_plan(methods, own_types=True), blobs)
-    write_file(path, data)
+    write_file(path, splicer.completed(data))
     return memory_needed(data, methods)
 
 

@@ -9,7 +9,7 @@ from tosakit.runtime.contents import Contents
 class Blob(NamedTuple):
     backend: str
     """The name under which the back end is registered in the runtime."""
-    data: bytes
+    data: bytes | memoryview
 
 
 def blobs_of(method: Contents) -> list[Blob]:

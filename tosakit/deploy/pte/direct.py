@@ -17,6 +17,7 @@ from tosakit.deploy.layout import ALIGNMENT, aligned, consecutive_offsets, exten
 from tosakit.deploy.plan import Buffer, Method, Plan, Step
 from tosakit.deploy.pte.blobs import Blob
 from tosakit.deploy.pte.kernels import CAST, FLIP_SIGN, Kernel, into_port, out_of_port
+from tosakit.deploy.pte.reading import HEADER, HEADER_MAGIC
 
 _SCALAR_TYPES = {
     torch.uint8: 0,
@@ -36,7 +37,6 @@ _KERNEL_CALL, _DELEGATE_CALL = 1, 2
 _CALL_MEMORY, _STATE_MEMORY = 1, 2
 # Its runtime has no default arguments, so these follow the ones that a `Kernel` lists.
 _DEFAULTS = {CAST: (False, None), "quantized_decomposed::dequantize_per_tensor": (None,)}
-_HEADER = struct.Struct("<4sI3Q")
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,14 @@ class _Instruction(Step):
 
 
 def serialize(plan: Plan, blobs: Mapping[str, Sequence[Blob]]) -> bytes:
-    contents = list(dict.fromkeys(blob.data for own in blobs.values() for blob in own))
+    contents = list(dict.fromkeys(bytes(blob.data) for own in blobs.values() for blob in own))
     w, state = Writer(sum(map(len, contents))), consecutive_offsets(plan.lasting)
     stored = [w.table(w.aligned_bytes(data)) for data in contents]
     plans = []
     for name, method in plan.methods.items():
-        places = (w.table(("Int8", 0), ("Uint32", contents.index(b.data))) for b in blobs[name])
+        places = (
+            w.table(("Int8", 0), ("Uint32", contents.index(bytes(b.data)))) for b in blobs[name]
+        )
         delegates = [
             w.table(w.text(blob.backend), place, w.tables([]))
             for blob, place in zip(blobs[name], places)
@@ -77,9 +79,9 @@ def serialize(plan: Plan, blobs: Mapping[str, Sequence[Blob]]) -> bytes:
 
 def _with_segment(flatbuffer: bytes, segment: bytes) -> bytes:
     """Puts the header that locates segments after the identifier. Its size keeps the alignment."""
-    (root,), size = struct.unpack_from("<I", flatbuffer), len(flatbuffer) + _HEADER.size
-    header = _HEADER.pack(b"eh00", _HEADER.size, size, aligned(size), len(segment))
-    start = struct.pack("<I", root + _HEADER.size) + flatbuffer[4:8] + header
+    (root,), size = struct.unpack_from("<I", flatbuffer), len(flatbuffer) + HEADER.size
+    header = HEADER.pack(HEADER_MAGIC, HEADER.size, size, aligned(size), len(segment))
+    start = struct.pack("<I", root + HEADER.size) + flatbuffer[4:8] + header
     return b"".join([start, flatbuffer[8:], bytes(aligned(size) - size), segment])
 
 

@@ -1,7 +1,7 @@
 """Writes a .pte through ExecuTorch, which turns the host's operators into its own kernels."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -31,6 +31,7 @@ def serialize(methods: Mapping[str, Contents], blobs: Mapping[str, Sequence[Blob
     modules, first = running_forms(methods)
     state = list(first.values())
     config = exir.ExecutorchBackendConfig(
+        extract_delegate_segments=False,
         passes=[InitializedMutableBufferPass([_STATE_PREFIX])],
         memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=bool(state)),
     )
@@ -83,7 +84,9 @@ class _Method(torch.nn.Module):
         state: Sequence[torch.Tensor],
     ) -> None:
         super().__init__()
-        self.host, self.contents = module, contents
+        self.contents = contents
+        # As a submodule it would bring all of its buffers into the file, the TOSA among them.
+        self.host: Callable[[], fx.GraphModule] = lambda: module
         self.state_names = [f"{_STATE_PREFIX}{index}" for index in range(len(state))]
         for name, first in zip(self.state_names, state):
             self.register_buffer(name, first.clone())
@@ -107,7 +110,7 @@ class _Method(torch.nn.Module):
 
 class _Interpreter(fx.Interpreter):
     def __init__(self, method: _Method) -> None:
-        super().__init__(method.host)
+        super().__init__(method.host())
         self.method, self.calls = method, 0
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -148,4 +151,4 @@ def _lowered(delegate: Delegate, blob: Blob) -> Any:
             return _zeros(delegate.outputs)
 
     edge = _to_edge(torch.export.export(Outputs(), _zeros(delegate.inputs))).exported_program()
-    return LoweredBackendModule(edge, blob.backend, blob.data, [])
+    return LoweredBackendModule(edge, blob.backend, bytes(blob.data), [])
