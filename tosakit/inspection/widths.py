@@ -24,14 +24,14 @@ class Widths(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Iterable[Self]) -> Self:
-        """Products do nearly all of the work, so where there are any, only they count."""
+        """Products do nearly all of the work, so where there are any, only their activations count."""
         every = list(parts)
-        counted = [part for part in every if part.of_products] or every
+        counted = [part for part in every if part.of_products and part.activations] or every
         return cls(
             frozenset(bits for part in counted for bits in part.activations),
-            frozenset(bits for part in counted for bits in part.weights),
+            frozenset(bits for part in every for bits in part.weights),
             frozenset(name for part in every for name in part.floats),
-            any(part.of_products for part in counted),
+            any(part.of_products for part in every),
         )
 
     @property

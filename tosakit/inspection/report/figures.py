@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 from tosakit.inspection.program import module_totals
@@ -53,8 +54,12 @@ def mark_sram(drawings: Sequence[Drawing], rows: Sequence[Mapping[str, Any]]) ->
 
 
 def mark_widths(drawings: Sequence[Drawing], widths: Mapping[Layer, Widths]) -> None:
+    @cache
+    def text(layers: frozenset[Layer]) -> str:
+        return str(Widths.joined(widths[layer] for layer in layers if layer in widths))
+
     for item, layers in _layers_within(drawings):
-        item["widths"] = str(Widths.joined(widths[k] for k in layers if k in widths)) or None
+        item["widths"] = text(frozenset(layers)) or None
 
 
 def mark_refusals(drawings: Sequence[Drawing]) -> None:

@@ -46,6 +46,7 @@ def program_view(program: InspectedProgram) -> dict[str, Any]:
     if has_overview:
         view.drawings[0] = overview = program_drawing(program, view.entries)
         join_delegates(view.drawings, program.saved, view.entries)
+        view.delegate_boxes = {b["delegate"]: [b] for b in overview.items if "delegate" in b}
         hosted = {b["fallback"]: (0, i) for i, b in enumerate(overview.items) if "fallback" in b}
     errors = [
         row | {"at": view.mark_error(row), "kind": program.classes.get(row["name"])}
@@ -85,6 +86,8 @@ class _View:
     def __init__(self, files: Sequence[Inspected], classes: Mapping[str, str], first: int) -> None:
         self.files, self.classes = files, classes
         self.drawings = [Drawing("", [])] * first
+        self.delegate_boxes: dict[int | None, list[Item]] = {}
+        """Each file's box in the program's own drawing, if there is one."""
         self._layers: dict[tuple[str, int | None], Place | None] = {}
         self.entries: list[int] = []
         """The position of each file's first drawing."""
@@ -151,7 +154,7 @@ class _View:
             return None
         items, box = self.drawings[chief[0]].items, self._item(chief)
         if isinstance(sqnr := row["effect"], int | float):
-            delegates = (b for b in self.drawings[0].items if b.get("delegate", -1) == file)
+            delegates = self.delegate_boxes.get(file, ())
             for item in (box, *(items[i] for i in enclosing(items, box)), *delegates):
                 item["sqnr"] = min(item.get("sqnr", sqnr), sqnr)
         return chief
