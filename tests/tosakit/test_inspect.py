@@ -185,6 +185,19 @@ def test_a_weights_width_comes_from_its_values(largest, bits):
     assert str(widths) == f"a8 w{bits}"
 
 
+@pytest.mark.parametrize("target", [INT, f"{INT}+int16"])
+def test_16_bits_show_as_such_even_if_they_run_as_two_bytes(cli, target):
+    x = ramp(1, 4, 8)
+    options = {"calibration": [(x,)], "min_sqnr": None}
+    layer = samples.transformer().layers[0]
+    # A user can ask for 16 bits only with +int16, so the search is made to choose them.
+    options["min_sqnr"] = tosakit.compile(layer, (x,), target, **options).accuracy.sqnr + 6
+    tosakit.compile(layer, (x,), target, **options).save("out")
+    rows = {row["name"]: row for row in json.loads(cli("inspect", "out", "--json").out)["widths"]}
+    linear = [rows[name] for name in ("linear1", "linear2") if rows[name]["widened"]]
+    assert [16] in [row["activation_bits"] for row in linear]
+
+
 def test_without_an_npu_layers_are_ranked_by_macs(cli):
     shown = json.loads(cli("inspect", FIXTURES / "v1_int8", "--json").out)
     ranked = [(layer["name"], layer["macs"]) for layer in shown["layers"]]

@@ -1,8 +1,7 @@
 """The widths in which each layer really runs, read from its TOSA operators."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, Self
 
 from tosa_ref import Graph, Node, Op
@@ -24,7 +23,7 @@ class Widths(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Iterable[Self]) -> Self:
-        """Products do nearly all of the work, so where there are any, only their activations count."""
+        """Products do nearly all of the work, so their activations stand for the others."""
         every = list(parts)
         counted = [part for part in every if part.of_products and part.activations] or every
         return cls(
@@ -50,22 +49,41 @@ class Widths(NamedTuple):
 
 def layer_widths(graph: Graph, layer_names: Mapping[Node, str]) -> dict[str, Widths]:
     """By layer, in the order in which the layers start."""
-    found: dict[str, list[Widths]] = defaultdict(list)
-    weight_bits = cache(_weight_bits)
+    factors: dict[str, set[Node]] = {}
+    results: dict[str, list[Node]] = defaultdict(list)
     for inner in all_graphs(graph):
         outputs = set(inner.outputs)
         for node in filter(layer_names.__contains__, inner.nodes):
             layer = layer_names[node]
-            if factors := _factors(node):
-                for operand in factors:
-                    is_weight = operand.op in CONSTANTS and operand.dtype.is_int
-                    own = Widths(weights=weight_bits(operand)) if is_weight else _of(operand)
-                    found[layer].append(own._replace(of_products=True))
-            elif node.results is None:
-                readers = {layer_names.get(user) for user in inner.users[node]}
-                if node in outputs or readers - {layer}:
-                    found[layer].append(_of(node))
-    return {name: widths for name, own in found.items() if str(widths := Widths.joined(own))}
+            factors.setdefault(layer, set()).update(_factors(node))
+            readers = {layer_names.get(user) for user in inner.users[node]}
+            if node.results is None and (node in outputs or readers - {layer}):
+                results[layer].append(node)
+    found = {
+        layer: Widths.joined([*_of_factors(own), *map(_of, results[layer])])
+        for layer, own in factors.items()
+    }
+    return {layer: widths for layer, widths in found.items() if str(widths)}
+
+
+def _of_factors(factors: set[Node]) -> Iterator[Widths]:
+    """A target that cannot multiply a wide tensor multiplies its high and its low part."""
+    high_parts = {low: high for low in factors if (high := _subtracted(low)) in factors}
+    for factor in factors - set(high_parts.values()):
+        if factor.op in CONSTANTS and factor.dtype.is_int:
+            yield Widths(weights=_weight_bits(factor), of_products=True)
+        elif high := high_parts.get(factor):
+            yield Widths(frozenset({high.dtype.bits + factor.dtype.bits}), of_products=True)
+        else:
+            yield _of(factor)._replace(of_products=True)
+
+
+def _subtracted(tensor: Node) -> Node | None:
+    """If an integer tensor is what remains of a value, the part that was taken from that."""
+    if tensor.op == Op.RESCALE and (difference := _source(tensor.inputs[0])).op == Op.SUB:
+        taken = _source(difference.inputs[1])
+        return _source(taken.inputs[0]) if taken.op == Op.RESCALE else None
+    return None
 
 
 def _factors(node: Node) -> list[Node]:
