@@ -58,6 +58,10 @@ class Tuning:
     """When a table's SQNR is measured, values above this quantile count as no larger than it."""
     min_range_per_correction: float = 3
     """A function is nearly ReLU if its input spans this many times the part where they differ."""
+    least_steps_for_one_range: int = 8
+    """A layer with fewer uses than this is no loop, and each use keeps a range of its own."""
+    least_share_for_one_range: float = 0.25
+    """So does each step, if all steps' scales take less than this share of the weights' bytes."""
     min_int8_embedding_size: int = 1 << 16
     """An embedding with fewer elements than this costs little as int16."""
     min_int8_embedding_row: int = 16

@@ -30,11 +30,13 @@ class Pool:
         """
         known = identities(graph)
         roles = {node: roles_of(node, graph, known, ports) for node in statistics.summaries}
+        shared: dict[Summary, Summary] = {}
         used: set[Summary] = set()
         for node, own in statistics.summaries.items():
             others = (entry for role in roles[node] for entry in self._summaries[role])
             alike = (summary for other, summary in others if _alike(node, own, other, summary))
-            summary = next((summary for summary in alike if summary not in used), own)
+            # The steps of a loop have one record, and keep to one.
+            summary = shared.setdefault(own, next((x for x in alike if x not in used), own))
             used.add(summary)
             statistics.summaries[node] = summary
         for node, summary in statistics.summaries.items():
@@ -42,8 +44,8 @@ class Pool:
                 self._summaries[role].append((node, summary))
         for node in graph.nodes:
             if (key := window_key(node, graph)) in statistics.patches:
-                shared = (self._patches[name] for name in known[node] if name in self._patches)
-                statistics.patches[key] = next(shared, statistics.patches[key])
+                earlier = (self._patches[name] for name in known[node] if name in self._patches)
+                statistics.patches[key] = next(earlier, statistics.patches[key])
                 self._patches.update(dict.fromkeys(known[node], statistics.patches[key]))
         self._members.append((graph, statistics, roles))
 

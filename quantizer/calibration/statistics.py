@@ -11,6 +11,7 @@ from lowering.composites import Composite
 from quantizer.calibration.finite_masks import finite_masks
 from quantizer.calibration.masks import unmasked_intervals
 from quantizer.calibration.patches import PatchStatistics, window_key
+from quantizer.calibration.recurrence import same_in_each_step
 from quantizer.calibration.room import (
     before_decisions,
     decided_on,
@@ -87,9 +88,14 @@ class Calibrator:
                 self._readers.setdefault(node.inputs[0], []).append((key, node))
         self._use = Use.FITTED
         decisive = before_decisions(graph)
-        for node, summary in self.statistics.summaries.items():
-            summary.may_clip = node not in decisive
-            summary.covers_held_back = node in decisive or node in outputs or node.op == Op.INPUT
+        summaries = self.statistics.summaries
+        for group in same_in_each_step(graph):
+            records = [summaries[node] for node in group if node in summaries]
+            for node in (node for node in group if node in summaries):
+                summaries[node] = next(filter(summaries[node].records_like, records))
+        for node, summary in summaries.items():
+            summary.may_clip &= node not in decisive
+            summary.covers_held_back |= node in decisive or node in outputs or node.op == Op.INPUT
 
     def run(self, inputs: Sequence[Array], use: Use = Use.FITTED) -> list[Array]:
         """Compute the graph's outputs in float, and take note of everything on the way."""
