@@ -86,6 +86,8 @@ class Policy:
     """The SQNR in decibels below which an int8 table interpolates, if not the usual one."""
     slow_constant_operands: bool = False
     """Whether a factor for each channel is cheaper as a convolution's weight than in a MUL."""
+    layers_read_tables: bool = False
+    """Whether a layer can read its weights from an embedding's table, if their integers agree."""
     adder_shifts: AdderShifts | None = None
     skips_row_scaling: bool = False
     """Whether a norm leaves out scaling each row, if calibration shows that rows are alike."""

@@ -24,6 +24,7 @@ from quantizer.grids import Grid, Scale
 from quantizer.planning.plan import Plan
 from quantizer.weights.reuse import RoundedWeights
 from quantizer.weights.rounding import IntegerWeights
+from quantizer.weights.tables import Int8Rows
 from tosa_ref import DType, Graph, Node, const, make, objection, originating
 from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT, Op
 
@@ -124,6 +125,12 @@ class Builder:
     def constant_values(self, node: Node) -> Any:
         """A constant's real values, with finite numbers in place of its masks."""
         return self.ranges.values(node, self.ranges.mask_magnitudes.get(node, MASK_THRESHOLD))
+
+    def int8_rows(self, table: Node) -> Int8Rows:
+        if (key := (Int8Rows, table)) not in self.cache:
+            self.cache[key] = Int8Rows.of(self.constant_values(table))
+        rows: Int8Rows = self.cache[key]
+        return rows
 
     def no_wider_than(self, node: Node, grid: Grid) -> Fixed:
         """A float tensor on the given grid, unless it already has as few bits and one scale."""

@@ -11,9 +11,6 @@ from quantizer.tuning import TUNING
 from tosa_ref import DType, Node, const, make, supports
 from tosa_ref.ir.operators import JOINING, MOVEMENT, Op
 
-# Rows are quantized this many at a time, to keep the float copies small.
-_ROWS_PER_CHUNK = 1024
-
 
 @form(*MOVEMENT, Op.MAX_POOL2D, Op.REDUCE_MAX, Op.REDUCE_MIN)
 def move(builder: Builder, node: Node) -> Fixed:
@@ -57,6 +54,8 @@ def join(builder: Builder, node: Node) -> Fixed:
 def gather(builder: Builder, node: Node) -> Fixed:
     table, indices = node.inputs[0], builder.unquantized(node.inputs[1])
     planned = builder.plan.grids[node]
+    if table in builder.plan.tied_tables.values() and builder.plan.bits(node) != 16:
+        return _int8_embedding(builder, table, indices)
     if table.op != Op.CONST or (planned and planned.bits == 8):
         x = builder.movable_operand(node)
         return x.with_node(make(Op.GATHER, x.node, indices))
@@ -72,20 +71,13 @@ def gather(builder: Builder, node: Node) -> Fixed:
 
 def _int8_embedding(builder: Builder, table: Node, indices: Node) -> Fixed:
     """Gathers int8 rows, and an int16 scale for each row, and multiplies the two."""
-    values = builder.constant_values(table)
-    row_maxima = np.maximum(values.max(2, keepdims=True), -values.min(2, keepdims=True))
-    unit = max(float(row_maxima.max()), 1e-30) / 32767
-    factors = np.maximum(np.ceil(row_maxima / np.float32(unit)), 1).clip(max=32767)
-    levels = np.empty(values.shape, np.int8)
-    for start in range(0, values.shape[1], _ROWS_PER_CHUNK):
-        part = np.s_[:, start : start + _ROWS_PER_CHUNK]
-        levels[part] = np.rint(values[part] * (127 / unit / factors[part]).astype(np.float32))
+    levels, factors, unit = builder.int8_rows(table)
     stored = np.broadcast_to(levels, table.shape), np.broadcast_to(factors, (*table.shape[:2], 1))
     rows, scales = (
         make(Op.GATHER, const(a, t), indices) for a, t in zip(stored, (DType.INT8, DType.INT16))
     )
     product = make(Op.MUL, build(Op.CAST, rows, out_type=DType.INT16), scales)
-    return Fixed(product, unit / 127, 0, 127 * 32767)
+    return Fixed(product, unit, 0, 127 * 32767)
 
 
 @form(Op.RESIZE)

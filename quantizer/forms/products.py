@@ -217,11 +217,24 @@ def _weights(
         layer = with_zero_point(layer) if x.dtype is DType.INT8 else layer
         return _in_ir_order(node, quantize_weights(layer, patches, pinned))
 
+    def with_own_bias(shared: IntegerWeights, row_sums: Array) -> list[IntegerWeights]:
+        """Integers that others use too, unless they do not suit this input."""
+        levels = np.rint(bias / (shared.scale * x.scale))
+        bound = row_sums * (2.0**x.dtype.bits - 1) + np.abs(levels)
+        if bound.max() > limit or (shared.zero_point and x.dtype is not DType.INT8):
+            return [quantized(layer)]
+        return [replace(shared, bias=levels, scale=shared.scale * x.scale, max_accumulator=bound)]
+
     if groups:
         return [replace(quantized(group_of(layer, own)), channels=own) for own in groups]
     if builder.plan.has_wide_weights(node):
         first, rest = _first_term(layer, pinned)
         return [_in_ir_order(node, first), quantized(rest)]
+    if (table := builder.plan.tied_tables.get(node)) and not np.ndim(x.scale):
+        rows = builder.int8_rows(table)
+        scales, sums = rows.factors.ravel() * np.float64(rows.unit), np.abs(rows.levels[0]).sum(1)
+        shared = IntegerWeights(rows.levels.reshape(weight.shape), bias, scales, sums, 8)
+        return with_own_bias(shared, sums)
     if len(builder.plan.graph.users[weight]) == 1 or np.ndim(x.scale):
         # Later plans mostly give a layer the same input grid, and so the same weights.
         conditions = scale.tobytes(), x.max_integer, limit, layer.precision, patches is None
@@ -233,12 +246,7 @@ def _weights(
         bare = replace(layer, bias=0 * bias, input_scale=scale / scale, max_input=largest)
         first = quantized(bare)
         builder.cache[key] = first, (first.max_accumulator - np.abs(first.bias)) / largest
-    shared, row_sums = builder.cache[key]
-    levels = np.rint(bias / (shared.scale * x.scale))
-    bound = row_sums * (2.0**x.dtype.bits - 1) + np.abs(levels)
-    if bound.max() > limit or (shared.zero_point and x.dtype is not DType.INT8):
-        return [quantized(layer)]
-    return [replace(shared, bias=levels, scale=shared.scale * x.scale, max_accumulator=bound)]
+    return with_own_bias(*builder.cache[key])
 
 
 def _accumulator_bound(left: Fixed, right: Fixed, terms: int, limit: float) -> float:

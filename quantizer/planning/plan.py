@@ -25,6 +25,7 @@ from quantizer.planning.outputs import wide_output_grid, with_room_for_features
 from quantizer.planning.widening import Widen, Widened, name_of
 from quantizer.policy import Policy
 from quantizer.precision import Precision
+from quantizer.weights.tables import tied_tables
 from tosa_ref import DType, Graph, Node, supports
 from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, MOVEMENT, VIEWS, Op
 
@@ -53,6 +54,8 @@ class Plan(ForwardAnalysis):
     ) -> None:
         super().__init__(graph, policy, ranges, precision, float_nodes, state, widened)
         self.shared = shared
+        self.tied_tables = tied_tables(graph) if policy.layers_read_tables else {}
+        """The embedding's table whose integers a layer takes as its weights, by layer."""
         self.grids: dict[Node, Grid | None] = {}
         """The grid that each float tensor is kept on, or None for full precision."""
         self.operand_grids: dict[tuple[Node, Node], Grid | None] = {}
@@ -335,6 +338,7 @@ class Plan(ForwardAnalysis):
             bits = 8
         # A tied weight is stored once, so it cannot take in the scales of each of its inputs.
         can_absorb_scales = all(len(users[user.inputs[1]]) == 1 for user in convs)
+        can_absorb_scales = can_absorb_scales and self.tied_tables.keys().isdisjoint(convs)
         # Nor can weights that bring their own scales.
         can_absorb_scales = can_absorb_scales and all(
             own_scales(user.inputs[1]) is None for user in convs

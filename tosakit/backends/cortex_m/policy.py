@@ -45,6 +45,7 @@ def quantization_policy(extension: str, target: Target) -> Policy:
         cheap_wide_outputs=False,
         gates_in_16_bits=True,
         chains_operators=True,
+        layers_read_tables=True,
         costs=_COSTS[extension],
         # With a budget, widening stops at its goal. It is ample, as 16 bits may double the time.
         widening_budget=3,
