@@ -45,12 +45,13 @@ def test_a_type_inside_a_branch_is_refused_too():
     assert not any(map(objection, nested(2).nodes))
 
 
-def test_variants_share_their_weights():
-    constants = Constants("net")
-    generate(graph_of(layer(tensor(I8, 1, 8, 8, 16))), "small", constants)
-    alone = constants.size_bytes
-    generate(graph_of(layer(tensor(I8, 1, 13, 20, 16))), "large", constants)
-    assert constants.size_bytes == alone == 16 * 9 * 16
+@pytest.mark.parametrize(("op", "size"), [("CONV2D", 16 * 9 * 16), ("DEPTHWISE_CONV2D", 9 * 16)])
+def test_variants_share_their_weights(op, size):
+    """A column of pixels and one long row each find their windows in a way of their own."""
+    constants = Constants("net", for_several_shapes=True)
+    for height, width in ((8, 8), (13, 20), (9, 1), (1, 200)):
+        generate(graph_of(layer(tensor(I8, 1, height, width, 16), op)), "net", constants)
+        assert constants.size_bytes == size
 
 
 @pytest.mark.parametrize("op", ["CONV2D", "DEPTHWISE_CONV2D"])

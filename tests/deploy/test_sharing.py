@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from tests.deploy import programs
+from tests.deploy.test_processor import self_test_on_this_computer
 from tests.support import INT, U55, U85, Net
 from tests.tosakit.conftest import cli  # noqa: F401
 from tosakit import Target
@@ -124,6 +125,39 @@ def test_a_table_that_is_read_twice_is_in_the_file_once():
 
     model = Net(lambda m, a, b: m.table(a).sum(0) + m.table(b).sum(0), table=nn.Embedding(2000, 64))
     assert len(programs.compiled(model, draw, INT)[0].delegates[0].tosa) < 1.1 * 2000 * 64
+
+
+@programs.compiled_once
+def tied_head():
+    def draw():
+        return [(torch.randint(499, (n,)),) for n in (6, 1)]
+
+    model = Net(lambda m, ids: m.table(ids).tanh() @ m.table.weight.T, table=nn.Embedding(499, 72))
+    return programs.compiled(model, draw, "cortex-m55", variants={"step": draw()[1]})
+
+
+def test_on_a_processor_a_tied_output_layer_reads_the_table():
+    program, _ = tied_head()
+    assert program.footprint.flash_bytes < 1.35 * 499 * 72 and program.accuracy.sqnr > 35
+
+
+@pytest.mark.system
+def test_the_c_of_a_tied_output_layer_passes_its_self_test(tmp_path):
+    tied_head()[0].to_c(tmp_path, "net")
+    assert self_test_on_this_computer(tmp_path) == 0
+
+
+def test_the_steps_of_a_recurrent_layer_share_their_scales_and_tables():
+    model = Net(lambda m, x: m.lstm(x)[0][:, -1], lstm=nn.LSTM(16, 32, batch_first=True))
+
+    def constants(steps, target):
+        program, _ = programs.compiled(model, lambda: [(torch.randn(1, steps, 16),)], target)
+        return program.footprint.flash_bytes - sum(
+            len(b.stream.commands) for b in program.npu or ()
+        )
+
+    for target in (U55, "cortex-m4"):
+        assert constants(20, target) < 1.05 * constants(10, target)
 
 
 def test_commands_that_linking_gets_wrong_are_not_deployed(tmp_path, monkeypatch):

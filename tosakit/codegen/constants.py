@@ -13,7 +13,9 @@ _ALIGNMENT = 4
 class Constants:
     """Collects arrays for any number of graphs, and stores equal ones once."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, for_several_shapes: bool = False) -> None:
+        self.for_several_shapes = for_several_shapes
+        """Whether weights must be packed in one order, even where a shape is faster in another."""
         self._prefix = prefix
         self._names: dict[tuple[str, bytes], str] = {}
         self.size_bytes = 0

@@ -16,6 +16,7 @@ from tosakit.codegen.elementwise import elementwise
 from tosakit.codegen.fusion import FOLDS, RESHAPES, groups
 from tosakit.codegen.layers import OVERREAD_BYTES
 from tosakit.codegen.products.tiles import product
+from tosakit.codegen.products.weights import as_packed
 from tosakit.codegen.rewrites import rewritten
 from tosakit.codegen.schedule import Offsets, Schedule, Step
 from tosakit.codegen.support import objection
@@ -76,6 +77,16 @@ def generate(graph: Graph, prefix: str, constants: Constants) -> Generated:
     )
 
 
+def _is_also_weights(table: Node, graph: Graph) -> bool:
+    """As an embedding's table is for the output layer that is tied to it."""
+    layers = (node.inputs[1] for node in graph.nodes if node.op == Op.CONV2D)
+    return table.op == Op.CONST and any(
+        (weights.op, weights.dtype, weights.shape[1:3]) == (Op.CONST, table.dtype, (1, 1))
+        and np.array_equal(weights.array[None, :, 0, 0], table.array)
+        for weights in layers
+    )
+
+
 class _Walk:
     def __init__(self, schedule: Schedule, variables: Mapping[str, Tensor]) -> None:
         self.schedule, self.variables = schedule, variables
@@ -103,7 +114,10 @@ class _Walk:
             elif group:
                 tensors[node] = self._fused(group.members, tensors)
             else:
-                tensors[node] = self._single(node, *(tensors[x] for x in node.inputs))
+                operands = [tensors[x] for x in node.inputs]
+                if node.op == Op.GATHER and _is_also_weights(node.inputs[0], graph):
+                    operands[0] = as_packed(operands[0])
+                tensors[node] = self._single(node, *operands)
         return [tensors[node] for node in graph.outputs]
 
     def copy(self, node: Node, x: Tensor, y: Tensor) -> None:

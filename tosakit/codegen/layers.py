@@ -56,7 +56,7 @@ class Layer:
     """Collects a function's parameters. Each method gives the name of a pointer."""
 
     def __init__(self, functions: Functions, constants: Constants) -> None:
-        self.functions, self._constants = functions, constants
+        self.functions, self.constants = functions, constants
         self.parameters: dict[Argument, str] = {}
         self.can_fail = False
         self._result: Buffer | None = None
@@ -68,9 +68,7 @@ class Layer:
         type_ = f"const {C_TYPES[x.dtype]} *"
         if not isinstance(x.storage, Buffer):
             array = np.pad(x.storage, (0, OVERREAD_BYTES // x.itemsize)) if overreads else x.storage
-            return self._parameter(
-                Argument(type_, self._constants.add(array, name), x.offset), name
-            )
+            return self._parameter(Argument(type_, self.constants.add(array, name), x.offset), name)
         if overlap and x.offset:
             overlap = Overlap(overlap.lead)
         known = self._overlaps.get(x.storage, overlap)

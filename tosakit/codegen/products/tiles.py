@@ -56,7 +56,8 @@ def product(
     fused = [node for node in members if node.op not in PRODUCTS]
     g, channels, size = geometry_of(nodes[0], x), nodes[0].shape[-1], y.size
     views = [_weight_view(node, tensors[node.inputs[1]]) for node in nodes]
-    if len(g.extent) == 2 and g.extent[1] == 1 and g.extent[0] > 1:
+    may_swap = 1 in g.kernel or not layer.constants.for_several_shapes
+    if may_swap and len(g.extent) == 2 and g.extent[1] == 1 and g.extent[0] > 1:
         # Tiles run along the width.
         g, views = g.swapped(), [view.transposed(_BY_COLUMN) for view in views]
     weights_per_batch = views[0].shape[0] > 1

@@ -92,6 +92,15 @@ class Packed(NamedTuple):
     """A pointer to what the input's zero point adds to each channel, if found at run time."""
 
 
+def as_packed(table: Tensor) -> Tensor:
+    """A constant [1, rows, depth] in the very bytes that a layer with those weights stores."""
+    assert table.array is not None
+    _, rows, depth = table.shape
+    shape = Dense(Types(table.dtype, table.dtype, DType.INT32), 1, rows, depth, True)
+    padding = (0, 0), (0, shape.sum_row - rows), (0, shape.weight_row - depth)
+    return Tensor.of(np.pad(table.array, padding), table.dtype).box((0, 0, 0), table.shape)
+
+
 def _in_pairs(array: Array) -> Array:
     """Bytes of two int4, which are neighbours along the first axis."""
     return np.asarray(array[1::2] * 16 + array[::2] % 16)

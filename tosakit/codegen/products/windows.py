@@ -205,7 +205,11 @@ def _patches(layer: Layer, g: Geometry, at_once: int) -> Windows:
         index = f"{name} / {stride}" if g.transposed else name
         tests.append(f"{name} >= 0 && {grouped(index)} < {x.shape[axis + 1]}")
         terms.append((index, x.strides[axis + 1]))
-    steps = dense_strides((*g.kernel, channels))
+    # Every kind of window has its taps in one order, so that all shapes can share their weights.
+    by_column = len(g.kernel) == 2
+    steps = (
+        (channels, g.kernel[0] * channels) if by_column else dense_strides((*g.kernel, channels))
+    )
     to = f"&{patch}[{linear(('patch', depth), *zip((tap for tap, _ in taps), steps))}]"
     body = [
         *places,
@@ -225,4 +229,5 @@ def _patches(layer: Layer, g: Geometry, at_once: int) -> Windows:
         lambda first, pixels: loop(
             "patch", pixels, [f"const int32_t at = {first} + patch;", *loops(taps, body)]
         ),
+        by_column=by_column,
     )

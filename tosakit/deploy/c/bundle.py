@@ -66,7 +66,7 @@ class Bundle:
         require_wholly_delegated(methods.values(), FORM)
         # No variant's names can start as those of the generated code do.
         stems = Identifiers(f"{name}_{identifier(variant)}" for variant in methods)
-        constants = Constants(stems.new(f"{name}_cpu"))
+        constants = Constants(stems.new(f"{name}_cpu"), for_several_shapes=len(methods) > 1)
         prefixes = (stems.new(f"{name}_cpu{number}") for number in count())
         methods = {v: with_processor_code(m, constants, prefixes) for v, m in methods.items()}
         plan, names = make_plan(methods, own_types=False), Identifiers()
