@@ -23,6 +23,7 @@ from tosa_ref import (
     placeholder,
     results,
 )
+from tosa_ref.ir.table import OPERATORS
 from tosakit.backends.cortex_m.qemu.harness import Case, Harness
 from tosakit.codegen import objection
 
@@ -45,6 +46,18 @@ def case_of(*outputs, effects=(), **arrays):
 def assert_exact(cases, machine="gcc", flags=CHECKED):
     wrong = differences(cases, run(cases, machine, flags))
     assert not [cases[index].graph.outputs for index in wrong]
+
+
+def with_dynamic_operands(case, keeps_first):
+    """The case with inputs in place of its zero points, scales, table and so on."""
+    (node,), inputs, arrays, given = case.graph.outputs, [*case.graph.inputs], [*case.inputs], {}
+    operands = [(n, x) for n, x in OPERATORS[node.op].operands.items() if x.kind != "shape"]
+    for name, operand in operands[keeps_first * (len(operands) > 1) :]:
+        dtype = operand.dtype(node.inputs, node.attrs)
+        arrays.append(np.atleast_1d(node.attrs[name]).astype(dtype.numpy))
+        inputs.append(given.setdefault(name, placeholder(name, dtype, arrays[-1].shape)))
+    dynamic = make(node.op, *node.inputs, **{**node.attrs, **given})
+    return Case(Graph(tuple(inputs), (dynamic,)), arrays)
 
 
 def single_operators(op, count):
@@ -79,6 +92,17 @@ def test_every_operator():
     cases = {op: single_operators(op, 10) for op in COMPUTING}
     assert all(cases.values())
     assert_exact([case for some in cases.values() for case in some])
+
+
+@pytest.mark.parametrize(
+    ("machine", "flags"), [("gcc", CHECKED), ("cortex-m55", ["-O1"]), ("cortex-m4", ["-O1"])]
+)
+def test_operands_that_are_known_only_at_run_time(machine, flags):
+    ops = [op for op in COMPUTING if {x.kind for x in OPERATORS[op].operands.values()} - {"shape"}]
+    cases = [case for op in ops for case in single_operators(op, 40 if op == "RESCALE" else 12)]
+    cases = [with_dynamic_operands(case, n % 3 == 0) for n, case in enumerate(cases)]
+    assert all(case.graph.outputs[0].dynamic for case in cases)
+    assert_exact(cases, machine, flags)
 
 
 @pytest.mark.parametrize(

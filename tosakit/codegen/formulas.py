@@ -155,8 +155,24 @@ def apply_scale(
         choose(multipliers, DType.INT32, "multipliers"),
         choose(shifts, DType.INT8, "shifts"),
     )
-    nudge = f" + ({shift.text} < 32 ? 0 : {x.text} < 0 ? -0x40000000 : 0x40000000)"
-    return c.wide_product(x, factor, shift, nudge if rounds_twice else "")
+    return c.wide_product(x, factor, shift, _nudge(x, shift) * bool(rounds_twice))
+
+
+def _nudge(x: Value, shift: Value) -> str:
+    """What DOUBLE_ROUND adds to a product."""
+    return f" + ({shift.text} < 32 ? 0 : {x.text} < 0 ? -0x40000000 : 0x40000000)"
+
+
+def _multiply(c: Scalars, node: Node, a: Value, b: Value, shift: Value | None = None) -> Value:
+    if shift is None:
+        return _scaled(c, a, b, node.attrs["shift"])
+    shift, mode = c.mask(shift, 63), node.attrs.get("rounding_mode")
+    nudge = _nudge(a, shift) * (mode == "DOUBLE_ROUND")
+    rounded = c.wide_product(a, b, c.maximum(shift, number(1)), nudge)
+    if mode:
+        return rounded  # It stands for a RESCALE, whose shift is never 0.
+    shifts = c.step("greater", shift, number(0), bounds=(0, 1))
+    return c.step("select", shifts, rounded, c.multiply(a, b))
 
 
 def _table(c: Scalars, tables: Tables, table: Array, x: Value) -> Value:
@@ -217,7 +233,7 @@ _INTEGER: dict[str, Callable[..., Value]] = {
     Op.LOGICAL_XOR: lambda c, node, a, b: _logical(c, "xor", a, b),
     Op.MAXIMUM: lambda c, node, a, b: c.maximum(a, b),
     Op.MINIMUM: lambda c, node, a, b: c.minimum(a, b),
-    Op.MUL: lambda c, node, a, b: _scaled(c, a, b, node.attrs["shift"]),
+    Op.MUL: _multiply,
     Op.NEGATE: _negate,
     Op.SUB: lambda c, node, a, b: c.subtract(a, b),
 }

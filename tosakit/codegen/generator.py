@@ -177,7 +177,7 @@ class _Walk:
         if node.op == Op.CONCAT:
             self._concatenate(node, operands, y)
         elif node.op == Op.PAD:
-            self._pad(node, x, y)
+            self._pad(node, y, *operands)
         elif node.op == Op.GATHER:
             x = self._with_whole_rows(node, x)
             self.schedule.call([node], lambda layer: movement.gather(layer, x, operands[1], y))
@@ -215,9 +215,9 @@ class _Walk:
             self.copy(node, part, y.along(axis, start, length))
             start += length
 
-    def _pad(self, node: Node, x: Tensor, y: Tensor) -> None:
+    def _pad(self, node: Node, y: Tensor, x: Tensor, filler: Tensor | None = None) -> None:
         """Each border is filled by itself, so that no element is written twice."""
-        filler = Tensor.of(np.array(node.attrs["pad_const"]), node.dtype)
+        filler = filler or Tensor.of(np.array(node.attrs["pad_const"]), node.dtype)
         inside = y
         for axis, length in enumerate(x.shape):
             before, after = node.attrs["padding"][2 * axis : 2 * axis + 2]

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 from tosa_ref import Graph, Node, Op, make, ordered
 from tosa_ref.ir.operators import ELEMENTWISE, PRODUCTS, UNARY
+from tosakit.codegen.dynamic import without_dynamic_operands
 from tosakit.codegen.fusion import FOLDS
 
 _POINTWISE = frozenset({*UNARY, Op.RESCALE})
 
 
 def rewritten(graph: Graph) -> Graph:
+    graph = without_dynamic_operands(graph)
     graph = _pruned(replace(graph, effects=tuple(graph.nodes)))
     for rewrite in (_sliced_first, _narrowed_before_joining, _widened_by_each_reader):
         graph = _pruned(rewrite(graph))

@@ -13,8 +13,8 @@ def objection(node: Node) -> str | None:
     types += [value for value in node.attrs.values() if isinstance(value, DType)]
     if lacking := [dtype for dtype in types if dtype not in C_TYPES]:
         return f"generated C has no {lacking[0]}, which {node.op} uses"
-    if node.dynamic:
-        return f"generated C needs the {node.dynamic[0]} of {node.op} to be constant"
+    if shapes := [name for name in node.dynamic if node.attrs[name].dtype is DType.SHAPE]:
+        return f"generated C needs the {shapes[0]} of {node.op} to be constant"
     if node.op in (Op.INPUT, Op.RESULT, *VARIABLE_OPS, *CONTROL_FLOW):
         inner = (x for graph in subgraphs(node) for x in graph.nodes)
         return next(filter(None, map(objection, inner)), None)

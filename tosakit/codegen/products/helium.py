@@ -96,10 +96,11 @@ def dense(shape: Dense) -> list[str] | None:
         """Leave an even channel's weights in q0, or an odd one's in q1."""
         if types.weights is not DType.INT4:
             return _load(o % 2, f"w{o}", types.weights, lanes, step)
+        bits = 128 // lanes
         if o % 2:
-            return ["vshr.s8 q1, q1, #4"]
+            return [f"vshr.s{bits} q1, q1, #4"]
         both = _load(1, f"w{o}", types.weights, lanes, step)
-        return [*both, "vshl.i8 q0, q1, #4", "vshr.s8 q0, q0, #4"]
+        return [*both, f"vshl.i{bits} q0, q1, #{bits - 4}", f"vshr.s{bits} q0, q0, #{bits - 4}"]
 
     def load_window(p: int, vector: int, step: int) -> list[str]:
         return _load(register(p, vector), f"x{p}", types.x, lanes, step, shape.aligned)
