@@ -1,5 +1,6 @@
 """Building nodes, with constants folded on the way."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -126,6 +127,11 @@ def is_broadcast(node: Node) -> bool:
 def inverse(perms: Sequence[int]) -> tuple[int, ...]:
     """The permutation that undoes this one."""
     return tuple(perms.index(axis) for axis in range(len(perms)))
+
+
+def squarest_divisor(length: int) -> int:
+    """The shorter side of the most nearly square rectangle with this many elements."""
+    return max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
 
 
 def scalar_value(node: Node) -> float | None:

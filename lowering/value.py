@@ -137,6 +137,12 @@ class Value:
         steps = x.narrow(axis, start - phase, count * step).reshape(before, count, step, after)
         return steps.narrow(2, phase, 1).reshape(*self.shape_with(axis, count))
 
+    def repeated(self, dim: int, count: int) -> Value:
+        """Each element `count` times in a row."""
+        axis = self.axis(dim)
+        y = self.reshape(math.prod(self.shape[: axis + 1]), 1, -1).tile(1, count, 1)
+        return y.reshape(*self.shape_with(axis, self.shape[axis] * count)) if count > 1 else self
+
     def shape_with(self, dim: int, length: int) -> tuple[int, ...]:
         """The shape with another length on one axis."""
         return tuple(length if i == self.axis(dim) else n for i, n in enumerate(self.shape))

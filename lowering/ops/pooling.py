@@ -46,10 +46,10 @@ def _pool(op: str, x: Value, windows: Sequence[Window]) -> Value:
     else:
         y = _pool2d(op, y.reshape(-1, *y.shape[-3:]), windows[-2:])
     if len(windows) == 3:
-        plane = y.shape[1] * y.shape[2]
-        y = _pool2d(
-            op, y.reshape(-1, space[0], plane, channels), [windows[0], Window(outputs=plane)]
-        )
+        # Devices pool many channels at once, so a single one takes the columns as its channels.
+        depth = channels if channels > 1 else y.shape[2]
+        plane = math.prod(y.shape[1:]) // depth
+        y = _pool2d(op, y.reshape(-1, space[0], plane, depth), [windows[0], Window(outputs=plane)])
     sizes = [w.outputs for w in windows]
     return y.reshape(-1, *sizes, channels).move(-1, 1).reshape(*outer, *sizes)
 

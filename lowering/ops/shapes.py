@@ -11,7 +11,7 @@ from lowering.build import inverse
 from lowering.frontend.torch_operators import aten, prims
 from lowering.ops.indexing import overwritten
 from lowering.ops.logic import as_result
-from lowering.ops.taking import repeated, take
+from lowering.ops.taking import take
 from lowering.registry import Unsupported, call, lowers
 from lowering.value import Value, concat
 from tosa_ref.ir.operators import Op
@@ -56,7 +56,7 @@ def repeat(x: Value, repeats: Sequence[int]) -> Value:
 
 @lowers(aten.repeat_interleave.self_int)
 def repeat_interleave(x: Value, repeats: int, dim: int | None = None, **_: Any) -> Value:
-    return repeated(x.reshape(-1), 0, repeats) if dim is None else repeated(x, dim, repeats)
+    return x.reshape(-1).repeated(0, repeats) if dim is None else x.repeated(dim, repeats)
 
 
 @lowers(aten.slice.Tensor, aten.slice_copy.Tensor)

@@ -46,13 +46,6 @@ def _read_run(x: Value, axis: int, run: _Run) -> Value:
     return x.strided(axis, start + (length - 1) * step, length, -step).apply(Op.REVERSE, axis=axis)
 
 
-def repeated(x: Value, dim: int, count: int) -> Value:
-    """Each element `count` times in a row."""
-    axis = x.axis(dim)
-    y = x.reshape(math.prod(x.shape[: axis + 1]), 1, -1).tile(1, count, 1)
-    return y.reshape(*x.shape_with(axis, x.shape[axis] * count)) if count > 1 else x
-
-
 def take(x: Value, dim: int, index: Value | ArrayLike) -> Value:
     """`x` with one axis replaced by the axes of the index. A few constant runs become slices."""
     index = index if isinstance(index, Value) else constant(index, DType.INT32)
@@ -65,7 +58,7 @@ def take(x: Value, dim: int, index: Value | ArrayLike) -> Value:
             return concat([_read_run(x, axis, run) for run in runs], axis).reshape(*shape)
         count = int(np.argmax(positions != positions[0]))
         if count > 1 and np.array_equal(positions, positions[::count].repeat(count)):
-            return repeated(take(x, axis, positions[::count]), axis, count).reshape(*shape)
+            return take(x, axis, positions[::count]).repeated(axis, count).reshape(*shape)
     rows = x.move(axis, 0)
     y = operator(Op.GATHER, rows.reshape(1, x.shape[axis], -1), as_indices(index, 1, -1))
     return y.reshape(index.size, *rows.shape[1:]).move(0, axis).reshape(*shape)

@@ -3,11 +3,11 @@
 from lowering.build import in_subgraphs
 from lowering.passes.expansions import expand_early
 from lowering.passes.rewrite import RuleSet, rewrite
-from lowering.passes.rules import algebra, folding, layout, movement
+from lowering.passes.rules import algebra, folding, layout, movement, picking
 from tosa_ref import Graph, Target
 
 _EXACT = RuleSet(algebra.rules, movement.rules)
-_ALL = RuleSet(_EXACT, movement.sinking, folding.rules)
+_ALL = RuleSet(_EXACT, movement.sinking, picking.rules, folding.rules)
 
 
 def optimize(graph: Graph) -> Graph:

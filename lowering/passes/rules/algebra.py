@@ -142,7 +142,7 @@ def _multiplier_and_shift(node: Node) -> tuple[int, int] | None:
     return int(node.attrs["multiplier"][0]), int(node.attrs["shift"][0])
 
 
-def _has_scale_one(node: Node) -> bool:
+def has_scale_one(node: Node) -> bool:
     ratio = _multiplier_and_shift(node)
     return ratio is not None and ratio[0] == 1 << ratio[1]
 
@@ -152,10 +152,10 @@ def drop_exact_rescale(node: Node, _: Pass) -> Node | None:
     """A RESCALE that changes nothing, or one that only widens the operand of the next."""
     x = node.inputs[0]
     if (
-        _has_scale_one(node)
+        has_scale_one(node)
         and x.dtype is node.dtype
         and node.attrs["input_zp"] == node.attrs["output_zp"]
     ):
         return x
-    widens = _has_scale_one(x) and x.dtype is DType.INT32 and x.inputs[0].dtype is not DType.INT48
+    widens = has_scale_one(x) and x.dtype is DType.INT32 and x.inputs[0].dtype is not DType.INT48
     return rebuilt(node, x.inputs, input_zp=x.attrs["input_zp"]) if widens else None
