@@ -46,8 +46,11 @@ class Curve:
     """1 or 2, if the function is only a multiple of that power of a magnitude."""
 
 
-def curve_of(chain: Chain, seen: Interval) -> Curve | None:
-    """The curve of a function whose operand was seen in a range, if it has one."""
+def curve_of(chain: Chain, seen: Interval, floor: float = 0) -> Curve | None:
+    """The curve of a function whose operand was seen in a range, if it has one.
+
+    On no data is the operand below `floor`.
+    """
     has_root, top = _has_root(chain), magnitude(seen)
     if not top or (not has_root and any(step.op in _TRANSCENDENTAL for step in chain.steps)):
         return None
@@ -62,7 +65,7 @@ def curve_of(chain: Chain, seen: Interval) -> Curve | None:
             return None
         if _jumps_at_zero(chain, values[points <= top]):
             return None
-        is_steep = has_root and _is_steep(chain, top)
+        is_steep = has_root and _is_steep(chain, floor, top)
         # The square of the very lowest points may be too small for float32.
         upper = slice(len(points) // 3, None)
         power = next((p for p in (1, 2) if _is_constant((values / points**p)[upper])), None)
@@ -112,8 +115,8 @@ def _jumps_at_zero(chain: Chain, values: Array) -> bool:
     return bool(abs(jump) > _TOLERANCE * np.abs(values).max() and not jump * trend > 0)
 
 
-def _is_steep(chain: Chain, top: float) -> bool:
-    start, middle, end = chain(np.linspace(0, top * _LOW_SHARE, 3)).astype(np.float64)
+def _is_steep(chain: Chain, floor: float, top: float) -> bool:
+    start, middle, end = chain(floor + np.linspace(0, top * _LOW_SHARE, 3)).astype(np.float64)
     bend = abs(middle - (start + end) / 2)
     return not math.isfinite(start) or bool(bend > _STEEP_BEND * abs(end - start) > 0)
 

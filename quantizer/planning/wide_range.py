@@ -64,7 +64,8 @@ class WideRange:
             is_product = node.op == Op.MUL and len(operands) == 2
             if node.op == Composite.FUNCTION:
                 seen = self._ranges.observed(operands[0])
-                if not (curve := seen and curve_of(node.attrs["chain"], seen)):
+                floor = self._floor(operands[0])
+                if not (curve := seen and curve_of(node.attrs["chain"], seen, floor)):
                     continue
                 self.curves[node] = curve
                 if curve.is_steep:
@@ -91,6 +92,14 @@ class WideRange:
                 self.floating |= magnitudes.intersection(node.inputs)
                 self.unrounded |= magnitudes.intersection(node.inputs)
         return steep | {node: node.size for node in self._graph.outputs if node in self.energies}
+
+    def _floor(self, node: Node) -> float:
+        """The constant in a sum of squares plus a constant, which keeps it that far from zero."""
+        total = behind(node, MOVEMENT)
+        if total.op != Op.ADD or self._magnitudes.isdisjoint(total.inputs):
+            return 0
+        constant = max(scalar_value(x) or 0 for x in total.inputs)
+        return constant if (self._ranges.observed(total) or (0, 0))[0] >= constant else 0
 
     def _has_one_sign(self, node: Node) -> bool:
         low, high = self._ranges.observed(node) or (-1, 1)
