@@ -28,6 +28,8 @@ class Composite(OperatorName):
     """QUANTIZE and then dequantize: a float that is pinned to the model's own scale."""
     FUNCTION = auto()
     """A chain of pointwise operators on one tensor, which the quantizer makes into one TABLE."""
+    PRELU = auto()
+    """Its operand, times `slopes` where it is negative. The quantizer makes it."""
     ANGLE = auto()
     """An integer times frequencies, plus offsets, less whole turns. The quantizer makes it."""
     FMOD = auto()
@@ -53,6 +55,7 @@ KEPT_UNTIL_LEGALIZATION: frozenset[str] = frozenset(
         Composite.QUANTIZE,
         Composite.PIN,
         Composite.FUNCTION,
+        Composite.PRELU,
         Composite.ANGLE,
         Composite.FMOD,
         Composite.ORDER,
@@ -125,6 +128,7 @@ define(Composite.SOFTMAX, lambda x, *, axis, log: _float_type(x, axis))
 define(Composite.QUANTIZE, _quantize)
 define(Composite.PIN, _pin)
 define(Composite.FUNCTION, lambda x, *, chain: _float_type(x))
+define(Composite.PRELU, lambda x, *, slopes: _float_type(x))
 define(Composite.CUMSUM, lambda x, *, axis: _float_type(x, axis))
 define(Composite.RESAMPLE, _resample)
 define(Composite.CORRECTED, lambda precise, simple: inference.binary(precise, simple))

@@ -79,6 +79,7 @@ IN_PYTORCH: dict[str, Callable[..., Tensor]] = {
         :, :count
     ].int(),
     Composite.PIN: _pin,
+    Composite.PRELU: lambda x, slopes: x.where(x >= 0, x * as_tensor(slopes)),
     Composite.QUANTIZE: lambda x, **grid: (_steps(x, **grid) + grid["zero_point"]).int(),
     Composite.SOFTMAX: lambda x, axis, log: (x.log_softmax if log else x.softmax)(axis),
 }

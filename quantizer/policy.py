@@ -88,7 +88,13 @@ class Policy:
     """Whether a factor for each channel is cheaper as a convolution's weight than in a MUL."""
     layers_read_tables: bool = False
     """Whether a layer can read its weights from an embedding's table, if their integers agree."""
+    cheap_depthwise: bool = False
+    """Whether a 1x1 depthwise convolution and its RESCALE take about one elementwise pass."""
     adder_shifts: AdderShifts | None = None
+    most_divisions: float = math.inf
+    """Beyond this many elements, a reciprocal by tables is faster than INTDIV."""
+    lanes: int = 1
+    """A pass takes as long over a shorter last axis as over one of this length."""
     skips_row_scaling: bool = False
     """Whether a norm leaves out scaling each row, if calibration shows that rows are alike."""
     longest_pooled_mean: int = 0
@@ -106,6 +112,11 @@ class Policy:
         spatial = node.op == Composite.MEAN and node.rank == 4 and node.attrs["axes"] == (1, 2)
         fits = spatial and max(node.inputs[0].shape[1:3]) <= self.longest_pooled_mean
         return fits and node.shape[0] == 1
+
+    @property
+    def fuses_rescales(self) -> bool:
+        """Whether an operator on narrow operands takes the RESCALEs around it into its own pass."""
+        return self.adder_shifts is not None
 
     @property
     def default_bits(self) -> int:

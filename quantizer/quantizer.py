@@ -9,7 +9,14 @@ from lowering.build import in_subgraphs
 from quantizer.calibration.ranges import Ranges
 from quantizer.calibration.statistics import Calibrator, Statistics
 from quantizer.calibration.subgraphs import NestedCalibrator
-from quantizer.forms import arithmetic, movement, normalization, ordering, wide_range  # noqa: F401
+from quantizer.forms import (  # noqa: F401
+    arithmetic,
+    movement,
+    normalization,
+    ordering,
+    slopes,
+    wide_range,
+)
 from quantizer.forms.builder import FORMS, Builder, touches_float
 from quantizer.forms.fixed_point import Fixed
 from quantizer.grids import Grid, Scale, SharedGrids

@@ -6,19 +6,25 @@ from typing import Any
 import numpy as np
 
 from lowering.build import rebuilt, scalar_value
+from lowering.composites import Composite
 from lowering.value import Value, constant, operator, zeros
 from quantizer.chains import collapse_chains
 from quantizer.masking import with_masks_from_zero
 from quantizer.patterns.angles import with_exact_angles
+from quantizer.patterns.slopes import with_prelus_whole
 from quantizer.policy import Policy
 from tosa_ref import DType, Graph, Node, originating
 from tosa_ref.ir.operators import Op
+
+# A transpose with a longer last axis than this can be slow.
+_MOST_ROWS_ABREAST = 64
 
 
 def quantizable(graph: Graph, policy: Policy, precision: Callable[[Node], Any]) -> Graph:
     """An equal graph of operators that have integer forms."""
     graph = with_masks_from_zero(graph)
     graph = with_exact_angles(graph, lambda node: precision(node).bits == "float")
+    graph = with_prelus_whole(graph, precision)
     return collapse_chains(_substituted(graph, policy), precision)
 
 
@@ -30,6 +36,8 @@ def _substituted(graph: Graph, policy: Policy) -> Graph:
                 new = form
             elif node.op == Op.AVG_POOL2D:
                 new = _average_as_convolution(new, policy)
+            elif node.op == Composite.SOFTMAX and not _is_attention(node, graph):
+                new = _softmax_of_columns(new, policy.lanes) or new
             elif node.op == Op.REDUCE_PRODUCT and node.dtype.is_float:
                 new = _product_by_halves(Value(inputs[0]), node.attrs["axis"]).node
             elif node.op == Op.POW and all(scalar_value(v) is None for v in inputs):
@@ -38,6 +46,23 @@ def _substituted(graph: Graph, policy: Policy) -> Graph:
         return new
 
     return graph.mapped(convert)
+
+
+def _is_attention(softmax: Node, graph: Graph) -> bool:
+    readers = (v for r in graph.users[softmax] for v in (r, *graph.users[r]))
+    return any(reader.op == Op.MATMUL for reader in readers)
+
+
+def _softmax_of_columns(softmax: Node, lanes: int) -> Node | None:
+    """A softmax of many short rows, between transposes that set the rows side by side."""
+    x = Value(softmax.inputs[0])
+    length, rows = x.shape[-1], x.size // x.shape[-1]
+    abreast = max(n for n in range(1, _MOST_ROWS_ABREAST + 1) if rows % n == 0)
+    is_short = softmax.attrs["axis"] == x.rank - 1 and length < lanes <= abreast
+    if not is_short or rows < _MOST_ROWS_ABREAST:
+        return None
+    columns = x.reshape(1, -1, abreast, length).move(3, 2)
+    return Value(rebuilt(softmax, (columns.node,), axis=2)).move(2, 3).reshape(*x.shape).node
 
 
 def _average_as_convolution(pool: Node, policy: Policy) -> Node:

@@ -9,8 +9,8 @@ from typing import Any
 
 from lowering.build import in_subgraphs, rebuilt
 from lowering.composites import EXPANSIONS, KEPT_UNTIL_LEGALIZATION, Composite, expands
-from lowering.value import Value
-from tosa_ref import DType, Graph, Node, Op, ordered, originating
+from lowering.value import Value, constant, select
+from tosa_ref import Array, DType, Graph, Node, Op, ordered, originating
 from tosa_ref.spec.verifier import LEVELS
 
 
@@ -79,6 +79,11 @@ def softmax(x: Value, axis: int, log: bool) -> Value:
     total = exponentials.sum(axis)
     # The total is at least one, so its reciprocal cannot overflow.
     return x - total.apply(Op.LOG) if log else exponentials * total.reciprocal()
+
+
+@expands(Composite.PRELU)
+def prelu(x: Value, slopes: Array) -> Value:
+    return select(x >= 0, x, x * constant(slopes, x.dtype))
 
 
 def _levels(x: Value, scale: float, zero_point: int, low: int, high: int) -> Value:

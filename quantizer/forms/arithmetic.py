@@ -7,10 +7,19 @@ from dataclasses import replace
 import numpy as np
 
 from lowering.bounds import magnitude
-from lowering.build import cast, rebuilt, reshape, scalar_value, split_constant, unbroadcast
+from lowering.build import (
+    cast,
+    rebuilt,
+    reshape,
+    scalar_value,
+    split_constant,
+    squarest_divisor,
+    unbroadcast,
+)
 from lowering.composites import Composite
 from lowering.registry import Unsupported
 from quantizer.calibration.finite_masks import result_at
+from quantizer.forms.affine import in_one_step
 from quantizer.forms.builder import Builder, form
 from quantizer.forms.dense_tables import dense_lookup
 from quantizer.forms.fixed_point import (
@@ -21,7 +30,8 @@ from quantizer.forms.fixed_point import (
     int32_scalar,
     multiplied,
     on_grid,
-    requantized,
+    picked_on_grid,
+    scaled_for_adder,
     summed,
     times_constant,
 )
@@ -40,6 +50,8 @@ _MAX_FACTOR = 2.0**15
 def add(builder: Builder, node: Node) -> Fixed:
     if all(v.op != Op.CONST for v in node.inputs) and (exact := in_integers(builder, node)):
         return exact
+    if affine := in_one_step(builder, node):
+        return affine
     x, y = _fused_summands(builder, node) or builder.aligned(
         node.inputs, builder.ranges.mask_magnitudes.get(node, 0)
     )
@@ -59,24 +71,18 @@ def _fused_summands(builder: Builder, node: Node) -> list[Fixed] | None:
     ]
     if bits > 16 or any(np.ndim(x.scale) for x in values):
         return None
-    coarsest = max(x.scale for x in values)
-    same_scale = all(x.scale == coarsest for x in values)
-    scale = coarsest / 2 ** (
-        shifts.otherwise if bits == 16 or same_scale else shifts.unlike_8_bit_scales
-    )
-    return [
-        Fixed(
-            requantized(x.node, x.scale / scale, DType.INT32, x.zero_point),
-            scale,
-            0,
-            x.max_integer * x.scale / scale + 1,
-        )
-        for x in values
-    ]
+    return scaled_for_adder(values, shifts)
 
 
 @form(Op.MAXIMUM, Op.MINIMUM, Op.SELECT)
 def choose(builder: Builder, node: Node) -> Fixed:
+    grid = builder.plan.grids[node]
+    is_narrow = (
+        grid and grid.bits <= 16 and not grid.per_channel and builder.policy.result_bits < 32
+    )
+    if grid and is_narrow and node.op != Op.SELECT and node not in builder.ranges.mask_magnitudes:
+        x, y = (builder.on_exact_grid(operand, grid) for operand in node.inputs)
+        return picked_on_grid(node.op, x, y, grid)
     x, y = builder.aligned(node.inputs[-2:], builder.ranges.mask_magnitudes.get(node, 0))
     chosen = rebuilt(node, (*map(builder.unquantized, node.inputs[:-2]), x.node, y.node))
     return Fixed(chosen, x.scale, 0, max(x.max_integer, y.max_integer))
@@ -148,9 +154,11 @@ def multiply(builder: Builder, node: Node) -> Fixed:
             x = builder.operand(node, position)
             x = _negated(x) if factor < 0 else x
             return replace(x, scale=x.scale * min(abs(factor), 1e38))
+    if affine := in_one_step(builder, node):
+        return affine
     if pair := split_constant(node):
         constant = next(v for v in node.inputs if v is not pair[0])
-        x = _factor(builder, node, pair[0])
+        x = builder.factor_of_constant(_factor(builder, node, pair[0]))
         return times_constant(x, np.broadcast_to(builder.constant_values(constant), constant.shape))
     for exact, other in (node.inputs, node.inputs[::-1]):
         if is_looked_up(builder, exact):
@@ -194,10 +202,10 @@ def _pooled(x: Fixed) -> Fixed:
     """
     _, height, width, channels = x.node.shape
     if height == 1:
-        height = max(n for n in range(1, math.isqrt(width) + 1) if width % n == 0)
+        height = squarest_divisor(width)
         width //= height
     image = x.with_node(reshape(x.node, (1, height, width, channels)))
-    sums = Fixed(depthwise_sum(image, height), x.scale / height, 0, x.max_integer * height)
+    sums = Fixed(depthwise_sum(image, (height, 1)), x.scale / height, 0, x.max_integer * height)
     row = on_grid(sums, Grid.spanning(0, x.max_real, 16))
     window = {"kernel": (1, width), "stride": (1, 1), "pad": (0, 0, 0, 0)}
     return row.with_node(make(Op.AVG_POOL2D, row.node, **window)) if width > 1 else row
@@ -223,8 +231,12 @@ def minus_maximum(x: Fixed, axis: int) -> Fixed:
     """Each element minus the maximum along an axis."""
     # Narrow types are reduced as they are, since not every device can reduce int32.
     x = x if x.dtype.bits <= 16 and not np.ndim(x.scale) else as_int32(x)
-    greatest = as_int32(x.with_node(make(Op.REDUCE_MAX, x.node, axis=axis)))
-    return Fixed(make(Op.SUB, as_int32(x).node, greatest.node), x.scale, 0, 2 * x.max_integer)
+    difference = make(Op.SUB, as_int32(x).node, as_int32(greatest(x, axis)).node)
+    return Fixed(difference, x.scale, 0, 2 * x.max_integer)
+
+
+def greatest(x: Fixed, axis: int) -> Fixed:
+    return x.with_node(make(Op.REDUCE_MAX, x.node, axis=axis))
 
 
 @form(Op.CAST)

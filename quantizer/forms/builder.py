@@ -16,6 +16,8 @@ from quantizer.forms.fixed_point import (
     as_int32,
     from_float,
     int32_at_scale,
+    multiplied,
+    multiplied_onto,
     on_channel_grid_by_product,
     on_grid,
     to_float,
@@ -106,8 +108,12 @@ class Builder:
             # A clamp or a constant factor may fold into an earlier operator, which then names it.
             value.node.origins = tuple(dict.fromkeys((*value.node.origins, *node.origins)))
         if grid is None and self.policy.result_bits < 32 and not self.plan.keeps_32_bits(node):
-            grid = Grid.spanning(-value.max_real, value.max_real, 16)
+            grid = self.narrow_result_grid(node, value.max_real)
         return self._no_wider_than(value, grid) if grid else value
+
+    def narrow_result_grid(self, node: Node, max_real: float) -> Grid:
+        """The grid that the plan chose for a result, or else one of 16 bits that holds it."""
+        return self.plan.grids.get(node) or Grid.spanning(-max_real, max_real, 16)
 
     def unquantized(self, node: Node) -> Node:
         """A node in its own type, for an operator that is not quantized."""
@@ -120,7 +126,7 @@ class Builder:
             levels = grid.quantize(np.broadcast_to(self.constant_values(node), node.shape))
             return Fixed.on(const(levels, grid.dtype), grid)
         value = self.values[node]
-        return self._on_grid(value, grid) if isinstance(value, Fixed) else from_float(value, grid)
+        return self.rounded(value, grid) if isinstance(value, Fixed) else from_float(value, grid)
 
     def constant_values(self, node: Node) -> Any:
         """A constant's real values, with finite numbers in place of its masks."""
@@ -182,6 +188,30 @@ class Builder:
         refused = objection(make(Op.REDUCE_MAX, value.node, axis=0), self.target)
         return self.narrowed(reader, x, 16) if refused else value
 
+    def factor_of_constant(self, x: Fixed) -> Fixed:
+        """An operand for `times_constant`, which would take an int8 one through int32."""
+        by_int16 = self.policy.fuses_rescales and x.dtype is DType.INT8
+        return on_grid(x, Grid(DType.INT16, x.scale)) if by_int16 else x
+
+    def scaled_rows(
+        self,
+        node: Node,
+        x: Fixed,
+        factors: Fixed,
+        max_real: float,
+        max_integer: float = RESCALE_LIMIT,
+    ) -> Fixed:
+        """As `multiplied`, for an operator's result that has one factor for each row."""
+        grid = self.plan.grids[node]
+        fuses = self.policy.fuses_rescales and x.node.size > factors.node.size
+        # A device that chains operators gains nothing, and may lose a pass, if 16 bits are read.
+        most_bits = 8 if self.policy.chains_operators else 16
+        is_narrow = grid and grid.bits <= most_bits and not grid.per_channel
+        fused = (
+            multiplied_onto(x, factors, max_real, grid) if grid and is_narrow and fuses else None
+        )
+        return fused or multiplied(x, factors, max_real, max_integer)
+
     def aligned(self, operands: Sequence[Node | Fixed], mask_magnitude: float = 0) -> list[Fixed]:
         """The operands as int32 on one scale, at which their sum cannot overflow.
 
@@ -239,9 +269,10 @@ class Builder:
 
     def _no_wider_than(self, x: Fixed, grid: Grid) -> Fixed:
         """On the grid, or on its own if that has no more bits: rounding twice only adds error."""
-        return x if x.dtype.bits <= grid.bits and not np.ndim(x.scale) else self._on_grid(x, grid)
+        return x if x.dtype.bits <= grid.bits and not np.ndim(x.scale) else self.rounded(x, grid)
 
-    def _on_grid(self, x: Fixed, grid: Grid) -> Fixed:
+    def rounded(self, x: Fixed, grid: Grid) -> Fixed:
+        """As `on_grid`, in a way that the device has."""
         needs_product = self.policy.chains_operators and x.node.op not in CONVOLUTIONS
         if needs_product and grid.per_channel and not np.ndim(x.scale):
             return on_channel_grid_by_product(x, grid)

@@ -1,5 +1,7 @@
 """Fixed-point tensors, and arithmetic on them that no input can overflow."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,6 +9,7 @@ import numpy as np
 
 from lowering.build import build, cast, scalar
 from quantizer.grids import Grid, Scale
+from quantizer.policy import AdderShifts
 from tosa_ref import Array, DType, Node, const, make
 from tosa_ref.ir.operators import Op
 
@@ -17,6 +20,10 @@ RESCALE_LIMIT = float(1 << 29) - 2
 _MIN_SHIFT, _MAX_SHIFT = 2, 62
 # A constant factor needs no more bits than float32 gave it.
 _MAX_CONSTANT_FACTOR = 2**24
+# The integer weight that stands for one. It is large so that the bias has fine steps.
+_UNIT_WEIGHT = 64
+# A factor may be rounded if one step of it moves the product by no more than this share of a step.
+_MOST_FACTOR_ERROR = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -153,6 +160,21 @@ def clamped(x: Fixed, low: Any, high: Any) -> Fixed:
     return Fixed(node, x.scale, 0, float(np.max(np.abs(ends))) + 1)
 
 
+def scaled_for_adder(values: Sequence[Fixed], shifts: AdderShifts) -> list[Fixed]:
+    """Narrow tensors as int32 on one scale, just as a device's adder scales its operands."""
+    coarsest = max(x.scale for x in values)
+    is_unlike = any(x.scale != coarsest for x in values)
+    has_8_bits = all(x.dtype is DType.INT8 for x in values)
+    shift = shifts.unlike_8_bit_scales if is_unlike and has_8_bits else shifts.otherwise
+    scale = coarsest / 2**shift
+    return [
+        Fixed(
+            _rescale(x, x.scale / scale, DType.INT32), scale, 0, x.max_integer * x.scale / scale + 1
+        )
+        for x in values
+    ]
+
+
 def summed(x: Fixed, axis: int) -> Fixed:
     """The sum along an axis, at a scale where it cannot overflow."""
     length = x.node.shape[axis]
@@ -171,13 +193,46 @@ def multiplied(a: Fixed, b: Fixed, max_real: float, max_integer: float = RESCALE
     return Fixed(make(Op.MUL, a.node, b.node, shift=shift), scale, 0, max_real / scale + 1)
 
 
-def times_constant(x: Fixed, values: Array) -> Fixed:
-    """The product with a constant, which is quantized as finely as the product allows."""
+def picked_on_grid(op: str, x: Fixed, y: Fixed, grid: Grid) -> Fixed:
+    """A MAXIMUM or MINIMUM. Rounding keeps the order of values, so it may come first.
+
+    The RESCALEs around the operator then keep the scale, which lets a device fuse them all.
+    """
+    operands = (requantized(on_grid(v, grid).node, 1.0, DType.INT32) for v in (x, y))
+    return Fixed.on(requantized(make(op, *operands), 1.0, grid.dtype), grid)
+
+
+def multiplied_onto(x: Fixed, factor: Fixed, max_real: float, grid: Grid) -> Fixed | None:
+    """The product of two int32 tensors on a grid, if the small `factor` can be rescaled instead.
+
+    A device then needs no pass for the last RESCALE, as it only saturates or follows int16 factors.
+    """
+    narrow = Grid.spanning(0, factor.max_real, 16)
+    if x.max_integer <= 2**15 and x.max_real * narrow.scale <= grid.scale * _MOST_FACTOR_ERROR:
+        factor = as_int32(on_grid(factor, narrow))
+        product = make(Op.MUL, x.node, factor.node)
+        return on_grid(Fixed(product, x.scale * factor.scale, 0, x.max_integer * 2**15), grid)
+    ratio = x.scale * factor.scale / grid.scale
+    shift = min(math.floor(math.log2(RESCALE_LIMIT / (factor.max_integer * ratio))), 31)
+    if (
+        max(x.max_integer, 1) / 2.0**shift > _MOST_FACTOR_ERROR
+        or max_real / grid.scale > RESCALE_LIMIT
+    ):
+        return None
+    product = make(Op.MUL, x.node, _rescale(factor, ratio * 2**shift, DType.INT32), shift=shift)
+    return Fixed.on(requantized(product, 1.0, grid.dtype, 0, grid.zero_point), grid)
+
+
+def times_constant(x: Fixed, values: Array, largest: float = 0) -> Fixed:
+    """The product with a constant, which is quantized as finely as the product allows.
+
+    Constants that are given the same `largest` magnitude have products on the same scale.
+    """
     x = x if x.dtype is DType.INT16 else as_int32(x)
     max_integer = float(
         min(2**30 // max(x.max_integer, 1), x.dtype.limits[1], _MAX_CONSTANT_FACTOR)
     )
-    grid = Grid(x.dtype, (float(np.abs(values).max()) or 1) / max_integer)
+    grid = Grid(x.dtype, (largest or float(np.abs(values).max()) or 1) / max_integer)
     factors = grid.quantize(values).reshape((1,) * (x.node.rank - values.ndim) + values.shape)
     product = make(Op.MUL, x.node, const(factors, x.dtype))
     return Fixed(product, x.scale * grid.scale, 0, x.max_integer * max_integer)
@@ -191,14 +246,26 @@ def on_channel_grid_by_product(x: Fixed, grid: Grid) -> Fixed:
     return replace(on_grid(steps, replace(grid, scale=1.0)), scale=grid.scale)
 
 
-def depthwise_sum(x: Fixed, height: int, weight: int = 1, bias: Any = 0) -> Node:
-    """For each channel, the accumulator of `height` rows times one weight, plus a bias."""
+def depthwise_sum(x: Fixed, window: tuple[int, int], weight: Any = 1, bias: Any = 0) -> Node:
+    """For each channel, the accumulator of a window times its weight, plus a bias."""
     channels = x.node.shape[-1]
-    weights = const(np.full((height, 1, channels, 1), weight), DType.INT8)
+    weights = const(np.full((*window, 1, channels), weight).swapaxes(2, 3), DType.INT8)
     accumulator = DType.INT32 if x.dtype is DType.INT8 else DType.INT48
     biases = const(np.broadcast_to(bias, channels), accumulator)
-    window = {"pad": (0, 0, 0, 0), "stride": (1, 1), "dilation": (1, 1)}
-    return make(Op.DEPTHWISE_CONV2D, x.node, weights, biases, input_zp=x.zero_point, **window)
+    attrs = {"pad": (0, 0, 0, 0), "stride": (1, 1), "dilation": (1, 1)}
+    return make(Op.DEPTHWISE_CONV2D, x.node, weights, biases, input_zp=x.zero_point, **attrs)
+
+
+def affine_by_convolution(x: Fixed, factors: Any, offsets: Any) -> Fixed:
+    """An image times a factor plus an offset for each channel, as a depthwise convolution.
+
+    The factors go into the scales of the result, so the RESCALE applies them without rounding them.
+    """
+    steps = np.broadcast_to(x.scale * factors, x.node.shape[-1])
+    scale = np.maximum(abs(steps) / _UNIT_WEIGHT, np.abs(offsets) / RESCALE_LIMIT).clip(1e-30)
+    weight, bias = np.rint(steps / scale), np.rint(offsets / scale)
+    total = depthwise_sum(x, (1, 1), weight, bias)
+    return Fixed(total, scale, 0, x.max_integer * abs(weight) + abs(bias))
 
 
 def to_float(x: Fixed) -> Node:

@@ -7,9 +7,9 @@ import numpy as np
 from quantizer.forms.builder import Builder
 from quantizer.forms.fixed_point import (
     Fixed,
+    affine_by_convolution,
     as_int32,
     clamped,
-    depthwise_sum,
     int32_scalar,
     multiplied,
     on_grid,
@@ -22,8 +22,6 @@ from quantizer.patterns.gates import Gate
 from tosa_ref import DType, Node, Op, const, make
 
 _INT16_MAX = 32767
-# The integer weight that stands for one. It is large so that the bias has fine steps.
-_UNIT_WEIGHT = 64
 # An int8 value less its zero point still fits in int16 when it is multiplied by this.
 _INT8_IN_INT16 = 128
 
@@ -75,7 +73,7 @@ def _opening(builder: Builder, x: Fixed, gate: Gate, bits: int) -> Fixed:
     result = gate.grids(16)[1]
     by_convolution = builder.policy.slow_constant_operands and x.node.rank == 4
     if by_convolution:
-        x = _by_convolution(x, gate.ramp_end or 0)
+        x = affine_by_convolution(x, 1, gate.ramp_end or 0)
     elif np.ndim(x.scale):
         x = times_constant(replace(x, scale=1.0), x.scale)
     if not gate.ramp_end:
@@ -84,14 +82,6 @@ def _opening(builder: Builder, x: Fixed, gate: Gate, bits: int) -> Fixed:
     total = x if by_convolution else _plus(builder, x, gate)
     ramp = on_grid(total, Grid.spanning(0, 2 * gate.ramp_end, 16)).node
     return Fixed.on(make(Op.CLAMP, ramp, min_val=0, max_val=_INT16_MAX), result)
-
-
-def _by_convolution(x: Fixed, offset: float) -> Fixed:
-    """An image plus an offset, as a depthwise convolution, whose RESCALE can join the scales."""
-    scale = np.broadcast_to(x.scale / _UNIT_WEIGHT, x.node.shape[-1])
-    bias = np.rint(offset / scale)
-    total = depthwise_sum(x, 1, _UNIT_WEIGHT, bias)
-    return Fixed(total, scale, 0, x.max_integer * _UNIT_WEIGHT + bias)
 
 
 def _plus(builder: Builder, x: Fixed, gate: Gate) -> Fixed:

@@ -8,7 +8,7 @@ import numpy as np
 from lowering.bounds import magnitude
 from lowering.composites import Composite
 from lowering.registry import Unsupported
-from quantizer.forms.arithmetic import averaged, minus_maximum
+from quantizer.forms.arithmetic import averaged, greatest, minus_maximum
 from quantizer.forms.builder import Builder, form
 from quantizer.forms.fixed_point import (
     Fixed,
@@ -17,6 +17,7 @@ from quantizer.forms.fixed_point import (
     int32_scalar,
     multiplied,
     on_grid,
+    scaled_for_adder,
     summed,
 )
 from quantizer.forms.tables import (
@@ -28,6 +29,7 @@ from quantizer.forms.tables import (
 )
 from quantizer.grids import Grid
 from quantizer.policy import Policy
+from quantizer.tuning import TUNING
 from tosa_ref import DType, Node, make, objection
 from tosa_ref.ir.operators import Op
 
@@ -47,7 +49,7 @@ _EPS_FACTOR_BITS = 20
 def softmax_terms(builder: Builder, softmax: Node, bits: int) -> tuple[list[Fixed], Fixed]:
     """Tensors of `bits` bits that sum to exp(x - max), and the reciprocal of each row's sum."""
     axis, policy = softmax.attrs["axis"], builder.policy
-    x = _shifted_logits(builder, softmax)
+    x = minus_maximum(_logits(builder, softmax), axis)
     unit = Grid.spanning(0, 1, bits)
     if bits == 16:
         exp = on_grid(_exponential(x, policy), unit)
@@ -65,9 +67,8 @@ def softmax_terms(builder: Builder, softmax: Node, bits: int) -> tuple[list[Fixe
     return terms, reciprocal(summed(exp, axis), _MIN_EXP_SUM, policy, precise=bits == 16)
 
 
-def _shifted_logits(builder: Builder, softmax: Node) -> Fixed:
-    logits = builder.reducible(softmax, builder.full_precision(softmax.inputs[0]))
-    return minus_maximum(logits, softmax.attrs["axis"])
+def _logits(builder: Builder, softmax: Node) -> Fixed:
+    return builder.reducible(softmax, builder.full_precision(softmax.inputs[0]))
 
 
 def _exponential(x: Fixed, policy: Policy) -> Fixed:
@@ -77,13 +78,23 @@ def _exponential(x: Fixed, policy: Policy) -> Fixed:
 
 @form(Composite.SOFTMAX)
 def softmax(builder: Builder, node: Node) -> Fixed:
-    x = _shifted_logits(builder, node)
-    exp = _exponential(x, builder.policy)
-    total = summed(exp, node.attrs["axis"])
+    axis, policy = node.attrs["axis"], builder.policy
+    logits = _logits(builder, node)
+    x = minus_maximum(logits, axis)
+    exp = _exponential(x, policy)
+    total = summed(exp, axis)
     if not node.attrs["log"]:
-        inverse = reciprocal(total, _MIN_EXP_SUM, builder.policy, precise=True)
-        return multiplied(exp, inverse, max_real=MAX_PROBABILITY)
-    x, total = builder.aligned([x, logarithm(total, builder.policy)])
+        inverse = reciprocal(total, _MIN_EXP_SUM, policy, precise=True)
+        return builder.scaled_rows(node, exp, inverse, MAX_PROBABILITY)
+    total = logarithm(total, policy, _MIN_EXP_SUM)
+    if policy.adder_shifts and logits.dtype is DType.INT16 and not np.ndim(logits.scale):
+        # The maximum joins the logarithm, so that the logits take one narrow subtraction.
+        a, b = builder.aligned([greatest(logits, axis), total])
+        total = Fixed(make(Op.ADD, a.node, b.node), a.scale, 0, a.max_integer + b.max_integer)
+        total = on_grid(total, Grid.spanning(0, total.max_real, 16))
+        x, total = scaled_for_adder([logits, total], policy.adder_shifts)
+    else:
+        x, total = builder.aligned([x, total])
     return Fixed(make(Op.SUB, x.node, total.node), x.scale, 0, x.max_integer + total.max_integer)
 
 
@@ -131,7 +142,8 @@ def norm(builder: Builder, node: Node) -> Fixed:
     precise = bool(builder.plan.pins)
     # Rounding the squares down can make the result a little larger than its exact bound.
     max_real = 1.5 * math.sqrt(math.prod(lengths))
-    return multiplied(
+    return builder.scaled_rows(
+        node,
         x,
         inverse_root(total, builder.policy, precise),
         max_real,
@@ -143,20 +155,22 @@ def _rows_are_alike(builder: Builder, node: Node) -> bool:
     """Whether calibration shows rows so close in magnitude that `_scale_rows_up` is not needed."""
     x = node.inputs[0]
     summary, value = builder.ranges.summaries.get(x), builder.full_precision(x)
-    if (
-        not builder.policy.skips_row_scaling
-        or summary is None
-        or node.attrs["axes"] != (x.rank - 1,)
-    ):
+    if not builder.policy.skips_row_scaling or summary is None:
         return False
-    rows = summary.sample
+    axes, rows = node.attrs["axes"], summary.sample
+    if axes != (x.rank - 1,):
+        # A norm of each channel of an image has the sample's columns as its rows.
+        by_channel = axes == tuple(range(1, x.rank - 1)) and rows.shape[1] == x.shape[-1]
+        if not by_channel or len(rows) < TUNING.min_rows_for_channel_scales:
+            return False
+        rows = rows.T
     smallest_rms = np.sqrt((rows.var(1) if node.attrs["center"] else np.square(rows).mean(1)).min())
     small_eps = node.attrs["eps"] < magnitude((summary.low, summary.high)) ** 2
     # Without row scaling, even the smallest row must keep enough bits when it is squared.
     return bool(
         small_eps
         and value.dtype.bits <= 16
-        and smallest_rms * 2**13 > value.max_real * math.sqrt(x.shape[-1]) * 4
+        and smallest_rms * 2**13 > value.max_real * math.sqrt(x.shape[axes[-1]]) * 4
     )
 
 

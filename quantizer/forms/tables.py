@@ -20,8 +20,12 @@ from tosa_ref import Array, DType, Node, make, objection
 from tosa_ref.ir.operators import Op
 
 Function: TypeAlias = Callable[[Array], Array]
+# TOSA's int16 table interpolates along this many segments, each of this many inputs.
+SEGMENTS, SEGMENT_LENGTH = 512, 128
 # INTDIV gives an accurate reciprocal only while the divisor varies by no more than this factor.
 _MAX_RANGE_TO_DIVIDE = 2048
+# Up to this factor, one table of a reciprocal is as accurate as that of the exponentials before it.
+_MAX_RANGE_FOR_ONE_TABLE = 9
 # A mantissa is at least 1/4. Tables hold their function from just below that, and are flat before.
 _MIN_MANTISSA = 0.24
 # As int16, a mantissa of 1 lies a little below the top, clear of the table's last segment.
@@ -101,8 +105,8 @@ def int16_lookup(x: Fixed, function: Function, largest: float, policy: Policy) -
         return np.clip(_sampled(function, points * x.scale) / step, -32767, 32767)
 
     if policy.has_wide_table_for(x.node):
-        # TOSA's int16 table has 513 entries, 128 inputs apart, and adds 7 bits to its result.
-        entries = np.rint(levels(np.arange(-256, 257) * 128.0))
+        # Interpolating adds 7 bits to the result.
+        entries = np.rint(levels((np.arange(SEGMENTS + 1.0) - SEGMENTS // 2) * SEGMENT_LENGTH))
         if np.abs(np.diff(entries)).max() > 32767:  # TABLE cannot climb further in one segment.
             entries, step = np.trunc(entries / 2), step * 2
         y = Fixed(_table(x.node, entries), step / 128, 0, float(np.abs(entries).max() * 128 + 1))
@@ -149,6 +153,17 @@ def _of_mantissa(
     return as_int32(int8_lookup(x, function, Grid.spanning(0, largest, 8)))
 
 
+def _by_one_table(total: Fixed, function: Function, minimum: float, policy: Policy) -> Fixed | None:
+    """A monotonic function of a positive total, if it varies too little to need an exponent."""
+    if total.max_real > _MAX_RANGE_FOR_ONE_TABLE * minimum or not policy.fuses_rescales:
+        return None
+    x = on_grid(total, Grid.spanning(0, total.max_real, 16))
+    # The first segment that is read starts below the minimum.
+    least = minimum - SEGMENT_LENGTH * x.scale
+    largest = float(np.abs(function(np.array([least, total.max_real]))).max())
+    return as_int32(int16_lookup(x, lambda v: function(np.maximum(v, least)), largest, policy))
+
+
 def inverse_root(total: Fixed, policy: Policy, precise: bool) -> Fixed:
     """1 / sqrt(total), for any total of at least one step."""
     mantissa, exponent = _mantissa_and_exponent(total)
@@ -162,10 +177,12 @@ def inverse_root(total: Fixed, policy: Policy, precise: bool) -> Fixed:
 
 def reciprocal(total: Fixed, minimum: float, policy: Policy, precise: bool) -> Fixed:
     """1 / total, for a total that is never below `minimum`."""
+    if direct := _by_one_table(total, np.reciprocal, minimum, policy):
+        return direct
     dynamic_range = total.max_real / minimum
-    if dynamic_range <= _MAX_RANGE_TO_DIVIDE and not objection(
-        make(Op.INTDIV, total.node, total.node), policy.target
-    ):
+    can_divide = not objection(make(Op.INTDIV, total.node, total.node), policy.target)
+    can_divide = can_divide and dynamic_range <= _MAX_RANGE_TO_DIVIDE
+    if can_divide and total.node.size <= policy.most_divisions:
         # The divisor and the quotient share 30 bits.
         total = int32_at_scale(total, max(total.scale, minimum * np.sqrt(dynamic_range) / 2**15))
         node = make(Op.INTDIV, int32_scalar(1 << 30, total.node), total.node)
@@ -173,7 +190,11 @@ def reciprocal(total: Fixed, minimum: float, policy: Policy, precise: bool) -> F
     total = int32_at_scale(total, total.max_real / RESCALE_LIMIT)
     mantissa, exponent = _mantissa_and_exponent(total)
     inverse = _of_mantissa(
-        mantissa, lambda v: 1 / np.maximum(v, _MIN_MANTISSA), _MAX_RECIPROCAL, policy, precise
+        mantissa,
+        lambda v: 1 / np.maximum(v, _MIN_MANTISSA),
+        _MAX_RECIPROCAL,
+        policy,
+        precise or can_divide,
     )
     inverse = as_int32(inverse, minimum / total.scale)
     node = make(Op.LOGICAL_LEFT_SHIFT, inverse.node, make(Op.ADD, exponent, exponent))
@@ -181,8 +202,10 @@ def reciprocal(total: Fixed, minimum: float, policy: Policy, precise: bool) -> F
     return Fixed(node, scale, 0, 1.02 / minimum / scale)
 
 
-def logarithm(total: Fixed, policy: Policy) -> Fixed:
-    """log(total), for any total of at least one step."""
+def logarithm(total: Fixed, policy: Policy, minimum: float) -> Fixed:
+    """log(total), for a total that is never below `minimum`."""
+    if direct := _by_one_table(total, np.log, minimum, policy):
+        return direct
     mantissa, exponent = _mantissa_and_exponent(total)
     mantissa_log = _of_mantissa(
         mantissa,

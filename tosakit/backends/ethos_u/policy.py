@@ -14,6 +14,8 @@ _LEAST_TABLE_SQNR_DB = 22.0
 _LEAST_WIDE_TABLE_SIZE = 256
 # Only with these shifts does a U55 rescale a sum's operands and add them in one pass.
 _ADDER_SHIFTS = AdderShifts(unlike_8_bit_scales=19, otherwise=14)
+# A U85 takes 33 cycles for each division.
+_MOST_DIVISIONS = 128
 # The NPU sums only along the last axis, but it pools quickly.
 _LONGEST_POOLED_MEAN = 256
 # A depthwise convolution leaves most multipliers idle.
@@ -82,7 +84,10 @@ def quantization_policy(npu: EthosU, target: Target) -> Policy:
         least_wide_table_size=0 if npu.is_u85 else _LEAST_WIDE_TABLE_SIZE,
         least_table_sqnr=_LEAST_TABLE_SQNR_DB,
         slow_constant_operands=not npu.is_u85,
+        cheap_depthwise=True,
         adder_shifts=_ADDER_SHIFTS,
+        most_divisions=_MOST_DIVISIONS,
+        lanes=_BRICK_CHANNELS,
         skips_row_scaling=True,
         longest_pooled_mean=_LONGEST_POOLED_MEAN,
         float_substitute=float_substitute,
