@@ -281,6 +281,9 @@ class Plan(ForwardAnalysis):
             or x in self.ranges.mask_magnitudes
             or node.op in (Composite.NORM, Composite.SOFTMAX)
         )
+        if node.op == Composite.PRELU and result_grid and result_grid.bits == 8 and not self.pins:
+            # Its table has few steps for each slope, so it spends none beyond the 8-bit range.
+            return self.required_grid(x, 8, clip=False).in_16_bits()
         # A mean averages its operand's rounding away, so it gives 16 bits from 8.
         suits_8_bits = self.policy.pools(node) or (result_grid and result_grid.bits == 8)
         return self.own_grid(x, 8 if suits_8_bits and not needs_16_bits else 16)
