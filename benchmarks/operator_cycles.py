@@ -148,6 +148,13 @@ def token_operators() -> dict[str, Operator]:
     }
 
 
+def cases() -> dict[str, tuple[Operator, tuple[int, ...]]]:
+    """Each operator by name, with the shape of its input."""
+    torch.manual_seed(0)
+    on_images = {name: (operator, IMAGE) for name, operator in image_operators().items()}
+    return on_images | {name: (operator, SEQUENCE) for name, operator in token_operators().items()}
+
+
 def layer_on(shape: tuple[int, ...]) -> nn.Module:
     is_image = len(shape) == len(IMAGE)
     return nn.Conv2d(shape[1], CHANNELS, 1) if is_image else nn.Linear(shape[-1], FEATURES)
@@ -204,13 +211,11 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="the operators to measure, if not all")
     parser.add_argument("--targets", nargs="+", default=TARGETS)
     arguments = parser.parse_args()
-    torch.manual_seed(0)
-    cases = {name: (operator, IMAGE) for name, operator in image_operators().items()}
-    cases |= {name: (operator, SEQUENCE) for name, operator in token_operators().items()}
-    if unknown := set(arguments.names) - set(cases):
-        parser.error(f"unknown operators {sorted(unknown)}: choose from {', '.join(cases)}")
+    known = cases()
+    if unknown := set(arguments.names) - set(known):
+        parser.error(f"unknown operators {sorted(unknown)}: choose from {', '.join(known)}")
     for target in arguments.targets:
-        results = {name: measure(*cases[name], target) for name in arguments.names or cases}
+        results = {name: measure(*known[name], target) for name in arguments.names or known}
         print(target)
         for name in sorted(results, key=lambda name: -results[name].cycles_per_element):
             print(f"  {name:22}{results[name]}", flush=True)

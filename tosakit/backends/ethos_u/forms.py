@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from lowering.build import rebuilt
+from lowering.build import rebuilt, reshape
 from lowering.value import Value, concat, operator
 from tosa_ref import DType, Node
 from tosa_ref.ir.operators import CONVOLUTIONS, Op
@@ -88,11 +88,29 @@ def integer_substitute(node: Node) -> Node | None:
     return None if value is None else value.node
 
 
-def _concatenated(parts: list[Value], axis: int) -> Value:
+def concatenated(parts: list[Value], axis: int) -> Value:
     # Arm's profile check refuses CONCAT of int16.
     dtype = parts[0].dtype
     carrier = DType.INT32 if dtype is DType.INT16 and len(parts) > 1 else dtype
     return concat([part.cast(carrier) for part in parts], axis).cast(dtype)
+
+
+def with_merged_axes(node: Node, rank: int) -> Node | None:
+    """A SLICE with neighbouring axes merged where they can be, down to this rank."""
+    x = node.inputs[0]
+    axes = list(zip(x.shape, node.attrs["start"], node.shape))
+    at = 0
+    while len(axes) > rank and at + 1 < len(axes):
+        (whole, start, size), (inner_whole, inner_start, inner_size) = axes[at : at + 2]
+        if size == 1 or inner_size == inner_whole:
+            merged = (whole * inner_whole, start * inner_whole + inner_start, size * inner_size)
+            axes[at : at + 2] = [merged]
+        else:
+            at += 1
+    if len(axes) == x.rank:
+        return None
+    shape, starts, sizes = zip(*axes)
+    return reshape(rebuilt(node, (reshape(x, shape),), start=starts, size=sizes), node.shape)
 
 
 def _padded_pool(node: Node, x: Value) -> Value:
@@ -111,8 +129,8 @@ def _in_halves(node: Node, x: Value) -> Value:
     pieces = (x.narrow(axis, 0, half), x.narrow(axis, half, x.shape[axis] - half))
     first, second = (Value(rebuilt(node, (piece.node,))) for piece in pieces)
     if node.op == Op.TRANSPOSE:
-        return _concatenated([first, second], node.attrs["perms"].index(axis))
-    return first + second if axis == node.attrs["axis"] else _concatenated([first, second], axis)
+        return concatenated([first, second], node.attrs["perms"].index(axis))
+    return first + second if axis == node.attrs["axis"] else concatenated([first, second], axis)
 
 
 def _reverse_as_an_image(node: Node, x: Value) -> Value:
@@ -139,7 +157,7 @@ def _gather_by_slices(node: Node, values: Value, indices: Value) -> Value | None
     cuts = [0, *(at for at in range(1, len(row)) if row[at] != row[at - 1] + 1), len(row)]
     if len(cuts) > _MAX_GATHER_SLICES:
         return None
-    return _concatenated(
+    return concatenated(
         [values.narrow(1, row[start], end - start) for start, end in pairwise(cuts)], 1
     )
 

@@ -20,6 +20,8 @@ _MAX_STREAM_BYTES = 16 << 20
 _MAX_ARGMAX_AXIS = 127
 _MAX_PADDED_AVERAGE = 8
 MAX_STRIDE, MAX_DILATION = 3, 2
+# The hardware's tensors have this many axes.
+NATIVE_RANK = 4
 _U55_LACKS = frozenset(
     {
         Op.BITWISE_AND,

@@ -14,12 +14,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from lowering.build import behind, cast, rebuilt, reshape, transpose
+from lowering.build import behind, cast, rebuilt, transpose
 from lowering.value import Value, concat, elementwise, maximum, minimum
 from tosa_ref import DType, Graph, Node, Op, const, originating, placeholder
 from tosa_ref.ir.operators import BROADCASTING, CONVOLUTIONS, POOLS, REDUCTIONS, VIEWS
 from tosakit.backends.ethos_u.barriers import copied, idle
-from tosakit.backends.ethos_u.limits import MAX_DILATION, MAX_STRIDE
+from tosakit.backends.ethos_u.forms import with_merged_axes
+from tosakit.backends.ethos_u.limits import MAX_DILATION, MAX_STRIDE, NATIVE_RANK
 
 Readers: TypeAlias = Mapping[Node, Sequence[Node]]
 Rewrite: TypeAlias = Callable[[Node, Readers], Node | None]
@@ -35,7 +36,6 @@ _IN_PIECES = (*_WRITE_SLICES, Op.TILE, Op.RESIZE)
 _MAX_KERNEL = 8
 _TALLEST_KERNEL: dict[str, int] = {Op.CONV2D: 64, Op.TRANSPOSE_CONV2D: 64, Op.MAX_POOL2D: 256}
 _SIDEWAYS = (0, 2, 1, 3)
-_NATIVE_RANK = 4
 _MOST_SLICES = 16
 _LONGEST_SHIFT = 31
 _REDUCING = (*REDUCTIONS, Op.ARGMAX)
@@ -175,20 +175,7 @@ def slice_of_high_rank(node: Node, _: Readers) -> Node | None:
 
     See DecomposeMatmul in compiler/scheduler_decompose.cpp. Merging axes costs nothing.
     """
-    x = node.inputs[0]
-    axes = list(zip(x.shape, node.attrs["start"], node.shape))
-    at = 0
-    while len(axes) > _NATIVE_RANK and at + 1 < len(axes):
-        (whole, start, size), (inner_whole, inner_start, inner_size) = axes[at : at + 2]
-        if size == 1 or inner_size == inner_whole:
-            merged = (whole * inner_whole, start * inner_whole + inner_start, size * inner_size)
-            axes[at : at + 2] = [merged]
-        else:
-            at += 1
-    if len(axes) == x.rank:
-        return None
-    shape, starts, sizes = zip(*axes)
-    return reshape(rebuilt(node, (reshape(x, shape),), start=starts, size=sizes), node.shape)
+    return with_merged_axes(node, NATIVE_RANK)
 
 
 @_fault(_TWO_CORES, Op.REDUCE_SUM)
