@@ -28,11 +28,11 @@ _LEAST_SIZE_FOR_TABLE = 8192
 @form(Composite.PRELU)
 def prelu(builder: Builder, node: Node) -> Fixed:
     x, slopes = builder.full_precision(node.inputs[0]), node.attrs["slopes"]
-    if (shifts := builder.policy.adder_shifts) is None:
-        # No operator takes in the RESCALEs around it, so narrow steps would save nothing.
-        return _in_32_bits(as_int32(x, 2.0**16), slopes)
     if x.dtype.bits > 16 or np.ndim(x.scale):
         x = builder.narrowed(node, node.inputs[0], 16)
+    if (shifts := builder.policy.adder_shifts) is None:
+        # No operator takes in the RESCALEs around it, so narrow steps would save nothing.
+        return _in_32_bits(as_int32(x), slopes)
     grid = builder.narrow_result_grid(node, x.max_real * _steepest(slopes))
     # A model that brings its own scales expects its slopes as they are.
     is_exact = len(np.unique(slopes)) <= _MOST_SLOPES or not builder.plan.pins

@@ -7,7 +7,7 @@ from torch import nn, randn
 
 import tosakit
 from benchmarks import operator_cycles
-from tests.support import INT, U55, U85, Net, check_float, check_integer, counts, operators
+from tests.support import INT, INT16, U55, U85, Net, check_float, check_integer, counts, operators
 from tosakit.backends.ethos_u import tuning
 
 NPUS = pytest.mark.parametrize("target", [U55, U85])
@@ -76,6 +76,14 @@ def test_prelu_is_found_however_it_is_written(spelling):
     act, shape = prelu(8, -0.5, 0.5), (1, 8, 32, 32)
     by_hand = Net(spelling, slopes=act.weight.detach().reshape(-1, 1, 1))
     assert operators(checked(by_hand, shape, U55, 33)) == operators(checked(act, shape, U55, 33))
+
+
+def test_prelu_keeps_the_precision_of_a_wide_layer():
+    """The layer's accumulator is scaled for sums that are far larger than any real one."""
+    layer = nn.Linear(8192, 8)
+    alone, whole = (nn.Sequential(layer, *more) for more in ([], [prelu(8, -0.5, 0.5)]))
+    for model in (alone, whole):
+        checked(model, (16, 8192), INT16, 42)
 
 
 def test_prelu_with_equal_slopes_is_one_table():
