@@ -28,6 +28,7 @@ def _best_dot() -> tuple[str, type[np.integer[Any]], int]:
         return "llvm.x86.avx512.pmaddw.d.512", np.int16, 2
     if LANES == 8:
         return "llvm.x86.avx2.pmadd.wd", np.int16, 2
+    # Both factors are signed on Arm, so USDOT would do no more than SDOT.
     if "dotprod" in FEATURES:
         return "llvm.aarch64.neon.sdot.v4i32.v16i8", np.int8, 4
     return "", np.int8, 2
