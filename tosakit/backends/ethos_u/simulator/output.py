@@ -73,6 +73,7 @@ def _finish_on_u55(machine: Machine, op: Operation, values: Array) -> Array:
     # The zero point and the bounds have 16 bits, and a 32-bit result bypasses them.
     if clipped.itemsize <= 2:
         values = _clamp(op, values + feature_maps.zero_point(op, "OFM"), clipped)
+    # Vela's source does not say what a 32-bit overflow gives. We assume that it saturates too.
     values = _saturate(values, clipped)
 
     if uses_u55_table(op):
