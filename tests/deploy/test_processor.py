@@ -12,7 +12,7 @@ import tosa_ref
 import tosakit
 from tests.deploy import programs, qemu
 from tests.deploy.test_c import call_on_board
-from tests.support import FP, INT, U55, Net
+from tests.support import FP, INT, U55, U85, Net
 from tests.tosakit.conftest import cli  # noqa: F401
 from tosa_ref import DType, Graph, Op, TargetError, const, make, placeholder
 from tosakit import Target
@@ -254,9 +254,19 @@ def test_variants_share_their_weights():
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("make_program", [language, detector, programs.dedicated_sram])
-def test_the_footprint_is_what_the_compiler_lays_out(make_program, tmp_path):
-    program, _ = make_program()
+@pytest.mark.parametrize(
+    ("make_program", "targets"),
+    [
+        (language, [BOTH]),
+        (language, [M55]),
+        (language, [U85]),
+        (detector, []),
+        (programs.three_shapes, []),
+        (programs.dedicated_sram, []),
+    ],
+)
+def test_the_footprint_is_what_the_compiler_lays_out(make_program, targets, tmp_path):
+    program, _ = make_program(*targets)
     program.to_c(tmp_path, "net")
     built = qemu.build(tmp_path, [], ["-DNET_NO_SELF_TEST"]).with_name("net.o")
     listed = subprocess.check_output(["arm-none-eabi-size", "-A", built], text=True)
@@ -268,6 +278,8 @@ def test_the_footprint_is_what_the_compiler_lays_out(make_program, tmp_path):
     ram = found.arena_bytes + found.fast_arena_bytes + found.state_bytes
     # The code's own variables take under 100 bytes.
     assert 0 <= bss - ram < 100 and rodata == pytest.approx(found.flash_bytes, rel=0.02)
-    in_dram = found.arena_bytes + found.constant_bytes if found.fast_arena_bytes else 0
-    assert found.dram_bytes == in_dram
-    assert found.sram_bytes == ram - found.arena_bytes * bool(in_dram)
+    # A U85's usual board has DRAM for the constants, and Dedicated_Sram moves the arena there too.
+    arena_in_dram = found.arena_bytes * bool(found.fast_arena_bytes)
+    copied = found.constant_bytes * bool(arena_in_dram or targets == [U85])
+    assert found.dram_bytes == arena_in_dram + copied
+    assert found.sram_bytes == ram - arena_in_dram
