@@ -13,6 +13,7 @@ from tests.tosakit.conftest import cli  # noqa: F401
 from tosakit import Target
 from tosakit.backends.ethos_u import linking
 from tosakit.backends.ethos_u.build import NpuBuild
+from tosakit.backends.ethos_u.schedules import schedule
 
 pytestmark = pytest.mark.filterwarnings("error:each delegate keeps")
 DEDICATED = Target.ethos_u("ethos-u65-512", memory_mode="Dedicated_Sram")
@@ -49,6 +50,26 @@ def test_a_table_and_linear_layers_at_three_lengths_read_one_copy(target):
     model = Net(forward, gain=torch.rand(96), **parts)
     variants = dict(zip(("one", "many"), draw()[1:]))
     assert_links_into_one_copy(programs.compiled(model, draw, target, variants=variants)[0])
+
+
+def test_a_layer_takes_up_the_fast_decoder_to_share_its_weights():
+    calls = [(torch.randn(1, 16, 4, 4),)]
+    program, _ = programs.compiled(nn.Conv2d(16, 40, 3, padding=1), lambda: calls, U85)
+    (fast,) = program.npu
+    arguments = [fast.vela_arguments[0], "--disable-fwd"]
+    slow = schedule(fast.tosa, program.target.backend.board, arguments)
+    assert slow.stream.weights != fast.stream.weights
+    for build in NpuBuild.linked([replace(fast, command_stream=slow.output.npz), fast]):
+        assert len(build.checked().stream.weights) < 1.1 * len(fast.stream.weights)
+
+
+def test_a_shape_that_loses_its_stride_reads_the_same_copy():
+    def draw():
+        return [(torch.randn(1, 56, *size),) for size in ((16, 24), (2, 2))]
+
+    model = nn.Sequential(nn.Conv2d(56, 64, 3, 2, 1), nn.ReLU(), nn.Conv2d(64, 64, 1))
+    options = {"variants": {"small": draw()[1]}, "nhwc_io": True}
+    assert_links_into_one_copy(programs.compiled(model, draw, U55, **options)[0])
 
 
 def pyramid(**options):
@@ -128,17 +149,23 @@ def test_a_table_that_is_read_twice_is_in_the_file_once():
 
 
 @programs.compiled_once
-def tied_head():
+def tied_head(target="cortex-m55"):
     def draw():
         return [(torch.randint(499, (n,)),) for n in (6, 1)]
 
     model = Net(lambda m, ids: m.table(ids).tanh() @ m.table.weight.T, table=nn.Embedding(499, 72))
-    return programs.compiled(model, draw, "cortex-m55", variants={"step": draw()[1]})
+    return programs.compiled(model, draw, target, variants={"step": draw()[1]})
 
 
 def test_on_a_processor_a_tied_output_layer_reads_the_table():
     program, _ = tied_head()
     assert program.footprint.flash_bytes < 1.35 * 499 * 72 and program.accuracy.sqnr > 35
+    assert not program.footprint.repeated_bytes
+
+
+@pytest.mark.parametrize("target", [INT, U85, f"{U55}+cortex-m55"])
+def test_elsewhere_a_tied_output_layer_is_reported(target):
+    assert tied_head(target)[0].footprint.repeated_bytes == 499 * 72
 
 
 @pytest.mark.system

@@ -59,12 +59,13 @@ class _Encoding:
 def share_encodings(listings: Sequence[Listing]) -> list[int]:
     """Edits the listings. Returns the bytes of weights that each must still store again."""
     kept: dict[bytes, list[_Encoding]] = defaultdict(list)
-    stored, loaded = set[bytes](), set[bytes]()
+    stored, pieces = set[bytes](), set[bytes]()
     edits: dict[Command, list[Command]] = {}
     repeated = [0] * len(listings)
     for encoding in sorted(_encodings(listings), key=_fineness):
         loads = {c.load.reads["DMA_SRC"].data for c in encoding.readers if c.load}
-        if loads and loads <= loaded:
+        own = {span.data for span in encoding.streams.values()}
+        if (loads or own) <= pieces:
             continue  # The pool stores equal bytes once.
         if (parts := _cover(encoding, kept)) and _pays(encoding, parts):
             edits |= _edits(encoding, parts)
@@ -73,7 +74,7 @@ def share_encodings(listings: Sequence[Listing]) -> list[int]:
         repeated[encoding.listing] += encoding.size * known // len(encoding.bricks)
         kept[encoding.bricks[0]].append(encoding)
         stored.update(encoding.bricks)
-        loaded |= loads
+        pieces |= loads | own
     for listing in listings:
         listing.commands = list(_edited(listing.commands, edits))
     return repeated
@@ -90,9 +91,10 @@ def _encodings(listings: Sequence[Listing]) -> list[_Encoding]:
     return list(found.values())
 
 
-def _fineness(encoding: _Encoding) -> tuple[int, int, bool]:
+def _fineness(encoding: _Encoding) -> tuple[int, int, bool, bool]:
+    layout, is_buffered = encoding.layout, encoding.readers[0].load is not None
     # A buffered encoding lies beside its scales, and its one DMA can stay if it is the one kept.
-    return encoding.layout.outputs, encoding.block_depth, encoding.readers[0].load is None
+    return layout.outputs, encoding.block_depth, not layout.fast, not is_buffered
 
 
 def _cover(encoding: _Encoding, kept: dict[bytes, list[_Encoding]]) -> list[_Encoding] | None:
@@ -108,6 +110,9 @@ def _cover(encoding: _Encoding, kept: dict[bytes, list[_Encoding]]) -> list[_Enc
 
 def _suits(encoding: _Encoding, part: _Encoding) -> bool:
     own, other = encoding.layout, part.layout
+    if other.fast and not own.depthwise:
+        # Any convolution can use a U85's fast decoder, but the standard one might hold it up.
+        own = replace(own, fast=True)
     if replace(other, outputs=own.outputs, output_block=own.output_block) != own:
         return False
     if (other.outputs, part.block_depth) == (own.outputs, encoding.block_depth):
@@ -165,11 +170,14 @@ def _slice(reader: Command, part: _Encoding, first: int, places: Iterator[int]) 
     registers, reads = new.registers, new.reads
     if part.block_depth < layout.outputs:
         registers["OFM_BLK_DEPTH_M1"] = part.block_depth - 1
-    for index, length in enumerate(weights.stream_lengths(part.readers[0].op)):
-        registers[f"WEIGHT{index}_LENGTH"] = length
-        reads.pop(address := f"WEIGHT{index}_BASE", None)
-        if length:
-            registers[address], reads[address] = next(places), part.streams[address]
+    if op.npu.is_u85:
+        registers["WEIGHT_FORMAT"] = part.readers[0].op["WEIGHT_FORMAT"]
+    for index in range(op.npu.weight_streams):
+        address, length = f"WEIGHT{index}_BASE", f"WEIGHT{index}_LENGTH"
+        if span := part.streams.get(address):
+            registers[address], registers[length], reads[address] = next(places), span.size, span
+        elif reads.pop(address, None):
+            registers[length] = 0
     lists = [address for address in reads if address.startswith("SCALE")]
     for address in lists:
         before, own = (accumulators.scale_bytes(n, len(lists)) for n in (first, layout.outputs))

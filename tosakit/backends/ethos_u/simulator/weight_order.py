@@ -5,7 +5,7 @@ of at most 8x8. A stream lists the weights in the order of those loops, padded w
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 from typing import Self
@@ -48,15 +48,17 @@ class Layout:
     @classmethod
     def of(cls, op: Operation, kernel: Kernel) -> Self:
         npu, depthwise = op.npu, op.name == "DEPTHWISE"
+        kernel_first = bool(op.bits("KERNEL_STRIDE", 2)) and not depthwise
+        follows_stride = npu.is_u85 and (kernel_first or depthwise)
         return cls(
             npu,
-            kernel,
+            kernel if follows_stride else replace(kernel, stride=(1, 1)),
             outputs=op.size("OFM_DEPTH"),
             inputs=1 if depthwise else op.size("IFM_DEPTH"),
             output_block=op.size("OFM_BLK_DEPTH"),
             output_microblock=microblock(op)[2],
             depthwise=depthwise,
-            kernel_first=bool(op.bits("KERNEL_STRIDE", 2)) and not depthwise,
+            kernel_first=kernel_first,
             wide_input=feature_maps.dtype(op, "IFM").itemsize == 2,
             fast=npu.is_u85 and bool(op.bits("WEIGHT_FORMAT", 0)),
             sparse=npu.is_u85 and bool(op.bits("WEIGHT_FORMAT", 4)),
@@ -166,8 +168,7 @@ def _u85_sizes(layout: Layout) -> tuple[int, int, int, int]:
 
 def _u85_taps(layout: Layout, subkernel: Array, tap_round: int) -> Array:
     """Taps that are a stride apart come together, and every second row of them runs backwards."""
-    strided = layout.kernel_first or layout.depthwise
-    down, across = layout.kernel.stride if strided else (1, 1)
+    down, across = layout.kernel.stride
     rows = [
         row[::-1] if index % 2 else row
         for y, x in product(range(down), range(across))
