@@ -8,6 +8,7 @@ from torch import nn
 
 from tests.deploy import programs
 from tests.deploy.test_processor import self_test_on_this_computer
+from tests.deploy.test_tflite import assert_gives_the_programs_bits
 from tests.support import INT, U55, U85, Net
 from tests.tosakit.conftest import cli  # noqa: F401
 from tosakit import Target
@@ -72,7 +73,7 @@ def test_a_shape_that_loses_its_stride_reads_the_same_copy():
     assert_links_into_one_copy(programs.compiled(model, draw, U55, **options)[0])
 
 
-def pyramid(**options):
+def pyramid():
     """One layer at three sizes in one graph."""
 
     def forward(m, *images):
@@ -82,7 +83,7 @@ def pyramid(**options):
         return [tuple(torch.randn(1, 48, n, n) * n for n in (24, 8, 2))]
 
     model = Net(forward, layer=nn.Conv2d(48, 48, 3, padding=1))
-    return programs.compiled(model, draw, U55, nhwc_io=True, **options)[0]
+    return programs.compiled(model, draw, U55, nhwc_io=True)[0]
 
 
 def test_a_layer_at_three_sizes_is_stored_once_in_every_format(tmp_path):
@@ -92,6 +93,8 @@ def test_a_layer_at_three_sizes_is_stored_once_in_every_format(tmp_path):
     program.to_pte(tmp_path / "m.pte")
     program.to_tflite(tmp_path / "m.tflite")
     assert all(path.stat().st_size < 2 * weights for path in tmp_path.iterdir())
+    call = tuple(torch.randn(1, 48, n, n) for n in (24, 8, 2))
+    assert_gives_the_programs_bits((tmp_path / "m.tflite").read_bytes(), program, [call], nhwc=True)
 
 
 @pytest.mark.parametrize("case", ["three_shapes", "three_shapes_and_the_host"])
