@@ -138,6 +138,8 @@ def test_softmax_over_few_channels_is_fast_on_both_families(layer, channels, nhw
         ("channel_shuffle", 0.1, 0.1, 34),
         ("transposed_conv", 1, 1, 35),
         ("max_pool_5x5", 3, 1.5, 39),
+        ("mean_rows", 0.3, 0.3, 37),
+        ("mean_tokens", 0.6, 0.8, 39),
         ("maximum", 1.5, 0.2, 34),
     ],
 )

@@ -17,6 +17,8 @@ _LANES = 8
 # It takes as long over a smaller window as over one with this many elements.
 _LEAST_TAPS = 4
 _TALLEST_KERNEL = 64
+# A convolution with fewer outputs for each channel only waits for its weights.
+_LEAST_PIXELS = 8
 # A U85's time for a transpose grows with the square of the last axis.
 _LONGEST_ROW_TO_TRANSPOSE_U85 = 64
 # A U55 transposes and sums an axis of this length as quickly as it adds its halves.
@@ -46,7 +48,8 @@ def faster_sum(node: Node, is_u85: bool) -> Node | None:
     if math.prod(x.shape[axis + 1 :]) == 1 or length == 1:
         return None
     if has_scale_one(x) and x.inputs[0].dtype.bits <= 16:
-        return _sum_by_convolution(node) if length <= _TALLEST_KERNEL else None
+        pays = length <= _TALLEST_KERNEL and node.size >= _LEAST_PIXELS * node.shape[-1]
+        return _sum_by_convolution(node) if pays else None
     return _sum_by_halves(Value(x), axis).node if is_u85 or length < _LONG_AXIS else None
 
 
