@@ -29,7 +29,6 @@ def as_ordinary_convolutions(rescale: Node) -> Node | None:
     rows = max(-(-(layer.shape[1] - top) // down), x.shape[1])
     columns = max(-(-(layer.shape[2] - left) // across), x.shape[2])
     attrs = {
-        "pad": (taps.shape[2] - 1, rows - x.shape[1], taps.shape[3] - 1, columns - x.shape[2]),
         "stride": (1, 1),
         "dilation": (1, 1),
         **{name: layer.attrs[name] for name in ("input_zp", "weight_zp")},
@@ -37,7 +36,14 @@ def as_ordinary_convolutions(rescale: Node) -> Node | None:
     biases = const(np.tile(np.broadcast_to(bias.array, outputs), across), bias.dtype)
     names = ("multiplier", "shift") if rescale.attrs["per_channel"] else ()
     scales = {name: np.tile(rescale.attrs[name], across) for name in names}
-    sums = (make(Op.CONV2D, x, const(own, weight.dtype), biases, **attrs) for own in taps)
-    y = concatenated([Value(rebuilt(rescale, (total,), **scales)) for total in sums], 2)
+
+    def row_of_block(row: int) -> Value:
+        # Where the stride does not divide the kernel, the last rows of a block have one tap fewer.
+        own = taps[row, :, -max(len(range(row, height, down)), 1) :]
+        pad = own.shape[1] - 1, rows - x.shape[1], own.shape[2] - 1, columns - x.shape[2]
+        total = make(Op.CONV2D, x, const(own, weight.dtype), biases, pad=pad, **attrs)
+        return Value(rebuilt(rescale, (total,), **scales))
+
+    y = concatenated([row_of_block(row) for row in range(down)], 2)
     y = y.reshape(x.shape[0], rows * down, columns * across, outputs)
     return y.narrow(1, -top, layer.shape[1]).narrow(2, -left, layer.shape[2]).node
