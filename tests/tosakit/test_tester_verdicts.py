@@ -287,6 +287,11 @@ SPOILED = {
         name: (lambda: (layers(), torch.randn(8, 16), None), spoil, "rounding explains")
         for name, spoil in {"zeros": torch.zeros_like, "negated": torch.neg}.items()
     },
+    "a shift of zeros": (
+        lambda: (module_of(torch.acos), torch.ones(8), None),
+        lambda y: y + 0.03,
+        "rounding explains",
+    ),
     "permuted": (wrapping, lambda y: y.roll(1), "rounding explains"),
     "indices off by one": (
         lambda: (module_of(lambda x: x.argmax(1)), torch.randn(8, 16), None),

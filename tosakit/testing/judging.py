@@ -94,6 +94,8 @@ class QuantizedResult:
             )
         kept = ordinary(want)
         steps = tolerance.qtol * max(rounding.step, self.step)
+        if confirmed and not rounding.span and not want.any():
+            return None  # Zeros have no range, so no trial can say what rounding does to them.
         if confirmed:
             # The program may have 8 bits where 16 were asked for, as where a device has no more.
             steps = max(steps, self.step, rounding.span / STEPS_8_BIT)

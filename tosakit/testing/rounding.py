@@ -87,10 +87,10 @@ class Range:
         """With a `lean`, each value moves by that many steps rather than to the nearest."""
         low, high = (end * stretch for end in self.ends)
         values, step = as_real(tensor), self.step(steps) * stretch
-        if low == high:
-            return tensor  # Nothing but zeros was seen, and that says nothing of where to saturate.
-        levels = values.nan_to_num().clamp(low, high) / step
-        result = (levels + lean * (levels != 0) if lean else levels.round()) * step
+        result = values.nan_to_num().clamp(low, high)
+        if step:
+            levels = result / step
+            result = (levels + lean * (levels != 0) if lean else levels.round()) * step
         if self.masked:
             result = torch.where(values.abs() > 2 * high, values, result)
         return (torch.view_as_complex(result) if tensor.is_complex() else result).to(tensor.dtype)
