@@ -96,6 +96,14 @@ def print_mean(label, accuracies, float_accuracies):
     print(f"{label}: {statistics.mean(accuracies):.2f}% ± {error:.2f}", flush=True)
 
 
+def print_share(name, before, rounded, after):
+    """The share of the loss that was regained, with the standard error of a ratio of means."""
+    lost, regained = before - rounded, after - rounded
+    share = regained.mean() / lost.mean()
+    error = (regained - share * lost).std() / len(SEEDS) ** 0.5 / lost.mean()
+    print(f"{name} regains {share:.0%} ± {error:.0%}", flush=True)
+
+
 def digits(*names):
     example = (IMAGES[:BATCH],)
     for name in names or NETWORKS:
@@ -112,8 +120,7 @@ def digits(*names):
         columns = list(zip(*rows))
         for label, column in zip(runs, columns):
             print_mean(f"{name}, {label}", column, columns[0])
-        before, rounded, after = map(statistics.mean, columns)
-        print(f"{name} regains {(after - rounded) / (before - rounded):.0%}")
+        print_share(name, *torch.tensor(columns))
 
 
 def torchao(*names):
@@ -142,12 +149,17 @@ def torchao(*names):
         print_mean(f"{name}, trained as long in float", in_float, first)
 
 
-class LearnedScales(WeightRounding):
+class DampedWithLearnedScales(WeightRounding):
+    def noise(self, levels):
+        return 0
+
+
+class LearnedScales(DampedWithLearnedScales):
     def pull(self, errors, gradient):
         return 0
 
 
-class Damped(WeightRounding):
+class Damped(DampedWithLearnedScales):
     def of_scale(self, levels, errors, gradient):
         return 0
 
@@ -188,7 +200,15 @@ class Frozen(Averaged):
         return integers
 
 
-METHODS = (StraightThrough, Averaged, Frozen, LearnedScales, Damped, WeightRounding)
+METHODS = (
+    StraightThrough,
+    Averaged,
+    Frozen,
+    LearnedScales,
+    Damped,
+    DampedWithLearnedScales,
+    WeightRounding,
+)
 
 
 def with_method(student, method):
