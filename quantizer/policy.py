@@ -29,6 +29,8 @@ class Costs:
 
     negligible: ClassVar[float] = 1 << 20
     """A model that costs less than this takes next to no time."""
+    negligible_bytes: ClassVar[float] = math.inf
+    """Tensors that are smaller than this take next to none of the device's memory."""
 
     def product(self, node: Node, bits: int) -> float:
         """A convolution or a matrix product, whose activations have this many bits."""
@@ -41,6 +43,10 @@ class Costs:
     def wider_transpose(self, node: Node) -> float:
         """What a TRANSPOSE costs more in 16 bits than in 8."""
         return self.one_pass(node.size, 16) - self.one_pass(node.size, 8)
+
+    def conversion(self, elements: int) -> float:
+        """A change between 8 and 16 bits that cannot join the operator before it."""
+        return 0
 
     def gate(self, elements: int) -> float:
         """What a function costs more as x times a gate than as an int8 table."""
@@ -90,6 +96,8 @@ class Policy:
     """Whether a layer can read its weights from an embedding's table, if their integers agree."""
     cheap_depthwise: bool = False
     """Whether a 1x1 depthwise convolution and its RESCALE take about one elementwise pass."""
+    compresses_weights: bool = False
+    """Whether weights take less room the fewer levels they use, whatever their type."""
     adder_shifts: AdderShifts | None = None
     most_divisions: float = math.inf
     """Beyond this many elements, a reciprocal by tables is faster than INTDIV."""

@@ -120,7 +120,7 @@ class Quantizer:
         arriving: Mapping[int, Grid] = {},
     ) -> Plan:
         graph, widened = self.graph, recipe.widened
-        precision = {node: precision_of(node, recipe.widths) for node in graph.nodes}
+        precision = {node: recipe.precision_of(node) for node in graph.nodes}
         floats = {
             node
             for node in (graph.nodes if self.policy.target.has_float else ())

@@ -11,9 +11,10 @@ from quantizer.calibration.statistics import Statistics
 from quantizer.calibration.summary import Summary
 from quantizer.grids import Grid
 from quantizer.identities import Identity, Role, identities, roles_of
-from quantizer.planning.widening import Widened
-from quantizer.precision import Precision
+from quantizer.planning.widening import Widened, name_of
+from quantizer.precision import Precision, precision_of
 from tosa_ref import Graph, Node
+from tosa_ref.ir.operators import CONVOLUTIONS
 
 
 class RangeKey(NamedTuple):
@@ -33,6 +34,8 @@ class Recipe:
     """The user's choice of precision, for each node that has one."""
     widened: Widened = frozenset()
     """What gets more bits than its default, where the user made no choice."""
+    weight_bits: Mapping[str, int] = field(default_factory=dict)
+    """The layers whose weights get fewer than 8 bits to fit a budget, and how many."""
     ranges: Mapping[RangeKey, Summary] = field(default_factory=dict)
     """What tensors are taken to hold, in place of what calibration saw."""
     layer_inputs: Mapping[Identity, Grid] = field(default_factory=dict)
@@ -49,6 +52,11 @@ class Recipe:
 
     def widening(self, choices: Widened) -> Self:
         return replace(self, widened=self.widened | choices)
+
+    def precision_of(self, node: Node) -> Precision:
+        chosen = precision_of(node, self.widths)
+        bits = self.weight_bits.get(name_of(node)) if node.op in CONVOLUTIONS else None
+        return replace(chosen, weight_bits=bits) if bits else chosen
 
     def keeping_layer_inputs(self, graph: Graph, grids: Mapping[Node, Grid]) -> Self:
         """The recipe with the input grids of a graph's convolutions, where it had none for them."""

@@ -176,5 +176,13 @@ class Tuning:
     validation_step_db: float = 4
     """While the user's own score is not met, each round aims to gain this much."""
 
+    # Fitting a budget.
+    max_builds: int = 5
+    """After this many builds that do not fit, the search starts again with no widenings."""
+    spare_share_to_use: float = 0.1
+    """Weights get bits back if the room that is left is this share of what narrowing saved."""
+    spare_share_to_keep: float = 0.25
+    """This share of that room stays free, as the sizes of compressed weights are estimates."""
+
 
 TUNING = Tuning()

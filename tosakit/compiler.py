@@ -107,4 +107,4 @@ def prepare_qat(
     model, chosen = trainable_copy(model, checked_options(**options))
     source = source_of(model, example_inputs, target, example_kwargs, variants, calibration, chosen)
     source = replace(source, for_training=True, validation=validation)
-    return Student(pipeline.draft(source)).train()
+    return Student(pipeline.settled(source)).train()

@@ -1,4 +1,4 @@
-"""Prepare, search, finish and build. Every way of compiling takes these steps, or the first few."""
+"""Prepare, search, finish, and build or fit. Each way of compiling takes all or the first few."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -12,10 +12,14 @@ import tosa_ref
 from lowering import Unsupported
 from lowering.frontend.locks import TRACING
 from quantizer import Recipe, RoundedWeights
+from quantizer.planning.widening import Widened
 from quantizer.search import rounds
 from quantizer.search.choosing import Candidates
+from quantizer.search.fitting import Fitter
+from quantizer.search.narrowing import narrowings
 from tosakit.backends import Target
 from tosakit.compiling import (
+    budgets,
     calibrating,
     checks,
     claiming,
@@ -46,16 +50,15 @@ def draft(source: Source) -> Finished:
         return finish(prepared, prepared.recipe)
 
 
+def settled(source: Source) -> Finished:
+    """A draft whose recipe is final. Under a budget, only building it can show that."""
+    return _built(draft(source)) if source.target.budget else draft(source)
+
+
 def complete(finished: Finished) -> Program:
     """The program of a draft, built for its device, measured, and held to its accuracy."""
     with TRACING:
-        while True:
-            try:
-                finished = build(finished)
-                break
-            except emitting.Veto as veto:
-                finished = draft(_without_vetoed_node(finished, veto))
-        finished = measure(finished)
+        finished = measure(_built(finished))
         program = program_of(finished)
     checks.check_accuracy(finished, program)
     return program
@@ -71,8 +74,8 @@ def prepare(source: Source) -> Prepared:
     return Prepared(source, shapes, recipe, RoundedWeights(graphs))
 
 
-def search(prepared: Prepared) -> Finished:
-    """Finish the model by the recipe that scores best."""
+def search(prepared: Prepared, banned: Widened = frozenset()) -> Finished:
+    """Finish the model by the recipe that scores best, without the `banned` widenings."""
     # Only the latest is kept, since its files may be as large as the model.
     finished = lru_cache(maxsize=1)(partial(finish, prepared))
     scores: dict[Recipe, scoring.Score] = {}
@@ -88,7 +91,7 @@ def search(prepared: Prepared) -> Finished:
 
     def estimate(recipe: Recipe, shape: int, turn: int | None) -> Candidates:
         with showing_progress("Choosing layers to widen"):
-            return scores[recipe].candidates(shape, turn)
+            return scores[recipe].candidates(shape, turn).without(banned)
 
     def shortfall(recipe: Recipe) -> float:
         return validation.shortfall(scores[recipe].by_user) if validation else 0
@@ -96,14 +99,7 @@ def search(prepared: Prepared) -> Finished:
     with showing("Quantizing"):
         goal = scoring.goal_of(finished(prepared.recipe), shortfall)
     best = rounds.search(prepared.recipe, score, estimate, goal, target.backend.policy(target))
-    result = finished(best.recipe)
-    shapes = tuple(
-        replace(shape, accuracy=accuracy and replace(accuracy, derived=derived))
-        for shape, accuracy, derived in zip(
-            result.shapes, best.score.accuracies, best.score.by_kind
-        )
-    )
-    return replace(result, shapes=shapes, score=best.score.by_user if validation else None)
+    return best.score.attached()
 
 
 def finish(prepared: Prepared, recipe: Recipe) -> Finished:
@@ -116,7 +112,52 @@ def finish(prepared: Prepared, recipe: Recipe) -> Finished:
 def build(finished: Finished) -> Finished:
     """Give each file to its device's own compiler, which may raise a `Veto`."""
     with showing(f"Building for {finished.source.target}"):
-        return replace(finished, shapes=for_each_shape("build", emitting.build, finished.shapes))
+        shapes = for_each_shape("build", emitting.build, finished.shapes)
+    return replace(finished, shapes=shapes, is_built=True)
+
+
+def fit(finished: Finished) -> Finished:
+    """Build the most accurate program that was found within the target's budget."""
+    prepared, source, wanted = finished.prepared, finished.source, finished.recipe
+    usage = budgets.built_to_fit(finished, build)
+    if usage.fits:
+        return usage.built
+    if not finished.shapes[0].calibrations or not finished.shapes[0].kept_calls:
+        raise budgets.refusal(usage, build)
+
+    def usage_of(recipe: Recipe) -> budgets.Usage:
+        return budgets.built_to_fit(finish(prepared, recipe), build)
+
+    plain = finish(prepared, replace(wanted, widened=frozenset(), weight_bits={}))
+    with showing("Choosing what to give up"):
+        candidates = scoring.candidates_of(plain, 0)
+        steps = narrowings(plain.shapes[0].quantized, candidates)
+    if not usage.is_worth_saving(sum(step.saved_bytes for step in steps)):
+        steps = []
+    fitter = Fitter(usage_of, candidates, steps, wanted.weight_bits)
+    found: list[Finished] = []
+
+    def fitted(recipe: Recipe, usage: budgets.Usage) -> budgets.Usage:
+        usage = fitter.fit(recipe, usage)
+        if usage.fits:
+            found.append(scoring.Score(lambda: usage.built).attached())
+        return usage
+
+    usage = fitted(wanted, usage)
+    if not found or scoring.falls_short(found[0]):
+        # Widenings take flash too, which a small model may need more for its weights.
+        if usage.built.recipe.widened:
+            unwidened = replace(wanted, widened=frozenset())
+            usage = fitted(unwidened, usage_of(unwidened))
+        if not found:
+            raise budgets.refusal(usage, build)
+        # Other widenings may make up for those that were given up.
+        if source.recipe is None and scoring.is_required(source):
+            start = max(found, key=scoring.rank).recipe
+            other = search(replace(prepared, recipe=start), wanted.widened - start.widened)
+            if other.recipe is not start:
+                fitted(other.recipe, usage_of(other.recipe))
+    return max(found, key=scoring.rank)
 
 
 def measure(finished: Finished) -> Finished:
@@ -130,6 +171,16 @@ def measure(finished: Finished) -> Finished:
 def program_of(finished: Finished) -> Program:
     with naming_failures("link"):
         return linking.program_of(finished)
+
+
+def _built(finished: Finished) -> Finished:
+    with TRACING:
+        while not finished.is_built:
+            try:
+                finished = fit(finished) if finished.source.target.budget else build(finished)
+            except emitting.Veto as veto:
+                finished = draft(_without_vetoed_node(finished, veto))
+    return finished
 
 
 def _optimized(source: Source) -> tuple[Shape, ...]:

@@ -79,7 +79,7 @@ def convolution(builder: Builder, node: Node) -> Fixed:
 
 def _with_constant_weights(builder: Builder, node: Node, x: Fixed, constant_bias: bool) -> Fixed:
     groups = _four_bit_groups(builder, node)
-    four_bits = groups or builder.plan.precision[node].weight_bits == 4
+    four_bits = groups or builder.plan.needs_int4(node)
     # TOSA has 4-bit weights only with 8-bit activations.
     direct = supports(builder.target, node.op, x.dtype) and (x.dtype is DType.INT8 or not four_bits)
     limit = _ACCUMULATORS[x.dtype][1] if direct else _LIMIT_IN_BYTES
@@ -136,7 +136,8 @@ def _in_parts(
 
     parts = []
     for integers in terms:
-        levels = const(integers.weight, DType.INT4 if integers.bits == 4 else DType.INT8)
+        is_int4 = integers.bits <= 4 and (x.dtype is DType.INT8 or not direct)
+        levels = const(integers.weight, DType.INT4 if is_int4 else DType.INT8)
         pieces = zip(halves, _for_each_byte(integers)) if halves else [(x, integers)]
         parts += [convolved(_channels(piece, own.channels), levels, own) for piece, own in pieces]
     return _sum(builder, parts)

@@ -77,7 +77,7 @@ class ForwardAnalysis:
         if node in self.ranges.stand_ins.replaced:
             return True
         choice = self.precision[node]
-        if choice.bits == 8 or choice.weight_bits == 4 or node in self.float_nodes:
+        if choice.bits == 8 or choice.weight_bits < 8 or node in self.float_nodes:
             return True
         # A pin without an origin is only a port's fixed scale.
         is_pinned = any(x in pins and pins[x].origins for x in (node, *node.inputs))
@@ -160,17 +160,21 @@ class ForwardAnalysis:
             return None
         if reader.op in self.policy.only_8_bits:
             return f"the device has no {reader.op} of int16 activations"
-        if self.precision[reader].weight_bits == 4 and reader.op in CONVOLUTIONS:
+        if self.needs_int4(reader) and reader.op in CONVOLUTIONS:
             return "TOSA has 4-bit weights only with 8-bit activations"
         if not supports(self.target, reader.op, pin.dtype):
             return f"{reader.op} of int16 activations needs +int16"
         return None
 
+    def needs_int4(self, node: Node) -> bool:
+        """Whether a layer's narrow weights save room only as int4, which takes 8-bit inputs."""
+        return self.precision[node].fits_int4 and not self.policy.compresses_weights
+
     def can_widen(self, node: Node) -> bool:
         """Whether an operator's activations may get 16 bits without the user asking for it."""
         choice = self.precision[node]
         # Beside 4-bit weights, 16 bits are two bytes whose products are summed in 32.
-        is_slow = choice.weight_bits == 4 and not self.policy.cheap_32_bit_sums
+        is_slow = self.needs_int4(node) and not self.policy.cheap_32_bit_sums
         if choice.bits or is_slow or node.op in self.policy.only_8_bits:
             return False
         if node.op in CONVOLUTIONS and node.inputs[1].op == Op.CONST:
@@ -183,6 +187,13 @@ class ForwardAnalysis:
             return False
         weight = node.inputs[1]
         return weight.op == Op.CONST and own_scales(weight) is None
+
+    def can_narrow_weights(self, node: Node) -> bool:
+        """A layer on the way to a value of wide range needs all of its bits."""
+        wide = self.wide
+        groups = wide.floating, wide.feeds, wide.wide_weights, wide.spectrum_readers
+        is_free = node not in self.float_nodes and not any(node in group for group in groups)
+        return self.can_widen_weights(node) and is_free and node.inputs[0] not in self.pins
 
     def can_widen_sum(self, node: Node) -> bool:
         """Whether a sum that would be narrowed may keep 32 bits, as all its readers take them."""
@@ -216,10 +227,12 @@ class ForwardAnalysis:
         choice = self.precision[node]
         # A matrix product that lacks 16 bits is made of products of bytes, if the user asks.
         by_bytes = node.op == Op.MATMUL and choice.bits == 16
-        if (node.op in self.policy.only_8_bits and not by_bytes) or choice.weight_bits == 4:
+        if node.op in self.policy.only_8_bits and not by_bytes:
             return 8
         if isinstance(choice.bits, int):
             return choice.bits
+        if self.needs_int4(node):
+            return 8
         return 16 if self._reads_pooled_mean(node) else self.policy.default_bits
 
     def _reads_pooled_mean(self, node: Node) -> bool:

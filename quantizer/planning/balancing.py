@@ -88,7 +88,7 @@ class Balance:
             self._low = np.maximum(self._low, np.minimum(summary.channel_low - margin, 0))
             self._high = np.minimum(self._high, np.maximum(summary.channel_high + margin, 0))
         self._readers = [_Sensitivity.of(conv) for conv in convs]
-        sample = _typical_rows(summary.sample) if weight_bits == 4 else summary.sample
+        sample = _typical_rows(summary.sample) if weight_bits <= 4 else summary.sample
         variance = sample.var(0, dtype=np.float64)
         # A small sample misses a channel that is seldom active, so each is drawn towards the rest.
         usual, lively = np.quantile(variance, (0.75, 0.9))
@@ -148,7 +148,7 @@ class Balance:
                 for v in (sizes, np.sqrt(self._gain))
             )
             powers = list(product(_POWERS, _POWERS[:-1]))
-            if (self._weight_bits, bits) == (4, 16):
+            if self._weight_bits <= 4 and bits == 16:
                 powers = [TUNING.powers_for_4_bits]
             candidates = [sizes**a / gains**b for a, b in powers]
             channel_scales = min(

@@ -64,7 +64,7 @@ class Plan(ForwardAnalysis):
         """The grid of each float output."""
         self.subgraphs: dict[Graph, Plan] = {}
         """The plan of each branch and loop, which the quantizer adds."""
-        self._conv_grids: dict[tuple[Node, Precision, bool], Grid] = {}
+        self._conv_grids: dict[tuple[Node, int, bool, bool], Grid] = {}
 
         bits = state_bits(self.target)
         for source, update in state.items():
@@ -322,8 +322,8 @@ class Plan(ForwardAnalysis):
             or conv.inputs[1].op != Op.CONST
         ):
             return self.narrow_operand_grid(conv, x, bits)
-        widened = self.is_widened(conv)
-        if (key := (x, choice, widened)) in self._conv_grids:
+        must_have_bits = bits == 16 and (choice.bits == 16 or self.is_widened(conv))
+        if (key := (x, bits, must_have_bits, choice.per_channel)) in self._conv_grids:
             return self._conv_grids[key]
         convs = [v for v in users[x] if v.op in CONVOLUTIONS and v.inputs[1].op == Op.CONST]
         convs = [v for v in convs if v.inputs[0] is x]
@@ -335,9 +335,9 @@ class Plan(ForwardAnalysis):
             and all(grid is None or grid.bits == 8 for grid in others)
         ):
             return self.required_grid(x, bits)
-        weight_bits = 16 if all(map(self.has_wide_weights, convs)) else choice.weight_bits
-        balance = Balance(summary, convs, weight_bits)
-        if bits == 16 and choice.bits is None and not widened and not balance.needs_16_bits():
+        widths = (16 if self.has_wide_weights(v) else self.precision[v].weight_bits for v in convs)
+        balance = Balance(summary, convs, min(widths))
+        if bits == 16 and not must_have_bits and not balance.needs_16_bits():
             bits = 8
         # A tied weight is stored once, so it cannot take in the scales of each of its inputs.
         can_absorb_scales = all(len(users[user.inputs[1]]) == 1 for user in convs)

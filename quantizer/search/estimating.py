@@ -1,7 +1,7 @@
-"""Finds the widenings that would remove each rounding of a quantized graph, and what they cost."""
+"""Finds the widenings that would remove each rounding of a quantized graph."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from lowering.composites import Composite
 from lowering.passes.views import behind_views
@@ -11,9 +11,9 @@ from quantizer.planning.widening import Widen, Widened, name_of
 from quantizer.quantizer import Quantized
 from quantizer.search.choosing import Candidates
 from quantizer.search.noise import Noise, Rounding, estimate_noise, grid_at
-from quantizer.tuning import TUNING
+from quantizer.search.pricing import Prices
 from tosa_ref import Array, DType, Node, Op, supports
-from tosa_ref.ir.operators import CONVOLUTIONS, JOINING, MOVEMENT
+from tosa_ref.ir.operators import JOINING
 
 # The result of these has the width that they were given, whatever their readers ask for.
 _OWN_WIDTH = (Composite.FUNCTION, Op.RESIZE, Op.INPUT)
@@ -24,8 +24,7 @@ def estimate_candidates(
 ) -> Candidates:
     """The candidates of some graphs, each of which comes with samples of its float inputs."""
     cured_by: dict[Widened, Noise] = defaultdict(Noise)
-    costs: dict[Widen, float] = defaultdict(float)
-    total_cost = 0.0
+    prices = Prices()
     for quantized, samples in regions:
         plan, inputs = quantized.plan, {node.name for node in quantized.source.inputs}
         for place, noise in estimate_noise(quantized, samples).items():
@@ -33,12 +32,24 @@ def estimate_candidates(
             if fixed_ports and any(c.part == "output" or c.name in inputs for c in cure):
                 cure = frozenset()
             cured_by[cure] += noise
-        for node in plan.graph.nodes:
-            if node.op != Op.CONST and node.op not in MOVEMENT and node.results is None:
-                total_cost += _cost(plan, node, plan.bits(node))
-                for choice, cost in _added_costs(plan, node):
-                    costs[choice] += cost
-    return Candidates(dict(cured_by), dict(costs), total_cost)
+        prices.add(quantized)
+    return Candidates(dict(cured_by), prices.by_choice(), prices.total, dict(prices.conversions))
+
+
+def widenings_behind(plan: Plan, tensor: Node) -> Widened:
+    """The plan's widenings that may give a tensor more than 8 bits."""
+    name = name_of(tensor)
+    found = {Widen(part, name) for part in ("weights", "gate", "output", "sum")}
+    if tensor.op in _OWN_WIDTH:
+        found.add(Widen("activations", name))
+    pending, seen = list(plan.graph.users[tensor]), set()
+    while pending:
+        if (reader := pending.pop()) not in seen:
+            seen.add(reader)
+            found.add(Widen("activations", name_of(reader)))
+            if keeps_grid(reader) or reader.op in JOINING:
+                pending += plan.graph.users[reader]
+    return plan.widened & found
 
 
 def _cure(quantized: Quantized, place: Rounding) -> list[Widen]:
@@ -51,6 +62,8 @@ def _cure(quantized: Quantized, place: Rounding) -> list[Widen]:
     grid, producers = grid_at(quantized, place), _narrow_producers(quantized, x)
     if grid and grid.bits == 16 and plan.can_widen_sum(x):
         return [Widen("sum", name_of(x))]
+    if grid and grid.bits == 16 and _would_get_channel_scales(plan, x):
+        return [Widen("gate", name_of(x))]
     if grid is None or grid.bits > 8 or producers is None:
         return []
     if reader is None:
@@ -65,6 +78,12 @@ def _cure(quantized: Quantized, place: Rounding) -> list[Widen]:
     if not all(name_of(layer) and plan.can_widen(layer) for layer in layers):
         return []
     return [*ports, *(Widen("activations", name_of(layer)) for layer in layers)]
+
+
+def _would_get_channel_scales(plan: Plan, x: Node) -> bool:
+    """Whether a 16-bit table has one scale for all channels, where its gate would have many."""
+    is_table = x in plan.interpolated and x not in plan.by_channel and plan.can_widen(x)
+    return is_table and plan.feeds_depthwise_alone(x) and plan.gate_for(x) is not None
 
 
 def _narrow_producers(quantized: Quantized, x: Node) -> list[Node] | None:
@@ -84,40 +103,3 @@ def _narrow_producers(quantized: Quantized, x: Node) -> list[Node] | None:
         if keeps_grid(node) or node.op in JOINING or node.op == Op.RESIZE:
             pending += node.inputs
     return producers
-
-
-def _cost(plan: Plan, node: Node, bits: int) -> float:
-    costs = plan.policy.costs
-    if node.op in CONVOLUTIONS or node.op == Op.MATMUL:
-        if bits == 8 or supports(plan.target, node.op, DType.INT16):
-            return costs.product(node, bits)
-        products = 3 if node.op == Op.MATMUL else 2
-        passes = costs.one_pass(node.inputs[0].size, 16) + costs.one_pass(node.size, 16)
-        return products * costs.product(node, 8) + passes
-    return costs.one_pass(max(value.size for value in (node, *node.inputs[:1])), bits)
-
-
-def _added_costs(plan: Plan, node: Node) -> Iterator[tuple[Widen, float]]:
-    name, costs, bits = name_of(node), plan.policy.costs, plan.bits(node)
-    one_pass, added = costs.one_pass(node.size, 16), _cost(plan, node, 16) - _cost(plan, node, 8)
-    if node.op == Composite.FUNCTION:
-        gate = plan.gate_for(node)
-        table = 1 if plan.policy.has_wide_table else TUNING.passes_to_interpolate
-        added = (
-            costs.gate(node.size) if gate and not plan.policy.has_wide_table else one_pass * table
-        )
-        yield (
-            Widen("gate", name),
-            costs.gate(node.size) if plan.policy.has_wide_table else one_pass * table,
-        )
-    elif node.op == Op.INPUT:
-        transposes = (user for user in plan.graph.users[node] if user.op == Op.TRANSPOSE)
-        added += sum(map(costs.wider_transpose, transposes))
-    elif node.op in CONVOLUTIONS:
-        # Both terms are written and read again in 32 bits, and the weights are stored twice.
-        summing = 3 * costs.one_pass(node.size, 32)
-        yield Widen("weights", name), _cost(plan, node, bits) + summing + node.inputs[1].size
-    yield Widen("activations", name), added
-    yield Widen("output", name), one_pass / 2
-    if plan.can_widen_sum(node):
-        yield Widen("sum", name), TUNING.passes_for_a_wide_sum * costs.one_pass(node.size, 32)

@@ -101,28 +101,39 @@ class _Search(Generic[SomeScore]):
                 return self._guarded_against_saturation(trial, goal)
             return trial
         best = trial = self._with_wide_inputs_beside_4_bits(trial)
-        budget, stops_at_aim = 0.0, is_required or self.policy.widening_budget < math.inf
+        stops_at_aim = is_required or self.policy.widening_budget < math.inf
+        is_thrifty, budget, spent = stops_at_aim and not is_required, 0.0, 0.0
 
         def least_rate(sqnr: float, cost: float) -> float:
             if sqnr < aim and is_required:
                 return 0
             if sqnr < TUNING.usable_db:
                 return TUNING.rate_until_usable
+            # A program that would get a warning may spend the budget twice over.
+            allowed = budget * (2 if sqnr < goal else 1)
             # Without a budget, a model that needs widening at all gets whatever pays.
-            is_optional = cost > budget or (sqnr >= aim and stops_at_aim)
+            is_optional = spent + cost > allowed or (sqnr >= aim and stops_at_aim)
             return self.policy.cheap_widening_rate if is_optional else TUNING.rate_that_pays
 
         for turn in range(TUNING.max_rounds):
-            # One more round at the aim guards against saturation, which the score cannot show.
-            is_last = trial.sqnr >= aim
             if not stops_at_aim and trial.sqnr >= max(aim, TUNING.goal_with_16_bits_db):
                 break
             candidates = self.estimate(trial.recipe, trial.worst_shape, turn)
+            # A few held-back calls may all be easy ones, so the estimate must reach the aim too.
+            is_in_doubt = is_thrifty and trial.sqnr >= TUNING.usable_db
+            estimated = max(candidates.sqnr, TUNING.usable_db)
+            sqnr = min(trial.sqnr, estimated) if is_in_doubt else trial.sqnr
+            # One more round at the aim guards against saturation, which the score cannot show.
+            is_last = sqnr >= aim
             if turn == 0:
                 budget = candidates.total_cost * self.policy.widening_budget
-            if not (chosen := candidates.choose(trial.sqnr, least_rate)):
-                return best if is_last else self._with_a_decisive_choice(best, trial, candidates)
-            budget -= candidates.cost_of(chosen)
+            if not (chosen := candidates.choose(sqnr, least_rate, is_thrifty)):
+                return (
+                    best
+                    if trial.sqnr >= aim
+                    else self._with_a_decisive_choice(best, trial, candidates)
+                )
+            spent += candidates.cost_of(chosen)
             trial = self.tried(trial.recipe.widening(chosen))
             chance = TUNING.margin_db if is_last and stops_at_aim else 0
             is_near_best = trial.sqnr >= max(goal, best.sqnr - chance)

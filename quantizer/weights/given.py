@@ -15,7 +15,7 @@ _MIN_GROUP_SIZE = 32
 
 def with_zero_point(layer: Layer) -> Layer:
     """The layer with a zero point that brings all of its own integers into int8, if one does."""
-    if layer.own_scales is None or layer.precision.weight_bits == 4:
+    if layer.own_scales is None or layer.precision.weight_bits < 8:
         return layer
     low, high = _integer_range(layer.weight, layer.own_scales)
     if high - low > 255 or not -255 <= low <= 0 <= high:

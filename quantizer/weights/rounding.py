@@ -38,7 +38,7 @@ def quantize_weights(layer: Layer, patches: PatchStatistics | None, pinned: bool
     fit_to_data = patches is not None and patches.rows >= TUNING.min_windows_for_bias
     fit_to_data = fit_to_data and not pinned and layer.own_scales is None
     rounder = _Rounder(layer, patches) if fit_to_data and patches else None
-    may_clip = layer.precision.weight_bits == 4 and layer.precision.per_channel
+    may_clip = layer.precision.fits_int4 and layer.precision.per_channel
     importance = rounder.importance if rounder and may_clip else None
     scale = np.concatenate([weight_scales(layer, chunk, importance) for chunk in chunks])
     if not layer.precision.per_channel:

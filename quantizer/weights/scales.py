@@ -36,8 +36,8 @@ class Layer:
     @property
     def levels(self) -> tuple[int, int]:
         """The least and the greatest weight, less the zero point. TOSA's int4 has no -8."""
-        if self.precision.weight_bits == 4:
-            return -7, 7
+        if self.precision.weight_bits < 8:
+            return -self.precision.max_weight, self.precision.max_weight
         return -128 - self.zero_point, 127 - self.zero_point
 
 
@@ -82,5 +82,5 @@ def _kept_scales(layer: Layer, outputs: slice, fallback: Array) -> Array:
         levels = np.rint(layer.weight[outputs] / given).reshape(count, -1)
     # PyTorch's 4-bit weights go down to -8, which saturates at TOSA's -7.
     low, high = layer.levels
-    fits = (levels.min(1) >= low - (low == -7)) & (levels.max(1) <= high)
+    fits = (levels.min(1) >= low - (layer.precision.weight_bits < 8)) & (levels.max(1) <= high)
     return np.where(fits & (np.ptp(scales, axis=1) == 0), scales[:, 0], fallback)

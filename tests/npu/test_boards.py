@@ -34,9 +34,9 @@ def build_for():
     x = randn(1, 4, 40, 40)
     exported = torch.export.export(nn.Sequential(*layers).eval(), (x,))
 
-    def build(name=U55, **options):
+    def build(name=U55, part=lambda program: program.npu[0], **options):
         target = Target.ethos_u(name, **options)
-        return tosakit.compile(exported, target=target, calibration=[(x,)]).npu[0]
+        return part(tosakit.compile(exported, target=target, calibration=[(x,)]))
 
     return build
 
@@ -134,7 +134,8 @@ def test_a_budget_is_met_or_the_least_is_named(build_for, mode):
     least = int(re.search(r"sram_bytes=(\d+)", str(caught.value))[1])
     build = build_for(memory_mode=mode, sram_bytes=least)
     assert build.verified and build.sram_bytes <= least
-    assert build_for(memory_mode=mode, smallest=True).sram_bytes == least
+    footprint = build_for(part=lambda program: program.footprint, memory_mode=mode, smallest=True)
+    assert footprint.sram_bytes == least
 
 
 def test_each_memory_mode_counts_every_byte_once(build_for):

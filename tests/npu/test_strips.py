@@ -13,6 +13,8 @@ from tests.npu_fuzz import commands_agree
 from tests.simulator.layers import I8, I16, Layers
 from tests.support import U55, U85, Net
 from tosakit.backends.ethos_u import VelaError, strips, vela
+from tosakit.backends.ethos_u.schedules import schedule
+from tosakit.backends.ethos_u.workarounds import avoid_faults
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -25,7 +27,7 @@ def test_any_section_gives_the_same_bits_in_strips(seed):
     tosa, (image,), expected = layers.finish(layers.pick(layers.max_pool, layers.depthwise)(branch))
     graph = replace(tosa_ref.read(tosa).graph, effects=())
     nodes = tuple(node for node in reversed(graph.nodes) if node.inputs)
-    cut = strips.cut(graph, [strips.Section(nodes, axis, min(3, expected.shape[axis]), 0, 0)])
+    cut = strips.cut(graph, [strips.Section(nodes, axis, min(3, expected.shape[axis]), 0, 0, 0)])
     assert cut.outputs[0].op == "CONCAT"
     (result,) = tosa_ref.load(tosa_ref.write(cut, "1.0")).run({cut.inputs[0].name: image}).values()
     np.testing.assert_array_equal(result, expected)
@@ -101,3 +103,28 @@ def test_strips_that_vela_gets_wrong_are_not_used(gated, monkeypatch):
     monkeypatch.setattr(strips, "cut", cut_wrongly)
     program = compile_for(U55, smallest=True)
     assert program.npu[0].uncut_tosa is None and commands_agree(program, args)
+
+
+class Excited(nn.Module):
+    """Each channel of a large tensor is scaled by a factor that all of its strips share."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Conv2d(8, 64, 1), nn.Conv2d(64, 8, 1)
+
+    def forward(self, x, factors):
+        return self.down(self.up(x).relu() * factors)
+
+
+def test_strips_that_share_a_broadcast_factor_stay_fused_with_it():
+    inputs = torch.randn(1, 8, 48, 48), torch.rand(1, 64, 1, 1)
+    options = {"calibration": [inputs], "min_sqnr": None, "nhwc_io": True}
+    program = tosakit.compile(Excited().eval(), inputs, U55, **options)
+    graph = replace(program.delegates[0].graph(), effects=())
+    operators = [node for node in graph.nodes if node.inputs]
+    kept = [node for node in operators if node.shape[1] > 1]
+    cut = strips.cut(graph, [strips.Section(tuple(reversed(kept)), 1, 4, 0, 0, 0)])
+    npu = program.target.backend
+    tosa = tosa_ref.write(avoid_faults(cut, npu.accelerator), "1.0")
+    built = schedule(tosa, npu.board, [f"--accelerator-config={U55}"])
+    assert built.cycles < 1.1 * program.npu[0].cycles

@@ -74,7 +74,7 @@ def test_of_two_equal_gains_the_cheaper_is_taken():
 
 
 def test_a_choice_beyond_the_budget_is_kept_if_it_proves_decisive():
-    frugal = Policy(INT.target, widening_budget=0.05, cheap_widening_rate=100)
+    frugal = Policy(INT.target, widening_budget=0.025, cheap_widening_rate=100)
     for noise, kept in ((0.015, wide("stem")), (0.004, wide())):
         model = MadeUp({"stem": noise}, {"stem": 10}, floor=0.01, believed={"stem": 0.004})
         assert model.searched(policy=frugal).recipe.widened == kept
@@ -94,11 +94,14 @@ def test_a_goal_that_the_user_set_is_reached_at_any_cost():
     assert model.searched(Goal(25, is_required=True)).sqnr > 25
 
 
-def test_a_usable_model_keeps_to_the_devices_budget():
-    model = MadeUp(dict.fromkeys("abcdef", 0.004), dict.fromkeys("abcdef", 10))
-    frugal = Policy(INT.target, widening_budget=0.25, cheap_widening_rate=100)
-    assert len(model.searched(policy=frugal).recipe.widened) == 2
-    assert len(model.searched().recipe.widened) > 2
+@pytest.mark.parametrize(("noise", "affordable"), [(0.0009, 2), (0.0028, 5)])
+def test_a_usable_model_keeps_to_the_devices_budget_or_to_twice_that_below_its_goal(
+    noise, affordable
+):
+    model = MadeUp(dict.fromkeys("abcdefghijk", noise), dict.fromkeys("abcdefghijk", 5))
+    frugal = Policy(INT.target, widening_budget=0.125, cheap_widening_rate=100)
+    assert len(model.searched(policy=frugal).recipe.widened) == affordable
+    assert len(model.searched().recipe.widened) > affordable
 
 
 def test_a_model_with_thin_ranges_is_guarded_although_it_meets_the_goal():
@@ -147,3 +150,19 @@ def test_the_search_keeps_the_rest_of_the_recipe():
     recipe = Recipe({"linear": Precision(8)})
     assert MadeUp({"a": 0.1}).searched(recipe=recipe).recipe.widths == recipe.widths
     assert not recipe.widened
+
+
+def test_like_errors_are_removed_in_bulk_though_the_first_alone_does_not_pay():
+    model = MadeUp(dict.fromkeys("abcdefgh", 0.002), floor=0.002)
+    candidates = model.estimate(Recipe(), 0, 0)
+    assert not candidates.choose(17, lambda *_: 70)
+    assert candidates.choose(17, lambda *_: 70, in_bulk=True) == wide(*"abcdefgh")
+    assert not candidates.choose(17, lambda *_: 200, in_bulk=True)
+
+
+def test_a_conversion_is_paid_only_while_one_of_two_neighbours_is_wide():
+    costs = {min(wide("table")): 0, min(wide("layer")): 2}
+    candidates = Candidates({}, costs, 100, {wide("table", "layer"): 5})
+    assert candidates.cost_of(wide("table")) == 5
+    assert candidates.cost_of(wide("table", "layer")) == 2
+    assert candidates.cost_of(wide("layer"), earlier=wide("table")) == -3

@@ -173,7 +173,7 @@ def test_precision_reaches_4_bit_weights(cli):
     weights = [node.inputs[1].dtype for node in nodes if node.op == "CONV2D"]
     assert weights == [DType.INT4, DType.INT8]
     assert "needs +int4" in cli(*command, "-t", INT, "--precision", "0=w4", status=1).err
-    assert "NAME=w4" in cli(*command, "-t", INT, "--precision", "0=8,16", status=1).err
+    assert "NAME=w3 to w8" in cli(*command, "-t", INT, "--precision", "0=8,16", status=1).err
 
 
 def test_each_parameter_of_the_api_has_an_option():

@@ -65,6 +65,8 @@ class Backend:
     """Whether it runs generated C. Its floats are slow, and serve only where integers cannot."""
     usual_processor: ClassVar[str] = ""
     """The name of a processor that often sits beside the device, for the advice in errors."""
+    error: ClassVar[type[BuildError]] = BuildError
+    """What is raised when a program does not fit the device."""
 
     @classmethod
     def named(cls, name: str, **options: Any) -> Backend | None:

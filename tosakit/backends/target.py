@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import tosa_ref
 from tosa_ref import Node, TargetError
 from tosakit.backends.backend import Backend, find_backend
+from tosakit.backends.budget import Budget
 from tosakit.backends.cortex_m import CortexM
 from tosakit.backends.ethos_u import EthosU
 
@@ -60,6 +61,7 @@ class Target(tosa_ref.Target):
         *,
         config: str | os.PathLike[str] | None = None,
         sram_bytes: int | None = None,
+        flash_bytes: int | None = None,
         smallest: bool = False,
     ) -> Target:
         """An Ethos-U, such as "ethos-u55-128", or with its processor, "ethos-u55-128+cortex-m55".
@@ -68,7 +70,8 @@ class Target(tosa_ref.Target):
             system_config: The name of a system in the configuration.
             memory_mode: The name of a memory mode in the configuration.
             config: A board's own .ini file for Vela. It adds to Arm's systems and modes.
-            sram_bytes: The most SRAM that a delegate may use.
+            sram_bytes: The most SRAM that the program's `footprint` may have.
+            flash_bytes: The most flash that it may have.
             smallest: Use the least SRAM, whatever that costs in cycles.
         """
         name, plus, companion = name.partition("+")
@@ -78,14 +81,22 @@ class Target(tosa_ref.Target):
             memory_mode,
             config=config,
             sram_bytes=sram_bytes,
+            flash_bytes=flash_bytes,
             smallest=smallest,
         )
         return replace(cls.parse(npu), companion=cls.parse(companion) if plus else None)
 
     @classmethod
-    def cortex_m(cls, name: str) -> Target:
-        """A Cortex-M with no NPU, such as "cortex-m55" or "cortex-m0plus"."""
-        return cls.parse(CortexM.configured(name))
+    def cortex_m(
+        cls, name: str, *, sram_bytes: int | None = None, flash_bytes: int | None = None
+    ) -> Target:
+        """A Cortex-M with no NPU, such as "cortex-m55". The budgets are as for `ethos_u`."""
+        return cls.parse(CortexM.configured(name, sram_bytes=sram_bytes, flash_bytes=flash_bytes))
+
+    @property
+    def budget(self) -> dict[str, int]:
+        """The bounds on the program's footprint that are set, such as "sram_bytes"."""
+        return self.backend.limits if isinstance(self.backend, Budget) else {}
 
     @property
     def quantizes_by_default(self) -> bool:

@@ -34,8 +34,7 @@ _PRECISION_WORDS: dict[str, tuple[str, Any]] = {
     "16": ("bits", 16),
     "float": ("bits", "float"),
     "4": ("weight_bits", 4),
-    "w4": ("weight_bits", 4),
-    "w8": ("weight_bits", 8),
+    **{f"w{bits}": ("weight_bits", bits) for bits in range(3, 9)},
     "per-tensor": ("per_channel", False),
 }
 
@@ -68,7 +67,7 @@ class _CompileCommand(click.Command):
 @click.option("--variant", multiple=True, metavar="NAME=SHAPES", help="Compile for these too.")
 @click.option("--keep-on-host", multiple=True, metavar="NAME", help="Leave this in PyTorch.")
 @click.option(
-    "--precision", multiple=True, metavar="NAME=BITS", help="8, 16, float, or w4 for 4-bit weights."
+    "--precision", multiple=True, metavar="NAME=BITS", help="8, 16, float, or w3 to w8 for weights."
 )
 @click.option(
     "--min-sqnr", default="auto", metavar="DB", help="Fail below this accuracy; or auto, or none."
@@ -82,7 +81,8 @@ class _CompileCommand(click.Command):
 @click.option("--system-config", help="The system around an Ethos-U.")
 @click.option("--memory-mode", help="An Ethos-U's memory mode.")
 @click.option("--config", metavar="FILE", help="An Ethos-U board's own .ini file.")
-@click.option("--sram-bytes", type=int, metavar="N", help="The most SRAM that an Ethos-U may use.")
+@click.option("--sram-bytes", type=int, metavar="N", help="The most SRAM that the program may use.")
+@click.option("--flash-bytes", type=int, metavar="N", help="The most flash that it may use.")
 @click.option("--smallest", is_flag=True, help="Use the least SRAM, at any cost in cycles.")
 @click.option("--no-errors", is_flag=True, help="Do not measure each quantized layer's error.")
 @options.html
@@ -107,6 +107,7 @@ def compile(
     memory_mode: str | None,
     config: str | None,
     sram_bytes: int | None,
+    flash_bytes: int | None,
     smallest: bool,
     no_errors: bool,
     html: Path | None,
@@ -129,6 +130,7 @@ def compile(
         "memory_mode": memory_mode,
         "config": config,
         "sram_bytes": sram_bytes,
+        "flash_bytes": flash_bytes,
         "smallest": smallest or None,
     }
     chosen = Target.parse(
@@ -200,7 +202,7 @@ def _precision(argument: str) -> tuple[str, "tosakit.Precision"]:
     fields = dict(word for word in words if word)
     if not equals or len(fields) != len(words):
         raise ValueError(
-            "--precision takes NAME=8, NAME=16 or NAME=float for activations, NAME=w4 for 4-bit "
+            "--precision takes NAME=8, NAME=16 or NAME=float for activations, NAME=w3 to w8 for "
             f"weights, NAME=per-tensor, or several as in NAME=8,w4; not {argument!r}"
         )
     return name, tosakit.Precision(**fields)

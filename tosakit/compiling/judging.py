@@ -61,8 +61,10 @@ def refusal(program: Program, failure: str, way_out: str) -> AccuracyError:
 def _advice(target: Target) -> str:
     has_16_bits = target.version != "1.0" or "int16" in target.extensions
     in_float = any(own.has_float for own in target.region_targets)
+    limits = " and ".join(target.budget)
     return (
-        "Check that the calibration data is typical and has no wild samples. Then "
+        (f"More room in {limits} may be all that it needs. " if limits else "")
+        + "Check that the calibration data is typical and has no wild samples. Then "
         f"{'' if has_16_bits else 'add +int16 to the target, and '}"
         "give the worst layers more bits with precision={name: 16}, or keep them in float with "
         f'precision={{name: "float"}}{"" if in_float else ", which moves them to the host"}'

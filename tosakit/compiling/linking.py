@@ -16,7 +16,7 @@ from tosakit.compiling.claiming import fallbacks
 from tosakit.compiling.debugging import naming_variant
 from tosakit.compiling.error_report import KeptRegions
 from tosakit.compiling.stages import Finished, Part, Shape, Source
-from tosakit.compiling.widened_layers import widened_layers
+from tosakit.compiling.widened_layers import narrowed_layers, widened_layers
 from tosakit.program import Program
 from tosakit.runtime.accuracy import Accuracy
 from tosakit.runtime.contents import Contents
@@ -28,14 +28,16 @@ def program_of(finished: Finished, keeps_regions: bool = True) -> Program:
     """`keeps_regions` lets the program give an error report, but copies the weights."""
     validation = finished.source.validation
     weight_copies: dict[int, Array] = {}
-    widened = widened_layers(finished)
+    widened, narrowed = widened_layers(finished), narrowed_layers(finished)
 
     def linked(shape: Shape, variants: dict[str, Program]) -> Program:
         contents = contents_of(finished.source, shape)
         contents = replace(contents, variants={name: v.contents for name, v in variants.items()})
         kept = KeptRegions(shape, weight_copies) if shape.quantizes and keeps_regions else None
         program = Program(contents, kept, variants)
-        program.accuracy = shape.accuracy and replace(shape.accuracy, widened=list(widened))
+        program.accuracy = shape.accuracy and replace(
+            shape.accuracy, widened=list(widened), narrowed=dict(narrowed)
+        )
         if validation and finished.score is not None:
             program.accuracy = replace(
                 program.accuracy or Accuracy((), 0),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 
 from quantizer import Recipe
@@ -13,7 +14,7 @@ from quantizer.search.rounds import Goal
 from tosa_ref.ir.operators import PRODUCTS
 from tosakit.compiling.debugging import for_each_shape, naming_failures
 from tosakit.compiling.measuring import derived_decibels, measure, program_score
-from tosakit.compiling.stages import SAMPLES_AT_A_TIME, Finished
+from tosakit.compiling.stages import SAMPLES_AT_A_TIME, Finished, Source
 from tosakit.runtime.accuracy import POOR_SQNR_DB
 
 
@@ -43,25 +44,61 @@ class Score:
     def by_user(self) -> float:
         return program_score(self._finished())
 
+    def attached(self) -> Finished:
+        """The finished model, with all that was measured of it."""
+        finished = self._finished()
+        shapes = tuple(
+            replace(shape, accuracy=accuracy and replace(accuracy, derived=derived))
+            for shape, accuracy, derived in zip(finished.shapes, self.accuracies, self.by_kind)
+        )
+        score = self.by_user if finished.source.validation else None
+        return replace(finished, shapes=shapes, score=score)
+
     def candidates(self, position: int, turn: int | None) -> Candidates:
         """The search's estimate for one shape. Without a turn, it is on the worst derived calls."""
-        finished = self._finished()
-        kinds, shape = self.by_kind[position] if turn is None else {}, finished.shapes[position]
+        kinds = self.by_kind[position] if turn is None else {}
         kind = min(kinds, key=kinds.__getitem__, default=None)
-        # A budget that is spent on the wrong layers is gone, so that estimate takes more samples.
-        target = finished.source.target
-        has_budget = target.backend.policy(target).widening_budget < math.inf
-        most = SAMPLES_AT_A_TIME * (2 if has_budget else 1)
-        samples = (region.some_samples(turn or 0, kind, most) for region in shape.calibrations)
-        with naming_failures("search"):
-            return estimate_candidates(
-                zip(shape.quantized, samples), fixed_ports=finished.source.options.integer_io
-            )
+        return candidates_of(self._finished(), position, turn or 0, kind)
+
+
+def candidates_of(
+    finished: Finished, position: int, turn: int = 0, kind: str | None = None
+) -> Candidates:
+    shape, target = finished.shapes[position], finished.source.target
+    # A budget that is spent on the wrong layers is gone, so that estimate takes more samples.
+    has_budget = target.backend.policy(target).widening_budget < math.inf
+    most = SAMPLES_AT_A_TIME * (2 if has_budget else 1)
+    samples = (region.some_samples(turn, kind, most) for region in shape.calibrations)
+    with naming_failures("search"):
+        return estimate_candidates(
+            zip(shape.quantized, samples), fixed_ports=finished.source.options.integer_io
+        )
+
+
+def rank(scored: Finished) -> tuple[float, float]:
+    """Higher is better. The user's own score comes first, until it is met."""
+    validation = scored.source.validation
+    missed = validation.shortfall(scored.score) if validation and scored.score is not None else 0
+    decibels = (shape.accuracy.decibels for shape in scored.shapes if shape.accuracy)
+    return -max(missed, 0), min(decibels, default=math.inf)
+
+
+def falls_short(scored: Finished) -> bool:
+    min_sqnr = scored.source.options.min_sqnr
+    return rank(scored) < (0, POOR_SQNR_DB if min_sqnr in ("auto", None) else min_sqnr)
+
+
+def is_required(source: Source) -> bool:
+    """Whether the user has asked for some accuracy, which is then worth any number of cycles."""
+    has_max_drop = source.validation is not None and source.validation.max_drop is not None
+    return has_max_drop or source.options.min_sqnr not in ("auto", None)
 
 
 def goal_of(finished: Finished, shortfall: Callable[[Recipe], float]) -> Goal:
     min_sqnr, widths = finished.source.options.min_sqnr, finished.recipe.widths
-    has_4_bits = any(choice.weight_bits == 4 for choice in widths.values())
+    target = finished.source.target
+    has_4_bits = any(choice.fits_int4 for choice in widths.values())
+    has_4_bits = has_4_bits and target.backend.policy(target).cheap_32_bit_sums
     products = frozenset(
         Widen("activations", name_of(node))
         for region in (finished.shapes[0].quantized if has_4_bits else ())

@@ -164,6 +164,7 @@ class Finished:
     shapes: tuple[Shape, ...]
     score: float | None = None
     """What `validate` gives it, once that is known."""
+    is_built: bool = False
 
     @property
     def source(self) -> Source:

@@ -1,4 +1,4 @@
-"""Tells a user what a recipe widens."""
+"""Tells a user what a recipe widens and narrows."""
 
 from collections import defaultdict
 
@@ -19,6 +19,17 @@ def widened_layers(finished: Finished) -> list[Widening]:
             module = node.origins[0].module if node.op != Op.INPUT else ""
             parts[module or name_of(node)] |= by_name[name_of(node)]
     return [_widening(name, wide) for name, wide in parts.items()]
+
+
+def narrowed_layers(finished: Finished) -> dict[str, int]:
+    """The bits of each layer's weights that the recipe narrows, by the same names."""
+    bits = finished.recipe.weight_bits
+    convs = (conv for region in finished.shapes[0].quantized for conv in region.weights)
+    return {
+        conv.origins[0].module or name: bits[name]
+        for conv in convs
+        if (name := name_of(conv)) in bits
+    }
 
 
 def _widening(name: str, parts: set[str]) -> Widening:

@@ -10,11 +10,11 @@ from tosakit.backends.memory_plan import PORTS, Allocation, Kind, MemoryPlan
 from tosakit.codegen import Constants
 from tosakit.deploy import DeployError
 from tosakit.deploy.c.arena import COPY_IN, COPY_OUT, MOMENTS, RUN, buffer_lifetimes
-from tosakit.deploy.c.bundle import Bundle, Function
+from tosakit.deploy.c.bundle import FORM, Bundle, Function
 from tosakit.deploy.c.footprint import Footprint
 from tosakit.deploy.c.processor import with_processor_code
 from tosakit.deploy.forms import size_bytes
-from tosakit.deploy.methods import host_operators, linked, methods_of
+from tosakit.deploy.methods import linked, methods_of, require_wholly_delegated
 from tosakit.deploy.plan import Buffer
 from tosakit.inspection.timeline import Step, Timeline
 from tosakit.runtime.contents import Contents
@@ -27,13 +27,15 @@ _Lasting = tuple[str, Kind, str, int]
 def timelines(program: Contents) -> dict[str, Timeline]:
     """A timeline for each method: "forward", and then each variant by its name.
 
-    If operators stay on the host, C cannot hold the program. The timelines then have only each
-    delegate's own memory, and no footprint. Raises `DeployError` for any other obstacle to C.
+    If C cannot hold the program, as when operators stay on the host, the timelines have only each
+    delegate's own memory, and no footprint.
     """
     methods = methods_of(program)
-    if any(map(host_operators, methods.values())):
+    try:
+        require_wholly_delegated(methods.values(), FORM)
+        bundle = Bundle.of("net", linked(methods))
+    except DeployError:
         return {name: _of_delegates_alone(method) for name, method in methods.items()}
-    bundle = Bundle.of("net", linked(methods))
     footprint = Footprint.of(bundle)
     totals = {name: getattr(footprint, name) for name in _TOTALS}
     lasting: list[_Lasting]

@@ -2,19 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from typing import Any
 
 from tosa_ref import Target, TargetError
 from tosakit import backends
 from tosakit.backends import Backend
+from tosakit.backends.budget import Budget
 from tosakit.inspection.memory_figures import memory_figures
 from tosakit.inspection.summary import Inspected
 from tosakit.inspection.timeline import Timeline
 from tosakit.inspection.widths import Widths
 from tosakit.runtime.accuracy import Accuracy
 from tosakit.runtime.bundle import TIMELINE, Bundle
-
-_BUDGETS = ("sram_bytes", "flash_bytes")
 
 
 class InspectedProgram:
@@ -58,7 +58,7 @@ class InspectedProgram:
         unit = cost_unit(layers)
         totals, options = module_totals(layers, unit)[1], self.saved.devices[0][1]
         layers = [layer | {"module_total": totals[layer["name"]]} for layer in layers]
-        budget = {key: options[key] for key in _BUDGETS if options.get(key)}
+        budget = {own.name: options[own.name] for own in fields(Budget) if options.get(own.name)}
         widened = {layer.name for layer in self.widened}
         summary = {
             **{key: manifest[key] for key in ("target", "npu", "fallbacks")},

@@ -89,6 +89,8 @@ class Accuracy:
     """What it gave the float model."""
     saturating: dict[str, float] = field(default_factory=dict)
     """From `evaluate`: the layers that saturate on the worst calls, with the share of values."""
+    narrowed: dict[str, int] = field(default_factory=dict)
+    """The layers whose weights got fewer than 8 bits to fit a budget, and how many."""
 
     @property
     def decibels(self) -> float:
@@ -133,6 +135,9 @@ class Accuracy:
             lines.append(f"saturating: {_first_few(shares)}")
         if self.widened:
             lines.append(f"widened: {_first_few(list(map(str, self.widened)))}")
+        if self.narrowed:
+            layers = [f"{name} ({bits}-bit weights)" for name, bits in self.narrowed.items()]
+            lines.append(f"narrowed: {_first_few(layers)}")
         return "\n".join(lines)
 
     def to_json(self) -> dict[str, Any]:

@@ -74,17 +74,17 @@ def quantize(
 
     if settings.is_qat or quantizer.is_qat:
         *_, untrained = traced(trainable_copy(model, options)[0])
-        student = Student(pipeline.draft(replace(untrained, for_training=True))).eval()
+        student = Student(pipeline.settled(replace(untrained, for_training=True))).eval()
         float_graph, exported, source = traced(student.model)
         source = student.trained_source(source)
     else:
         float_graph, exported, source = traced(model)
-    finished = pipeline.draft(source)
+    finished = pipeline.settled(source)
     (shape,) = finished.shapes
     graph = quantized_graph(exported, shape)
     smallest = quantizer.smallest_scales(shape.captured.graph, model)
     if smallest.raise_scales_in(graph):
         # The graph now has other scales than the draft, so it is compiled as one that brings them.
         *_, with_scales = traced(graph)
-        finished = pipeline.draft(replace(with_scales, model=model))
+        finished = pipeline.settled(replace(with_scales, model=model))
     return Quantization(quantizer, finished, shape, batches, float_graph, graph, smallest)

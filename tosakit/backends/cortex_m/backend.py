@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tosa_ref import Node, Target, TargetError
 from tosakit.backends.backend import Backend
+from tosakit.backends.budget import Budget
 
 if TYPE_CHECKING:
     import torch
@@ -25,7 +26,7 @@ _EXTENSIONS = {
 
 
 @dataclass(frozen=True)
-class CortexM(Backend):
+class CortexM(Budget, Backend):
     """It builds nothing, since the C is made from the TOSA file when the program is deployed."""
 
     # It leaves out +doubleround, which has no Helium instruction.
@@ -40,16 +41,16 @@ class CortexM(Backend):
         if (processor := name.strip().lower()) not in _EXTENSIONS:
             known = ", ".join(_EXTENSIONS)
             raise TargetError(f"unknown target {name!r}: the processors are {known}")
-        if options:
-            raise TargetError(f"{next(iter(options))} is for an NPU, not {processor}")
-        return cls(processor)
+        if others := options.keys() - {field.name for field in fields(Budget)}:
+            raise TargetError(f"{min(others)} is for an NPU, not {processor}")
+        return cls(processor, **options)
 
     @classmethod
     def named(cls, name: str, **options: Any) -> CortexM | None:
         return cls.configured(name, **options) if name.lower().startswith("cortex") else None
 
     def options(self) -> dict[str, Any]:
-        return {}
+        return self.limits
 
     def __str__(self) -> str:
         return self.processor

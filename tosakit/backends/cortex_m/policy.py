@@ -1,6 +1,7 @@
 """How to quantize for generated C, which fuses each run of elementwise operators into one loop."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from quantizer import Costs, Policy
 from tosa_ref import Node, Op, Target
@@ -9,6 +10,8 @@ from tosa_ref import Node, Op, Target
 @dataclass(frozen=True)
 class _Instructions(Costs):
     """Rough counts, which are enough to rank one widening against another."""
+
+    negligible_bytes: ClassVar[float] = 64 << 10
 
     per_multiplication: float
     wide_slowdown: float

@@ -6,15 +6,15 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tosa_ref import Array, Graph, Node, Target, TargetError
-from tosakit.backends.backend import Backend, Estimates
+from tosakit.backends.backend import Backend, BuildError, Estimates
+from tosakit.backends.budget import Budget
 from tosakit.backends.build import Build, Driver
 from tosakit.backends.ethos_u import board, limits
 from tosakit.backends.ethos_u.build import NpuBuild
-from tosakit.backends.ethos_u.vela import NpuWarning, require_numba
+from tosakit.backends.ethos_u.vela import NpuWarning, VelaError, require_numba
 from tosakit.warning import warn
 
 if TYPE_CHECKING:
@@ -38,11 +38,12 @@ NAMES = [f"ethos-{name}-{macs}" for name, family in _FAMILIES.items() for macs i
 
 
 @dataclass(frozen=True)
-class EthosU(Backend):
+class EthosU(Budget, Backend):
     tosa: ClassVar[str] = "TOSA-1.0+INT+int16+int4+doubleround"
     compiler = "Vela"
     keeps_unread_inputs: ClassVar[bool] = False
     usual_processor: ClassVar[str] = "cortex-m55"
+    error: ClassVar[type[BuildError]] = VelaError
     default_accelerator: ClassVar[str] = ""
     """The NPU that a subclass's own `name` stands for, such as "ethos-u55-128"."""
 
@@ -51,7 +52,6 @@ class EthosU(Backend):
     memory_mode: str
     config_text: str | None = field(default=None, repr=False)
     """A board's own .ini file. Its text is kept, so that a saved program needs no path."""
-    sram_bytes: int | None = None
     smallest: bool = False
 
     @classmethod
@@ -63,10 +63,9 @@ class EthosU(Backend):
         *,
         config: str | os.PathLike[str] | None = None,
         config_text: str | None = None,
-        sram_bytes: int | None = None,
         smallest: bool = False,
         accelerator: str | None = None,
-        **subclass_options: Any,
+        **options: Any,
     ) -> EthosU:
         """`name` is the NPU's, unless it is a subclass's own. `accelerator` then names the NPU."""
         name = (
@@ -74,8 +73,6 @@ class EthosU(Backend):
         )
         if name not in NAMES:
             raise TargetError(f"unknown target {name!r}: the NPUs are {', '.join(NAMES)}")
-        if sram_bytes is not None and not (isinstance(sram_bytes, Integral) and sram_bytes > 0):
-            raise TargetError(f"sram_bytes must be a whole number above zero, not {sram_bytes!r}")
         if config is not None and config != board.ARM_CONFIG:
             config_text = board.read_config(config)
         usual_system = _FAMILIES[name.split("-")[1]].default_system
@@ -84,9 +81,8 @@ class EthosU(Backend):
             system_config or board.default_name(config_text, board.SYSTEM, usual_system),
             memory_mode or board.default_name(config_text, board.MEMORY_MODE, "Shared_Sram"),
             config_text,
-            sram_bytes and int(sram_bytes),
             bool(smallest),
-            **subclass_options,
+            **options,
         )
 
     @classmethod

@@ -24,9 +24,9 @@ _CYCLES_TO_START = 200
 # The NPU writes this many channels at a time, however few an image has.
 _BRICK_CHANNELS = 16
 # An NPU is chosen for its speed, so the last few decibels are not worth more cycles than this.
-_WIDENING_BUDGET = 0.6
-# Beyond that, or beyond the goal, a widening must gain a decibel for each 1% more cycles.
-_CHEAP_WIDENING_RATE = 100
+_WIDENING_BUDGET = 0.25
+# Beyond that, or beyond the goal, a widening must gain a decibel for each 1.7% more cycles.
+_CHEAP_WIDENING_RATE = 60
 # Weights come from flash on a U55, and from DRAM on the others.
 _WEIGHT_BYTES_PER_CYCLE = {"u55": 1.0, "u65": 4.0, "u85": 4.0}
 # An NPU writes one byte of a result in the time of this many multiplications.
@@ -38,6 +38,7 @@ class _Cycles(Costs):
     """A rough fit to Vela's estimates, which is enough to rank one widening against another."""
 
     negligible: ClassVar[float] = 20_000
+    negligible_bytes: ClassVar[float] = 256 << 10
 
     macs_per_cycle: int
     weight_bytes_per_cycle: float
@@ -57,7 +58,10 @@ class _Cycles(Costs):
         return self.one_pass(node.size * max(1, _BRICK_CHANNELS // node.shape[-1]), 8)
 
     def gate(self, elements: int) -> float:
-        return self.one_pass(elements, 16) if self.chains_operators else super().gate(elements)
+        return self.one_pass(elements, 16) * (1 if self.chains_operators else 2)
+
+    def conversion(self, elements: int) -> float:
+        return self.one_pass(elements, 16)
 
     def one_pass(self, elements: int, bits: int) -> float:
         size = 1.2 if bits == 16 and self.chains_operators else bits / 8
@@ -85,6 +89,7 @@ def quantization_policy(npu: EthosU, target: Target) -> Policy:
         least_table_sqnr=_LEAST_TABLE_SQNR_DB,
         slow_constant_operands=not npu.is_u85,
         cheap_depthwise=True,
+        compresses_weights=True,
         adder_shifts=_ADDER_SHIFTS,
         most_divisions=_MOST_DIVISIONS,
         lanes=_BRICK_CHANNELS,

@@ -25,7 +25,7 @@ from tosakit.backends.ethos_u.backend import EthosU
 from tosakit.backends.ethos_u.barriers import copied, idle
 from tosakit.backends.ethos_u.build import NpuBuild
 from tosakit.backends.ethos_u.checking import Arrays, CannotCheck, Trial
-from tosakit.backends.ethos_u.schedules import Schedule, Search, require_fit, schedule, worth_trying
+from tosakit.backends.ethos_u.schedules import Schedule, Search, schedule, worth_trying
 from tosakit.backends.ethos_u.vela import NpuWarning, VelaError, VelaFailure
 from tosakit.backends.ethos_u.workarounds import avoid_faults
 from tosakit.runtime.delegate import Delegate
@@ -33,9 +33,9 @@ from tosakit.runtime.delegate import Delegate
 _log = logging.getLogger(__name__)
 _VERSION = "1.0"
 _MAX_REPAIRS = 32
-# The shares of all cycles that one section's strips may spend on repeated work. They are tried in
+# The shares of all cycles that strips may spend on repeated work. They are tried in
 # turn, as only Vela can tell what the strips cost in all. The last is for when SRAM comes first.
-_OVERLAP_SHARES, _OVERLAP_SHARE_TO_FIT = (0.008, 0.004), 0.03
+_OVERLAP_SHARES, _OVERLAP_SHARE_TO_FIT = (0.012, 0.007, 0.003), 0.08
 # An operator's form takes in this many levels of operators, counting itself. Vela's faults come
 # from fusing neighbours, so what lies further back matters little.
 _FORM_DEPTH = 2
@@ -61,7 +61,7 @@ def checked_build(npu: EthosU, delegate: Delegate) -> NpuBuild:
         doubts = []
     except CannotCheck as reason:
         doubts = [f"the NPU's commands are not verified, because {reason}"]
-    chosen = require_fit(builder.chosen or builder.search().choose(builder.tosa), npu.sram_bytes)
+    chosen = builder.chosen or builder.search().choose(builder.tosa)
     if chosen.tosa == builder.tosa:
         build = NpuBuild.of(chosen, builder.model.graph, ports, state)
     else:
@@ -84,7 +84,7 @@ class _Builder:
 
     def search(self, *options: str) -> Search:
         arguments, npu = [*self._arguments, *options], self._npu
-        return Search(self._board, arguments, npu.sram_bytes, npu.smallest)
+        return Search(self._board, arguments, npu, npu.smallest)
 
     def make_right(self, trials: Sequence[Trial]) -> None:
         self._trials = trials

@@ -4,18 +4,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tosakit.backends.budget import Budget
 from tosakit.backends.ethos_u import vela
 from tosakit.backends.ethos_u.board import Board
 from tosakit.backends.ethos_u.stream import Stream
-from tosakit.backends.ethos_u.vela import VelaError, VelaFailure
+from tosakit.backends.ethos_u.vela import VelaFailure
 
 # A schedule counts as fast if it takes at most this many times the fewest cycles.
 _CYCLE_TOLERANCE = 1.01
+# Strips may take a little more, as they save far more SRAM than any schedule can.
+_STRIP_TOLERANCE = 1.015
 # Another run of Vela is worthwhile only if it could save this many bytes, and this share.
 _LEAST_SAVING_BYTES, _LEAST_SAVING_SHARE = 16 << 10, 0.1
 _MAX_BISECTIONS = 3
 # Vela takes too long over a graph that unrolls into more commands than this to try it many times.
 _MAX_COMMAND_BYTES_TO_SEARCH = 1 << 20
+# The weights of one file's schedules differ in size by less than this factor.
+_FLASH_SPREAD = 1.02
 _SMALLEST = "--optimise=Size"
 
 
@@ -59,23 +64,15 @@ def schedule(tosa: bytes, board: Board, arguments: Sequence[str]) -> Schedule:
     return Schedule(tosa, board, arguments, output, Stream.from_npz(output.npz))
 
 
-def require_fit(chosen: Schedule, budget: int | None) -> Schedule:
-    if budget is not None and chosen.sram_bytes > budget:
-        raise VelaError(
-            f"the model does not fit in {budget:,} bytes of SRAM: the least that would do is "
-            f"{chosen.sram_bytes:,} bytes (sram_bytes={chosen.sram_bytes})"
-        )
-    return chosen
-
-
 class Search:
     """Compares the schedules of one file, or of several that compute the same."""
 
     def __init__(
-        self, board: Board, arguments: Sequence[str], budget: int | None, smallest: bool
+        self, board: Board, arguments: Sequence[str], budget: Budget, smallest: bool
     ) -> None:
         self._tosa, self._board, self._arguments = b"", board, arguments
-        self._budget, self._wants_smallest = math.inf if budget is None else budget, smallest
+        self._budget, self._wants_smallest = budget.sram_bytes or math.inf, smallest
+        self._flash_bytes = budget.flash_bytes or math.inf
         self.found: dict[tuple[bytes, tuple[str, ...]], Schedule] = {}
         """By the file and the options that gave each."""
         self._smallest: dict[bytes, Schedule] = {}
@@ -86,6 +83,8 @@ class Search:
         If none is within it, this is the smallest of all.
         """
         self._tosa = tosa
+        if self._flash_bytes < math.inf and self._is_in_vain(first := self._run()):
+            return first
         if not self._wants_smallest:
             # A later file is one that saves memory, which the first may have traded for speed.
             if not self.found or self._budget < math.inf:
@@ -96,10 +95,16 @@ class Search:
         self._smallest[tosa] = self.smallest()
         return min(self._smallest.values(), key=_by_size)
 
+    def _is_in_vain(self, found: Schedule) -> bool:
+        """Whether the file must be made again with smaller weights, and nothing else is asked."""
+        weights = len(found.stream.weights)
+        return weights > self._flash_bytes * _FLASH_SPREAD and found.sram_bytes <= self._budget
+
     def may_shrink(self, chosen: Schedule) -> bool:
         """Whether the arena could be much smaller, and Vela is quick enough to try."""
         slow = len(chosen.stream.commands) > _MAX_COMMAND_BYTES_TO_SEARCH
-        return not slow and worth_trying(self._least_possible(chosen), chosen.working_bytes)
+        has_room = worth_trying(self._least_possible(chosen), chosen.working_bytes)
+        return has_room and not slow and not self._is_in_vain(chosen)
 
     def _least_possible(self, chosen: Schedule) -> int:
         ports = (*chosen.stream.inputs, *chosen.stream.outputs) if self._board.arena_in_sram else ()
@@ -111,14 +116,20 @@ class Search:
 
     @property
     def best(self) -> Schedule:
-        most_cycles = min(found.cycles for found in self.within_budget) * _CYCLE_TOLERANCE
-        fast = (found for found in self.within_budget if found.cycles <= most_cycles)
+        fewest = min(found.cycles for found in self.within_budget)
+        fast = (f for f in self.within_budget if f.cycles <= fewest * self._tolerance(f.tosa))
         return min(fast, key=_by_size)
+
+    def _is_cut(self, tosa: bytes) -> bool:
+        return tosa is not next(iter(self.found))[0]
+
+    def _tolerance(self, tosa: bytes) -> float:
+        return _STRIP_TOLERANCE if self._is_cut(tosa) else _CYCLE_TOLERANCE
 
     def try_fastest(self) -> None:
         first = self._run()
         excess = first.sram_bytes - self._budget
-        if excess <= 0:
+        if excess <= 0 or self.smallest().sram_bytes > self._budget:
             return
         limit = first.working_bytes - excess
         # The limit is only Vela's aim, so one that it overshoots is lowered by as much.
@@ -135,7 +146,7 @@ class Search:
             return self._run(_SMALLEST, "--arena-cache-size=0")
         first = self._run(_SMALLEST)
         # A limit that cannot be met makes Vela cascade more layers, which is sometimes faster.
-        is_large = first.working_bytes > 2 * _LEAST_SAVING_BYTES
+        is_large = first.working_bytes > 2 * _LEAST_SAVING_BYTES and not self._is_cut(self._tosa)
         second = self._try_limit(first.working_bytes // 2) if is_large else None
         return min(first, second or first, key=_by_size)
 
@@ -148,7 +159,7 @@ class Search:
             smallest = self.smallest()
             # More SRAM does not win back what cutting a file into strips costs.
             same = [f for f in self.found.values() if f.arguments == smallest.arguments]
-            if smallest.cycles > same[0].cycles * _CYCLE_TOLERANCE:
+            if smallest.cycles > same[0].cycles * self._tolerance(self._tosa):
                 return
             too_small = smallest.working_bytes
         enough = self.best.working_bytes

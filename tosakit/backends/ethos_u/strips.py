@@ -8,6 +8,7 @@ that the kernels need, and a CONCAT joins the results. No bit changes.
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 from lowering.build import rebuilt
@@ -32,7 +33,7 @@ class Costs(NamedTuple):
     sram_bytes: Mapping[Node, int]
     cycles: Mapping[Node, int]
     spare_cycles: float
-    """What a section may spend on work that its strips repeat."""
+    """What all strips together may spend on work that they repeat."""
 
     @classmethod
     def of(cls, graph: Graph, output: VelaOutput, spare_share: float) -> Self:
@@ -53,6 +54,7 @@ class Section(NamedTuple):
     whole_bytes: int
     """The tensors that stay whole while it runs: its inputs, its result, and any that pass by."""
     uncut_bytes: int
+    cycles_per_cut: float
 
     @property
     def estimate(self) -> int:
@@ -84,7 +86,20 @@ def plan(graph: Graph, costs: Costs) -> tuple[list[Section], int]:
         sections.append(section)
         taken.update(section.nodes)
         peak = max(peak, section.estimate)
-    return [_with_fewest_strips(s, peak) for s in sections if s.uncut_bytes > peak], peak
+    return _affordable(sections, peak, costs.spare_cycles)
+
+
+def _affordable(
+    sections: list[Section], least_peak: int, spare_cycles: float
+) -> tuple[list[Section], int]:
+    """The cuts that reach the lowest peak within the spare cycles, and that peak."""
+    peaks = {least_peak, *(section.uncut_bytes for section in sections)}
+    peaks |= {s._replace(strips=count).estimate for s in sections for count in range(2, s.strips)}
+    for peak in sorted(peak for peak in peaks if peak >= least_peak):
+        needed = [_with_fewest_strips(s, peak) for s in sections if s.uncut_bytes > peak]
+        if sum(s.cycles_per_cut * (s.strips - 1) for s in needed) <= spare_cycles:
+            break
+    return needed, peak
 
 
 def _with_fewest_strips(section: Section, peak: int) -> Section:
@@ -110,13 +125,13 @@ def _sections(graph: Graph, near: Node, costs: Costs, taken: Collection[Node]) -
             if node in graph.outputs or not done.issuperset(graph.users.get(node, ()))
         }
         free = [node for node in reversed(operators[: end + 1]) if node not in taken]
-        for nodes, strips in _grown(graph, free, axis, costs):
+        for nodes, strips, cycles_per_cut in _grown(graph, free, axis, costs):
             inputs = {x for node in nodes for x in node.inputs if x.op != Op.CONST} - set(nodes)
             sliced = (x for x in inputs if x.shape[axis] > 1)
             if not any(x.dtype.bits > 16 or _is_fused_with_reader(graph, x) for x in sliced):
                 whole = sum(x.size * x.dtype.numpy.itemsize for x in inputs | later)
                 uncut = max(costs.sram_bytes.get(node, 0) for node in nodes)
-                yield Section(nodes, axis, strips, whole, uncut)
+                yield Section(nodes, axis, strips, whole, uncut, cycles_per_cut)
 
 
 def _is_fused_with_reader(graph: Graph, node: Node) -> bool:
@@ -127,8 +142,8 @@ def _is_fused_with_reader(graph: Graph, node: Node) -> bool:
 
 def _grown(
     graph: Graph, free: list[Node], axis: int, costs: Costs
-) -> Iterator[tuple[tuple[Node, ...], int]]:
-    """Ever larger sections that end in the first node, and the most strips that each allows."""
+) -> Iterator[tuple[tuple[Node, ...], int, float]]:
+    """Ever larger sections that end in the first node: their most strips, and each cut's cycles."""
     result = free[0]
     overlaps: dict[Node, int] = {}
     strips = min(_MOST_STRIPS, result.shape[axis] // _LEAST_ROWS)
@@ -148,7 +163,7 @@ def _grown(
         if strips < 2 or len(overlaps) == _MOST_OPERATORS:
             return
         overlaps[node] = overlap
-        yield tuple(overlaps), strips
+        yield tuple(overlaps), strips, cycles_per_cut
 
 
 class _Window(NamedTuple):
@@ -205,7 +220,7 @@ def _strip(section: Section, rows: range, whole: Mapping[Node, Node]) -> Value:
             needed[x] = range(min(r.start for r in both), max(r.stop for r in both))
     parts: dict[Node, Node] = {}
     for node in reversed(section.nodes):
-        operands = {x: whole[x] for x in node.inputs}
+        operands = {x: _own_copy(whole[x]) for x in node.inputs}
         changes: dict[str, Any] = {}
         with originating(node.origins):
             for x, own, padding in _reads(node, axis, needed[node]):
@@ -220,6 +235,11 @@ def _strip(section: Section, rows: range, whole: Mapping[Node, Node]) -> Value:
                     changes = {"start": start, "size": Value(node).shape_with(axis, len(own))}
             parts[node] = rebuilt(node, tuple(operands[x] for x in node.inputs), **changes)
     return Value(parts[section.nodes[0]])
+
+
+def _own_copy(node: Node) -> Node:
+    """Vela fuses a widening RESCALE into its reader only if that is its one reader."""
+    return replace(node) if node.op == Op.RESCALE and node.dtype.bits > 16 else node
 
 
 def _reads(node: Node, axis: int, rows: range) -> Iterator[tuple[Node, range, tuple[int, int]]]:

@@ -118,6 +118,26 @@ def _widens_to_int32(node: Node) -> bool:
     return node.op in (Op.RESCALE, Op.CAST) and node.inputs[0].dtype.bits < 32
 
 
+def _is_a_factor(rescale: Node, readers: Readers) -> bool:
+    """Whether it only widens an operand of a MUL, which the NPU then reads as it was."""
+    if [reader.op for reader in readers[rescale]] != [Op.MUL]:
+        return False
+    (product,) = readers[rescale]
+    factors = product.inputs
+    only_widen = all(x.op == Op.RESCALE and _keeps_scale(x) for x in factors)
+    return (
+        only_widen
+        and {x.inputs[0].dtype for x in factors} in ({DType.INT8}, {DType.INT16})
+        and all(len(readers[x]) == 1 for x in factors)
+        and [reader.op for reader in readers[product]] == [Op.RESCALE]
+    )
+
+
+def _keeps_scale(rescale: Node) -> bool:
+    multiplier, shift = (np.asarray(rescale.attrs[k], np.int64) for k in ("multiplier", "shift"))
+    return bool((multiplier == 1 << shift).all())
+
+
 def _ends_a_convolution(rescale: Node, readers: Readers) -> bool:
     """Whether a RESCALE is sure to be fused into the operator before it, and so is safe."""
     producer = rescale.inputs[0]
@@ -241,13 +261,13 @@ def minimum_beside_a_reshape(node: Node, readers: Readers) -> Node | None:
 
 
 @_fault(_U55, Op.RESCALE)
-def wide_rescale_of_a_slice(node: Node, _: Readers) -> Node | None:
+def wide_rescale_of_a_slice(node: Node, readers: Readers) -> Node | None:
     """A RESCALE from or to int32 becomes a MUL, which forgets the offset of a SLICE before it.
 
     After a result that is written in pieces, it is split into one for each, with the same fault.
     See RewriteRescale and MakeSinglePathRescale in compiler/graphir_optimiser.cpp.
     """
-    if not _is_wide_rescale(node):
+    if not _is_wide_rescale(node) or _is_a_factor(node, readers):
         return None
     return _with_barriers(node, lambda x: behind(x, _FUSED_AWAY).op in (Op.SLICE, *_IN_PIECES))
 

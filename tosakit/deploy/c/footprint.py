@@ -1,7 +1,7 @@
 """The memory that a whole program takes, as the C lays it out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from tosakit.backends.build import Memory
@@ -85,7 +85,9 @@ class Footprint:
         return [*rows, repeats_row(self.repeated_bytes), self_test]
 
     def __str__(self) -> str:
-        used = (row for row in self.rows() if row.size_bytes)
+        has_few_repeats = self.repeated_bytes < self.flash_bytes / 100
+        shown = replace(self, repeated_bytes=0) if has_few_repeats else self
+        used = (row for row in shown.rows() if row.size_bytes)
         return ", ".join(f"{row.size_bytes / 1024:,.1f} KiB {row.memory}" for row in used)
 
 

@@ -1,5 +1,7 @@
 """The header: the memories, the ports, and the functions."""
 
+import math
+
 from tosakit.deploy.c import driver, memories
 from tosakit.deploy.c.bundle import Bundle, Function
 from tosakit.deploy.c.conversion import dequantized, quantizing
@@ -93,6 +95,7 @@ def _port(bundle: Bundle, function: Function, accessor: str, buffer: Buffer, tit
     facts: dict[str, object] = {
         "OFFSET": function.offsets[buffer],
         "BYTES": size_bytes(form),
+        "COUNT": math.prod(form.shape),
         "TYPE": element,
         "RANK": len(form.shape),
         # C has no empty arrays, so a scalar's shape is written as one element.
