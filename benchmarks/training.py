@@ -149,17 +149,12 @@ def torchao(*names):
         print_mean(f"{name}, trained as long in float", in_float, first)
 
 
-class DampedWithLearnedScales(WeightRounding):
-    def noise(self, levels):
-        return 0
-
-
-class LearnedScales(DampedWithLearnedScales):
+class LearnedScales(WeightRounding):
     def pull(self, errors, gradient):
         return 0
 
 
-class Damped(DampedWithLearnedScales):
+class Damped(WeightRounding):
     def of_scale(self, levels, errors, gradient):
         return 0
 
@@ -200,15 +195,7 @@ class Frozen(Averaged):
         return integers
 
 
-METHODS = (
-    StraightThrough,
-    Averaged,
-    Frozen,
-    LearnedScales,
-    Damped,
-    DampedWithLearnedScales,
-    WeightRounding,
-)
+METHODS = (StraightThrough, Averaged, Frozen, LearnedScales, Damped, WeightRounding)
 
 
 def with_method(student, method):

@@ -170,7 +170,7 @@ def test_weights_that_the_model_computes(change):
     change(model[0])
     student, (x,) = student_of(model, data, **FOUR_BITS), data[0]
     calibrated = tosakit.compile(model, x, INT4, calibration=data, min_sqnr=None, **FOUR_BITS)
-    assert sqnr(calibrated(x), student.eval()(x).detach()) > 38
+    assert sqnr(calibrated(x), student(x).detach()) > 38
     assert_is_its_program(train(student, data), x, decibels=33)
     assert torch.equal(student.model[0].weight == 0, model[0].weight == 0)
 

@@ -79,8 +79,7 @@ def train(student, model, shape, steps=15):
     ],
 )
 def test_the_program_gives_what_was_trained(make, target, precision):
-    # `accuracy` is measured on two calls, so each needs enough rows to give a steady figure.
-    model, x, data, student = prepared(make, target, 16, precision=precision, min_sqnr=None)
+    model, x, data, student = prepared(make, target, precision=precision)
     weights = copy.deepcopy(model.state_dict())
     program = tosakit.compile(train(student, model, x[0].shape[1:]), x, target)
     check_with_arm(program, *x)
@@ -186,25 +185,11 @@ def test_weights_that_flip_do_not_make_training_worse_than_calibration(precision
     data, unseen = list(torch.randn(32, 32, 64)), torch.randn(256, 64)
     options = {"calibration": [torch.cat(data)], "precision": precision, "min_sqnr": None}
     student = tosakit.prepare_qat(model, unseen, INT + "+int4+int16", **options)
-    before = sqnr(model(unseen).detach(), student.eval()(unseen).detach())
-    optimizer = torch.optim.Adam(student.train().parameters(), rate)
+    before = sqnr(model(unseen).detach(), student(unseen).detach())
+    optimizer = torch.optim.Adam(student.parameters(), rate)
     for x in data * 15:
         optimizer.zero_grad()
         functional.mse_loss(student(x), model(x).detach()).backward()
         optimizer.step()
     program = tosakit.compile(student, unseen, INT + "+int4+int16", min_sqnr=None)
     assert sqnr(model(unseen).detach(), program(unseen)) > before - 0.5
-
-
-@pytest.mark.parametrize("weight_bits", [4, 8])
-def test_only_training_adds_noise_and_only_to_weights_of_few_bits(weight_bits):
-    layer, x = nn.Linear(64, 64, bias=False), torch.eye(64)
-    layer.weight.data[:, 0] = 0
-    precision = {"": tosakit.Precision(weight_bits=weight_bits, per_channel=False)}
-    options = {"calibration": [x], "precision": precision, "min_sqnr": None}
-    student = tosakit.prepare_qat(layer, x, INT + "+int4", **options)
-    (rounding,), weight = student.weight_rounding.values(), student.model.weight
-    trained, evaluated = rounding(weight).detach(), rounding.eval()(weight).detach()
-    noise = (trained - evaluated) / evaluated.abs().max() * precision[""].max_weight
-    assert noise.std() == pytest.approx(0.2 if weight_bits == 4 else 0, abs=0.02)
-    assert not trained[:, 0].any() and torch.equal(evaluated, rounding(weight))

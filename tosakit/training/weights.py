@@ -1,6 +1,5 @@
 """Rounds a layer's weights as the program does, and keeps them from flipping between integers."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,10 +17,6 @@ _MAX_FIRST_ERROR = 0.45
 _DAMPING_STEP, _DAMPING_DECAY = 0.05, 0.999
 # With a high learning rate, more would throw a weight past its integer.
 _MAX_DAMPING = 3.0
-# The standard deviation, in steps, of the noise that training adds to weights of under 8 bits.
-_NOISE = 0.2
-# How many times that noise swings as a weight moves by one step.
-_NOISE_PERIODS = 4096
 
 
 class Layer(NamedTuple):
@@ -99,9 +94,7 @@ class WeightRounding(nn.Module):
             levels /= scale.clamp_(min=1e-30)
         is_training = self.training and weight.requires_grad and torch.is_grad_enabled()
         integers = self.integers_of(levels, is_training)
-        is_noisy = is_training and self.layer.precision.weight_bits < 8
-        used = integers + self.noise(levels) if is_noisy else integers
-        rounded = (used * scale / self.factors.where(self.factors != 0, 1)).to(weight.dtype)
+        rounded = (integers * scale / self.factors.where(self.factors != 0, 1)).to(weight.dtype)
         coarse = None if self.damping is None else (levels, integers)
         gradient = partial(self.gradient, coarse)
         result: Tensor = _Replace.apply(weight, rounded, gradient)  # type: ignore[no-untyped-call]
@@ -118,14 +111,6 @@ class WeightRounding(nn.Module):
             self.last_moves.copy_(moves.where(moves != 0, self.last_moves))
             self.integers.copy_(integers)
         return integers
-
-    def noise(self, levels: Tensor) -> Tensor:
-        """Makes the model learn to bear an error in any weight, so that it overfits less.
-
-        It comes from the weights' own low bits, which each step changes. So it draws no random
-        numbers, a checkpoint resumes exactly, and zeros stay zero.
-        """
-        return (levels * (2 * math.pi * _NOISE_PERIODS)).sin_().mul_(_NOISE * math.sqrt(2))
 
     def gradient(self, coarse: tuple[Tensor, Tensor] | None, of_rounded: Tensor) -> Tensor:
         """Pass the gradient straight through. `coarse` has a coarse layer's levels and integers."""
