@@ -30,6 +30,7 @@ def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     fused = bias is not None and bias.array is not None and bias.shape == (outputs,)
     y = operator(
         Op.CONV2D,
+        # The rows lie along the width. Along the height, half of an NPU's multipliers would idle.
         x.reshape(1, 1, -1, inputs),
         weight.reshape(outputs, 1, 1, inputs),
         bias if fused and bias is not None else zeros(outputs, x.dtype),

@@ -102,6 +102,7 @@ class _Search(Generic[SomeScore]):
             return trial
         best = trial = self._with_wide_inputs_beside_4_bits(trial)
         stops_at_aim = is_required or self.policy.widening_budget < math.inf
+        # On a device, the default goal is pursued within a budget of time.
         is_thrifty, budget, spent = stops_at_aim and not is_required, 0.0, 0.0
 
         def least_rate(sqnr: float, cost: float) -> float:
@@ -119,20 +120,18 @@ class _Search(Generic[SomeScore]):
             if not stops_at_aim and trial.sqnr >= max(aim, TUNING.goal_with_16_bits_db):
                 break
             candidates = self.estimate(trial.recipe, trial.worst_shape, turn)
-            # A few held-back calls may all be easy ones, so the estimate must reach the aim too.
-            is_in_doubt = is_thrifty and trial.sqnr >= TUNING.usable_db
-            estimated = max(candidates.sqnr, TUNING.usable_db)
-            sqnr = min(trial.sqnr, estimated) if is_in_doubt else trial.sqnr
+            sqnr = trial.sqnr
+            if is_thrifty:
+                # A few held-back calls may all be easy, so the estimate must reach the aim too.
+                sqnr = min(sqnr, max(candidates.sqnr, TUNING.usable_db))
             # One more round at the aim guards against saturation, which the score cannot show.
             is_last = sqnr >= aim
             if turn == 0:
                 budget = candidates.total_cost * self.policy.widening_budget
             if not (chosen := candidates.choose(sqnr, least_rate, is_thrifty)):
-                return (
-                    best
-                    if trial.sqnr >= aim
-                    else self._with_a_decisive_choice(best, trial, candidates)
-                )
+                if trial.sqnr >= aim:
+                    return best
+                return self._with_a_decisive_choice(best, trial, candidates)
             spent += candidates.cost_of(chosen)
             trial = self.tried(trial.recipe.widening(chosen))
             chance = TUNING.margin_db if is_last and stops_at_aim else 0

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from lowering.build import behind, cast, rebuilt, transpose
+from lowering.passes.rules.algebra import has_scale_one
 from lowering.value import Value, concat, elementwise, maximum, minimum
 from tosa_ref import DType, Graph, Node, Op, const, originating, placeholder
 from tosa_ref.ir.operators import BROADCASTING, CONVOLUTIONS, POOLS, REDUCTIONS, VIEWS
@@ -124,18 +125,13 @@ def _is_a_factor(rescale: Node, readers: Readers) -> bool:
         return False
     (product,) = readers[rescale]
     factors = product.inputs
-    only_widen = all(x.op == Op.RESCALE and _keeps_scale(x) for x in factors)
+    only_widen = all(has_scale_one(x) for x in factors)
     return (
         only_widen
         and {x.inputs[0].dtype for x in factors} in ({DType.INT8}, {DType.INT16})
         and all(len(readers[x]) == 1 for x in factors)
         and [reader.op for reader in readers[product]] == [Op.RESCALE]
     )
-
-
-def _keeps_scale(rescale: Node) -> bool:
-    multiplier, shift = (np.asarray(rescale.attrs[k], np.int64) for k in ("multiplier", "shift"))
-    return bool((multiplier == 1 << shift).all())
 
 
 def _ends_a_convolution(rescale: Node, readers: Readers) -> bool:
