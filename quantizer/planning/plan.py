@@ -54,7 +54,8 @@ class Plan(ForwardAnalysis):
     ) -> None:
         super().__init__(graph, policy, ranges, precision, float_nodes, state, widened)
         self.shared = shared
-        self.tied_tables = tied_tables(graph) if policy.layers_read_tables else {}
+        tied = tied_tables(graph) if policy.layers_read_tables else {}
+        self.tied_tables = {n: table for n, table in tied.items() if precision[n].weight_bits == 8}
         """The embedding's table whose integers a layer takes as its weights, by layer."""
         self.grids: dict[Node, Grid | None] = {}
         """The grid that each float tensor is kept on, or None for full precision."""

@@ -70,12 +70,16 @@ class Fitter(Generic[SomeUsage]):
             recipe, usage = smaller, self.measure(smaller)
         if not usage.fits or recipe.weight_bits == first[0].weight_bits:
             return usage
-        spare = -usage.excess_constant_bytes / self._yield(first, (recipe, usage))
-        if spare < saved_by(self.narrowings, recipe.weight_bits) * TUNING.spare_share_to_use:
-            return usage
-        wider = self._narrowed(recipe, -spare * (1 - TUNING.spare_share_to_keep))
-        if wider.weight_bits != recipe.weight_bits and (own := self.measure(wider)).fits:
-            return own
+        return self._with_spare_room_used(recipe, usage, self._yield(first, (recipe, usage)))
+
+    def _with_spare_room_used(self, recipe: Recipe, usage: SomeUsage, yielded: float) -> SomeUsage:
+        """Give some bits back. If that takes too much, half as many are tried."""
+        spare = -usage.excess_constant_bytes / yielded
+        if spare > saved_by(self.narrowings, recipe.weight_bits) * TUNING.spare_share_to_use:
+            share = 1 - TUNING.spare_share_to_keep
+            for wider in (self._narrowed(recipe, -spare * part) for part in (share, share / 2)):
+                if wider.weight_bits != recipe.weight_bits and (own := self.measure(wider)).fits:
+                    return own
         return usage
 
     def _yield(self, *builds: tuple[Recipe, SomeUsage]) -> float:

@@ -33,10 +33,12 @@ def narrowings(regions: Iterable[Quantized], candidates: Candidates) -> list[Nar
         for conv in region.weights:
             readers[conv.inputs[1]].append(conv)
         for convs in readers.values():
-            if all(name_of(conv) and region.plan.can_narrow_weights(conv) for conv in convs):
+            # A layer that reads an embedding's table stores no weights of its own.
+            own = (conv for conv in convs if name_of(conv) and conv not in region.plan.tied_tables)
+            if sum(map(region.plan.can_narrow_weights, own)) == len(convs):
                 levels = region.weights[convs[0]][0].weight
-                own = _stored_bytes(levels, region.plan.policy.compresses_weights)
-                sizes[frozenset(map(name_of, convs))].update(own)
+                stored = _stored_bytes(levels, region.plan.policy.compresses_weights)
+                sizes[frozenset(map(name_of, convs))].update(stored)
     steps: list[Narrowing] = []
     for layers, size in sizes.items():
         cures = (frozenset({Widen("weights", name)}) for name in sorted(layers))

@@ -217,3 +217,18 @@ def test_an_npu_takes_narrow_weights_beside_16_bit_activations_in_one_product():
 def test_other_widths_of_weights_are_refused(bits):
     with pytest.raises(ValueError, match="from 3 to 8 bits"):
         Precision(weight_bits=bits)
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.mix = nn.Embedding(1024, 128), nn.Linear(128, 128)
+
+    def forward(self, tokens):
+        return nn.functional.linear(self.mix(self.table(tokens)), self.table.weight)
+
+
+def test_an_output_layer_that_reads_the_embeddings_table_is_not_narrowed():
+    model, data = Tied(), [(torch.randint(1024, (1, 8)),) for _ in range(8)]
+    budget = compiled(model, data, M4, min_sqnr=None).footprint.flash_bytes - 4096
+    assert compiled(model, data, M4, None, None, flash_bytes=budget).accuracy.narrowed == {"mix": 4}
