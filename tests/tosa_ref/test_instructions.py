@@ -50,6 +50,15 @@ def test_matmul(dtype, a_zp, b_zp, depth):
         np.testing.assert_array_equal(run(node, *arrays), want)
 
 
+def test_matmul_whose_sums_of_bytes_exceed_32_bits():
+    """A low byte of zero is packed as -128, whose square is the greatest product."""
+    depth = 2**17 + 5
+    a, b = np.full((1, 3, depth), 256, np.int16), np.full((1, depth, 2), -(2**15), np.int16)
+    a[0, 1], b[0, :, 1] = -(2**14), 255
+    node = make("MATMUL", tensor(I16, *a.shape), tensor(I16, *b.shape, name="b"))
+    np.testing.assert_array_equal(run(node, a, b), a.astype(np.int64) @ b.astype(np.int64))
+
+
 @pytest.mark.parametrize(("dtype", "zero_point"), [(I8, 127), (I8, -128), (I16, 0)])
 @pytest.mark.parametrize(
     ("op", "channels", "kernel", "stride"),

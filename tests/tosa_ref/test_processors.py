@@ -1,14 +1,17 @@
 """The same bits on other processors: x86 without its newer instructions, and Arm under QEMU."""
 
+import ctypes
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tests.tosa_ref import on_processor
+from tosa_ref.interpreter.native import machine
 
 ROOT = Path(__file__).parents[2]
 WORST_CASES = [
@@ -21,6 +24,7 @@ WORST_CASES = [
 # A processor that QEMU has with at least the same features, and the maker's and part's numbers.
 ARM_PROCESSORS = {
     "Apple M1": ("max,sve=off,pauth-impdef=on", 0x61, 0x023, "asimd asimddp"),
+    "Apple M2": ("max,sve=off,pauth-impdef=on", 0x61, 0x032, "asimd asimddp i8mm"),
     "Raspberry Pi 4": ("cortex-a72", 0x41, 0xD08, "asimd"),
 }
 
@@ -38,6 +42,29 @@ def test_the_same_bits_without_newer_instructions(disabled):
     """On x86, these leave AVX-512, AVX2, and the code that any processor runs."""
     command = [sys.executable, "-m", "pytest", *WORST_CASES]
     output_of(command, TOSA_REF_DISABLE_CPU_FEATURES=disabled, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+
+
+@pytest.mark.parametrize(
+    ("known", "expected"),
+    [
+        ({b"hw.optional.arm.FEAT_I8MM": 1}, True),
+        ({b"hw.optional.arm.FEAT_I8MM": 0}, False),
+        ({}, False),
+    ],
+)
+def test_macos_is_asked_for_i8mm(known, expected):
+    to_int, to_size = ctypes.POINTER(ctypes.c_int), ctypes.POINTER(ctypes.c_size_t)
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, to_int, to_size, to_int, ctypes.c_size_t)
+    def sysctlbyname(name, value, size, new_value, new_size):
+        if name not in known or size[0] < 4 or new_value:
+            return -1
+        value[0] = known[name]
+        return 0
+
+    library = mock.Mock(sysctlbyname=sysctlbyname)
+    with mock.patch("sys.platform", "darwin"), mock.patch("ctypes.CDLL", return_value=library):
+        assert machine._has_i8mm() is expected
 
 
 def arm_python(processor, root):
@@ -64,12 +91,18 @@ def inner_loop(assembly, instruction):
 
 @pytest.mark.system
 @pytest.mark.parametrize(
-    ("processor", "instruction", "products", "least_each"),
-    [("Apple M1", "sdot", 16, 6), ("Raspberry Pi 4", "sadalp", 8, 2.5)],
+    ("processor", "instruction", "products", "least_each", "cases"),
+    [
+        ("Apple M1", "sdot", 16, 6, ""),
+        # It differs from the M1 only in its products of matrices.
+        ("Apple M2", "smmla", 32, 15, "matmul or (convolution and not DEPTHWISE)"),
+        ("Raspberry Pi 4", "sadalp", 8, 2.5, ""),
+    ],
 )
-def test_the_same_bits_on_arm(processor, instruction, products, least_each, tmp_path):
+def test_the_same_bits_on_arm(processor, instruction, products, least_each, cases, tmp_path):
     command = [*arm_python(processor, tmp_path), "-m", on_processor.__name__, tmp_path]
-    output_of([*command, *WORST_CASES], PYTHONPATH=str(ROOT), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    command += [*WORST_CASES, "-k", cases]
+    output_of(command, PYTHONPATH=str(ROOT), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     assert (tmp_path / "results").read_bytes() == on_processor.network_results()
     loop = inner_loop((tmp_path / "kernels.s").read_text(), instruction)
     assert products * loop.count(instruction) / len(loop) >= least_each

@@ -1,7 +1,8 @@
 """The few operations for which processors have instructions that LLVM does not find by itself."""
 
+from collections.abc import Sequence
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,14 +11,17 @@ from tosa_ref.interpreter.native.language import (
     Pointer,
     Span,
     Value,
+    Variable,
     by_register,
     clip,
+    joined,
     where,
 )
 from tosa_ref.interpreter.native.machine import FEATURES, LANES
 from tosa_ref.ir.dtypes import Array
 
 _BITS = 32 * LANES
+_Row = TypeVar("_Row")
 
 
 def _best_dot() -> tuple[str, type[np.integer[Any]], int]:
@@ -42,6 +46,9 @@ RIGHT = np.dtype(np.int16 if LEFT.itemsize == 2 else np.int8)
 """The type in which `dot` takes its right factor, whose values are signed bytes."""
 MOST_PRODUCTS = (2**31 - 1) // (128 * max(np.iinfo(LEFT).max, -np.iinfo(LEFT).min))
 """A sum of this many of `dot`'s products fits in its lane."""
+_MULTIPLIES_MATRICES = {"dotprod", "i8mm"} <= FEATURES
+RUN = 8 if _MULTIPLIES_MATRICES else GROUP
+"""`Sums` takes this many elements of a row and of a column at a time."""
 
 
 def dot(total: Value, left: Value, right: Value) -> Value:
@@ -56,6 +63,64 @@ def dot(total: Value, left: Value, right: Value) -> Value:
     if GROUP == 2:
         return total + code.call(_DOT, np.int32, LANES, left, right)
     return code.call(_DOT, np.int32, LANES, total, left, right)
+
+
+class _DotSums:
+    """A block of a matrix product, with a register for each row and each vector of columns."""
+
+    def __init__(self, starts: Sequence[Sequence[Value]]) -> None:
+        self._totals = [[Variable(start) for start in row] for row in starts]
+
+    def add_products(self, rows: Sequence[Pointer], vectors: Sequence[Pointer]) -> None:
+        """Each row holds a run of elements, and each vector holds one for each of its columns."""
+        rights = [vector[Span(0, RUN * LANES)].to(RIGHT) for vector in vectors]
+        for row, totals in zip(rows, self._totals):
+            repeated = row.moved(0, f"u{RUN * LEFT.itemsize}")[0].spread(LANES).view(LEFT)
+            for total, right in zip(totals, rights):
+                total.value = dot(total.value, repeated, right)
+
+    def values(self) -> list[list[Value]]:
+        return [[total.value for total in row] for row in self._totals]
+
+
+class _SquareSums:
+    """The same for Arm's SMMLA, whose register holds the sums of two rows by two columns."""
+
+    def __init__(self, starts: Sequence[Sequence[Value]]) -> None:
+        self._height = len(starts)
+        self._squares = [
+            [[Variable(square) for square in _halves_exchanged(*pair)] for pair in zip(*two_rows)]
+            for two_rows in _in_pairs(starts)
+        ]
+
+    def add_products(self, rows: Sequence[Pointer], vectors: Sequence[Pointer]) -> None:
+        lefts = [joined(pair) for pair in _in_pairs([row[Span(0, RUN)] for row in rows])]
+        for (v, vector), half in product(enumerate(vectors), (0, 1)):
+            right = vector[Span(half * 2 * RUN, 2 * RUN)]
+            for left, squares in zip(lefts, self._squares):
+                total = squares[v][half]
+                total.value = left.code.call(
+                    "llvm.aarch64.neon.smmla.v4i32.v16i8", np.int32, LANES, total.value, left, right
+                )
+
+    def values(self) -> list[list[Value]]:
+        rows: list[list[Value]] = []
+        for squares in self._squares:
+            rows += map(list, zip(*(_halves_exchanged(a.value, b.value) for a, b in squares)))
+        return rows[: self._height]
+
+
+def _in_pairs(rows: Sequence[_Row]) -> list[tuple[_Row, _Row]]:
+    """A row that is left over is paired with itself."""
+    return list(zip(rows[::2], [*rows[1::2], rows[-1]]))
+
+
+def _halves_exchanged(a: Value, b: Value) -> tuple[Value, Value]:
+    """Two rows of four as two squares, or the reverse."""
+    return a.pick([0, 1, 4, 5], b), a.pick([2, 3, 6, 7], b)
+
+
+Sums = _SquareSums if _MULTIPLIES_MATRICES else _DotSums
 
 
 def plane_count(dtype: np.dtype[Any], plane: np.dtype[Any]) -> int:

@@ -1,12 +1,30 @@
 """This processor's vector instructions, and the LLVM compiler that targets them."""
 
+import ctypes
 import os
+import sys
+from pathlib import Path
 
 from llvmlite import binding, ir
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 binding.initialize_native_target()
 binding.initialize_native_asmprinter()
+
+
+def _has_i8mm() -> bool:
+    """Whether an Arm processor multiplies matrices of bytes. Neither LLVM nor NumPy tells."""
+    if sys.platform == "darwin":
+        present = ctypes.c_int(0)
+        size = ctypes.c_size_t(ctypes.sizeof(present))
+        answer = (ctypes.byref(present), ctypes.byref(size))
+        name, new_value = b"hw.optional.arm.FEAT_I8MM", (None, ctypes.c_size_t(0))
+        return not ctypes.CDLL(None).sysctlbyname(name, *answer, *new_value) and bool(present)
+    try:
+        return b"i8mm" in Path("/proc/cpuinfo").read_bytes().split()
+    except OSError:
+        return False
+
 
 _DISABLED = tuple(os.environ.get("TOSA_REF_DISABLE_CPU_FEATURES", "").replace(",", " ").split())
 try:
@@ -16,7 +34,7 @@ except RuntimeError:
     _HOST = {}
 # LLVM's list for Arm lacks the dot product. NumPy asks each operating system in its own way.
 if __cpu_features__.get("ASIMD"):
-    _HOST = {**_HOST, "neon": True, "dotprod": __cpu_features__["ASIMDDP"]}
+    _HOST = {**_HOST, "neon": True, "dotprod": __cpu_features__["ASIMDDP"], "i8mm": _has_i8mm()}
 FEATURES = frozenset(name for name, on in _HOST.items() if on and not name.startswith(_DISABLED))
 
 LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4

@@ -23,6 +23,8 @@ from tosa_ref.interpreter.native.instructions import (
     LEFT,
     MOST_PRODUCTS,
     RIGHT,
+    RUN,
+    Sums,
     as_planes,
     dot,
     plane_count,
@@ -36,6 +38,7 @@ from tosa_ref.interpreter.native.language import (
     Value,
     Variable,
     interleaved,
+    joined,
     maximum,
     minimum,
     where,
@@ -44,21 +47,24 @@ from tosa_ref.interpreter.native.machine import LANES, REGISTERS
 from tosa_ref.interpreter.native.tensors import CACHE_LINE, Rows, View, aligned_bytes
 from tosa_ref.ir.dtypes import Array
 
-QUAD = 4
+_QUAD = 4
+STEP = max(_QUAD, RUN)
 """The depth is packed and multiplied in steps of this many elements."""
-_VECTOR_BYTES = QUAD * LANES
+_VECTOR_BYTES = _QUAD * LANES
+_STEP_ELEMENTS = STEP * LANES
+"""What one step takes from one plane of a vector of columns."""
 BYTE = np.dtype(np.int8)
 ROW_HEADER = WORD.itemsize
 
 
-def _plane_bytes(quads: Any) -> Any:
+def _plane_bytes(steps: Any) -> Any:
     """The room for one plane of a patch. A whole vector may be written at its last element."""
-    return quads * QUAD * LEFT.itemsize + _VECTOR_BYTES
+    return steps * STEP * LEFT.itemsize + _VECTOR_BYTES
 
 
 def new_patches(rows: int, depth: int, planes: int = 1) -> Rows:
     """Room for a packed left factor."""
-    length = ROW_HEADER + _plane_bytes(-(-depth // QUAD)) * planes
+    length = ROW_HEADER + _plane_bytes(-(-depth // STEP)) * planes
     # Rows an odd number of cache lines apart do not compete for the same places in the cache.
     length = length if length < 8 * CACHE_LINE else (-(-length // CACHE_LINE) | 1) * CACHE_LINE
     return new_rows(np.uint8, (rows, length))[1]
@@ -70,7 +76,7 @@ def pack_patches(
     x: Tensor,
     zero_point: Value,
     other_zero_point: Value,
-    quads: Value,
+    steps: Value,
     *window: Any,
     dilated: bool,
     with_sums: bool,
@@ -80,7 +86,7 @@ def pack_patches(
     with placements(tile, x, window, dilated) as (row, placed):
         depth = math.prod(placed.kernel, start=channels)
         planes = [
-            out.row(row).moved(_plane_bytes(quads) * plane + ROW_HEADER, LEFT)
+            out.row(row).moved(_plane_bytes(steps) * plane + ROW_HEADER, LEFT)
             for plane in range(plane_count(x.dtype, LEFT))
         ]
 
@@ -121,9 +127,9 @@ def pack_panels(
     vectors: Value,
 ) -> None:
     """Each row is one panel of one batch of `w`, which is [batch, depth, columns]."""
-    (_, depth, columns), (batch_step, depth_step, column_step) = w.shape, w.strides
+    (_, depth, columns), (batch_step, _, column_step) = w.shape, w.strides
     planes, width = w.dtype.itemsize, vectors * LANES
-    panels, step = (columns + width - 1) // width, vectors * planes * _VECTOR_BYTES
+    panels, step_bytes = (columns + width - 1) // width, vectors * planes * _STEP_ELEMENTS
     offsets = tile.lane_numbers(LANES).to(np.int64) * column_step
     zero, ones = tile.constant(0, np.int32, LANES), tile.constant(1, LEFT, GROUP * LANES)
     with tile.loop(0, tile.rows) as row, tile.loop(0, vectors) as vector:
@@ -131,47 +137,58 @@ def pack_panels(
         first = panel * width + vector * LANES
         span = Span(0, LANES, maximum(minimum(columns - first, LANES), 0))
         source = w.moved(batch * batch_step + minimum(first, columns - 1) * column_step)
-        target = out.row(row).moved(width * WORD.itemsize + vector * planes * _VECTOR_BYTES, BYTE)
+        target = out.row(row).moved(width * WORD.itemsize + vector * planes * _STEP_ELEMENTS, BYTE)
         total = Variable(tile.constant(0, np.int64, LANES))
 
-        by_depth, by_columns = depth_step.equals(planes), column_step.equals(planes)
-        with tile.loop(0, (depth + QUAD - 1) // QUAD) as quad:
-            corner, count = (
-                source.moved(quad * QUAD * depth_step),
-                minimum(depth - quad * QUAD, QUAD),
-            )
-            # It gets the four elements of the first column, then those of the next. Where the
-            # depth ends, it keeps what `as_planes` makes zero.
-            values = Variable(tile.constant(-plane_offset(w.dtype, BYTE), w.dtype, QUAD * LANES))
-            whole = count.equals(QUAD)
-            with tile.when(whole & by_depth):
-                words = corner.moved(0, f"u{QUAD * planes}").gather(offsets, span.mask)
-                values.value = words.view(w.dtype)
-            with tile.when(whole & by_columns & ~by_depth):
-                values.value = interleaved(
-                    [corner.moved(i * depth_step)[span] for i in range(QUAD)]
-                )
-            with tile.when(~(whole & (by_depth | by_columns))):
-                spare, everything = tile.spare(w.dtype, QUAD * LANES), Span(0, QUAD * LANES)
-                spare[everything] = values.value
-                with (
-                    tile.loop(0, minimum(columns - first, LANES)) as lane,
-                    tile.loop(0, count) as i,
-                ):
-                    spare[lane * QUAD + i] = corner.moved(lane * column_step + i * depth_step)[0]
-                values.value = spare[everything]
-            for index, plane in enumerate(as_planes(values.value, BYTE)):
-                sums, place = zero, target.moved(quad * step + index * _VECTOR_BYTES)
-                for at in range(0, QUAD, GROUP):
-                    order = [QUAD * lane + at + i for lane in range(LANES) for i in range(GROUP)]
-                    place[Span(at * LANES, GROUP * LANES)] = groups = plane.pick(order)
-                    sums = dot(sums, ones, groups)
+        with tile.loop(0, (depth + STEP - 1) // STEP) as step:
+            quads = [
+                _read_quad(tile, w, source, offsets, span, step * STEP + at)
+                for at in range(0, STEP, _QUAD)
+            ]
+            for index, parts in enumerate(zip(*(as_planes(quad, BYTE) for quad in quads))):
+                place = target.moved(step * step_bytes + index * _STEP_ELEMENTS)
+                plane, sums = joined(parts), zero
+                for at in range(0, STEP, RUN):
+                    place[Span(at * LANES, RUN * LANES)] = _of_each_column(plane, at, RUN)
+                for at in range(0, STEP, GROUP):
+                    sums = dot(sums, ones, _of_each_column(plane, at, GROUP))
                 total.value += sums << 8 * index
         centred = total.value - depth * zero_point
         start = bias.moved(minimum(first, columns - 1) * bias.dtype.itemsize)[span].to(np.int64)
         out.row(row).moved(0, WORD)[Span(vector * LANES, LANES)] = (
             start - centred * other_zero_point
         )
+
+
+def _read_quad(
+    tile: Tile, w: Tensor, source: Pointer, offsets: Value, columns: Span, start: Value
+) -> Value:
+    """From the depth `start`, four elements of the first column, then those of the next."""
+    (_, depth_step, column_step), size = w.strides, w.dtype.itemsize
+    corner, count = source.moved(start * depth_step), minimum(w.shape[1] - start, _QUAD)
+    by_depth, by_columns = depth_step.equals(size), column_step.equals(size)
+    # Where the depth ends, it keeps what `as_planes` makes zero.
+    values = Variable(tile.constant(-plane_offset(w.dtype, BYTE), w.dtype, _QUAD * LANES))
+    whole = count.equals(_QUAD)
+    with tile.when(whole & by_depth):
+        words = corner.moved(0, f"u{_QUAD * size}").gather(offsets, columns.mask)
+        values.value = words.view(w.dtype)
+    with tile.when(whole & by_columns & ~by_depth):
+        values.value = interleaved([corner.moved(i * depth_step)[columns] for i in range(_QUAD)])
+    with tile.when(~(whole & (by_depth | by_columns))):
+        assert columns.length is not None
+        spare, everything = tile.spare(w.dtype, _QUAD * LANES), Span(0, _QUAD * LANES)
+        spare[everything] = values.value
+        with tile.loop(0, columns.length) as lane, tile.loop(0, count) as i:
+            spare[lane * _QUAD + i] = corner.moved(lane * column_step + i * depth_step)[0]
+        values.value = spare[everything]
+    return values.value
+
+
+def _of_each_column(quads: Value, start: int, count: int) -> Value:
+    """Out of joined quads, `count` elements of the first column, then those of the next."""
+    places = product(range(LANES), range(start, start + count))
+    return quads.pick([(i // _QUAD * LANES + lane) * _QUAD + i % _QUAD for lane, i in places])
 
 
 class Block(NamedTuple):
@@ -189,7 +206,7 @@ def multiply(
     patches: Matrix,
     panels: Tensor,
     batch_rows: Value,
-    quads: Value,
+    steps: Value,
     *sections: Value,
     block: Block,
     with_sums: bool,
@@ -208,8 +225,8 @@ def multiply(
         rest = bottom - (bottom - top) % block.height
         passes = (rest - top) // block.height + bottom - rest
         # The next panel is fetched into the cache at this many bytes a step, while one is in use.
-        step = block.vectors * block.right_planes * _VECTOR_BYTES * panels.dtype.itemsize
-        pace = (passes + step - 1) // passes
+        step_bytes = block.vectors * block.right_planes * _STEP_ELEMENTS * panels.dtype.itemsize
+        pace = (passes + step_bytes - 1) // passes
         with tile.loop(0, tile.columns, width) as column:
             number = (tile.first_column + column) // width
             panel = panels.moved(batch * panels.strides[0] + number * panels.strides[1])
@@ -229,12 +246,12 @@ def multiply(
                         _opaque(patches.row(first + i), patches.row(stop)).moved(section)
                         for i in range(height)
                     ]
-                    sums = _block_sums(tile, lefts, panel, quads, block, starts, ahead)
+                    sums = _block_sums(tile, lefts, panel, steps, block, starts, ahead)
                     corner = out.row(first).moved(column * itemsize)
                     target = Pointer(where(whole, corner.address, spare.address), out.dtype)
                     for (i, v), total in sums.items():
                         correction = lefts[i].moved(0, WORD)[0] if with_sums else 0
-                        target.moved(i * stride)[Span(v * LANES, LANES)] = total.value - correction
+                        target.moved(i * stride)[Span(v * LANES, LANES)] = total - correction
                     with tile.when(~whole, likely=False), tile.loop(0, height) as row:
                         computed = spare.moved(row * width * itemsize)
                         corner.moved(row * out.stride).copy_from(computed, length)
@@ -254,61 +271,58 @@ def _block_sums(
     tile: Tile,
     lefts: list[Pointer],
     panel: Pointer,
-    quads: Value,
+    steps: Value,
     block: Block,
     starts: list[Value],
     ahead: _Prefetch,
-) -> dict[tuple[int, int], Variable]:
+) -> dict[tuple[int, int], Value]:
     """For each row and each vector of columns in a block, its start plus its sum of products."""
     cells = list(product(range(len(lefts)), range(block.vectors)))
-    planes = list(product(range(block.left_planes), range(block.right_planes)))
-    weights = panel.moved(block.vectors * LANES * WORD.itemsize)
-    totals = {(i, v): Variable(starts[v]) for i, v in cells}
+    weights, size = panel.moved(block.vectors * LANES * WORD.itemsize), panel.dtype.itemsize
     dtype, count = starts[0].dtype, block.vectors * block.right_planes
 
-    def add_products(sums: dict[Any, Variable], start: Value | int, stop: Value) -> None:
-        with tile.loop(start, stop) as quad:
+    def plus_products(initial: list[Value], start: Value | int, stop: Value) -> list[list[Value]]:
+        """Each plane of a row counts as a row, and each plane of a vector as a vector."""
+        sums = Sums([initial] * len(lefts) * block.left_planes)
+        with tile.loop(start, stop) as step:
             Pointer(ahead.address.value, BYTE).prefetch()
             ahead.address.value += ahead.pace
-            vectors = weights.moved(quad * count * QUAD * LANES * weights.dtype.itemsize)
-            for at in range(0, QUAD, GROUP):
-                rights = [
-                    vectors[Span((i * QUAD + at) * LANES, GROUP * LANES)].to(RIGHT)
-                    for i in range(count)
+            vectors = weights.moved(step * count * _STEP_ELEMENTS * size)
+            for at in range(0, STEP, RUN):
+                planes = [
+                    left.moved(_plane_bytes(steps) * p + ROW_HEADER, LEFT)
+                    for left, p in product(lefts, range(block.left_planes))
                 ]
-                for (i, left), p in product(enumerate(lefts), range(block.left_planes)):
-                    plane = left.moved(_plane_bytes(quads) * p + ROW_HEADER)
-                    group = plane.moved(
-                        (quad * QUAD + at) * LEFT.itemsize, f"u{GROUP * LEFT.itemsize}"
-                    )
-                    repeated = group[0].spread(LANES).view(LEFT)
-                    for v, q in product(range(block.vectors), range(block.right_planes)):
-                        total = sums[(i, v), (p, q)]
-                        total.value = dot(total.value, repeated, rights[v * block.right_planes + q])
+                sums.add_products(
+                    [plane.moved((step * STEP + at) * LEFT.itemsize) for plane in planes],
+                    [vectors.moved((i * STEP + at) * LANES * size) for i in range(count)],
+                )
+        return sums.values()
 
-    if dtype == np.int32 and len(planes) == 1:
+    if dtype == np.int32 and block.left_planes == block.right_planes == 1:
         # The result is known to fit, so it does no harm if a sum wraps on the way.
-        add_products({(cell, (0, 0)): total for cell, total in totals.items()}, 0, quads)
-        return totals
-    most = MOST_PRODUCTS // QUAD
-    with tile.loop(0, quads, most) as start:
-        zero = tile.constant(0, np.int32, LANES)
-        sums = {key: Variable(zero) for key in product(cells, planes)}
-        add_products(sums, start, minimum(start + most, quads))
-        for (cell, (p, q)), total in sums.items():
-            totals[cell].value += total.value.to(dtype) << 8 * (p + q)
-    return totals
+        sums = plus_products(starts, 0, steps)
+        return {(i, v): sums[i][v] for i, v in cells}
+    totals = {(i, v): Variable(starts[v]) for i, v in cells}
+    most = MOST_PRODUCTS // STEP
+    with tile.loop(0, steps, most) as start:
+        zeros = [tile.constant(0, np.int32, LANES)] * count
+        sums = plus_products(zeros, start, minimum(start + most, steps))
+        for (i, v), p, q in product(cells, range(block.left_planes), range(block.right_planes)):
+            part = sums[i * block.left_planes + p][v * block.right_planes + q]
+            totals[i, v].value += part.to(dtype) << 8 * (p + q)
+    return {cell: total.value for cell, total in totals.items()}
 
 
 def wide_panels(w: Array, vectors: int) -> View:
     """As `pack_panels`, for int16 constants that `dot` takes as they are, and with no start."""
     (batches, _, columns), width = w.shape, vectors * LANES
-    padded = np.pad(w, [(0, 0), (0, -w.shape[1] % QUAD), (0, -columns % width)])
+    padded = np.pad(w, [(0, 0), (0, -w.shape[1] % STEP), (0, -columns % width)])
     count, header = padded.shape[2] // width, width * WORD.itemsize // w.itemsize
     panels = aligned_bytes(padded.nbytes + batches * count * header * w.itemsize).view(w.dtype)
     panels = panels.reshape(batches, count, -1)
     panels[..., :header] = 0
-    parts = padded.reshape(batches, -1, QUAD // GROUP, GROUP, count, vectors, LANES)
+    parts = padded.reshape(batches, -1, STEP // GROUP, GROUP, count, vectors, LANES)
     ordered = parts.transpose(0, 4, 1, 5, 2, 6, 3)
     target = panels[..., header:].reshape(ordered.shape)
     for i in range(GROUP):  # NumPy is slow to copy along a short axis.
@@ -322,7 +336,7 @@ def choose_block(rows: int, columns: int, left_planes: int, right_planes: int) -
     widths = [max(1, n // right_planes) for n in ([1, 2, 3, 4] if REGISTERS == 32 else [1, 2])]
     vectors = min(widths, key=lambda n: -(-columns // (n * LANES)) * (n + 0.25))
     # Without a dot product of bytes, the products need registers that a taller block would take.
-    heights = [n // left_planes for n in ((6, 4) if GROUP == QUAD else (4,))]
+    heights = [n // left_planes for n in ((6, 4) if GROUP == _QUAD else (4,))]
     # A row by itself takes about twice as long as one in a block.
     height = min(heights, key=lambda n: rows // n * (n + 0.25) + rows % n * 2)
     return Block(height, vectors, left_planes, right_planes)

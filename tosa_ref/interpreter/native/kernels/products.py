@@ -19,7 +19,7 @@ from tosa_ref.interpreter.native.kernels.bounds import safe_bias, zero_points
 from tosa_ref.interpreter.native.kernels.elementwise import with_checked_bias
 from tosa_ref.interpreter.native.kernels.matrices import (
     BYTE,
-    QUAD,
+    STEP,
     choose_block,
     multiply,
     new_patches,
@@ -47,7 +47,7 @@ def _convolve(
     """`w` is [batch, depth, columns], and its batch is either one or that of `x`."""
     batches, depth, columns = w.shape
     shape = (x.shape[0], *window.extent, columns)
-    rows, quads = math.prod(shape[:-1]), -(-depth // QUAD)
+    rows, steps = math.prod(shape[:-1]), -(-depth // STEP)
     block = choose_block(rows // batches, columns, plane_count(x.dtype, LEFT), w.dtype.itemsize)
     x_zp, w_zp = zero_points(node)
     a0, b0 = x_zp + plane_offset(x.dtype, LEFT), w_zp + plane_offset(w.dtype, BYTE)
@@ -55,7 +55,7 @@ def _convolve(
 
     def pack(early: Schedule) -> View:
         width = block.vectors * LANES
-        size = width * (WORD.itemsize + quads * QUAD * block.right_planes)
+        size = width * (WORD.itemsize + steps * STEP * block.right_planes)
         start = dense(early, (addend or View.of(np.zeros(1, np.int64))).broadcast((columns,)))
         packed, out = new_rows(BYTE, (batches, -(-columns // width), size))
         arguments = (out, w, start, b0, a0, block.vectors)
@@ -70,7 +70,7 @@ def _convolve(
     # With too few rows for two tiles, all patches are made first and the columns are divided.
     by_columns = far and rows < 2 * least_rows
     schedule.start_stage(rows, 1 if by_columns else least_rows)
-    arguments = (patches, x, x_zp, b0, quads, *window)
+    arguments = (patches, x, x_zp, b0, steps, *window)
     schedule.call(
         pack_patches,
         (rows, patches.columns),
@@ -84,7 +84,7 @@ def _convolve(
     schedule.call(
         multiply,
         (rows, columns),
-        *(out, patches._replace(shared=True), panels, rows // batches, quads),
+        *(out, patches._replace(shared=True), panels, rows // batches, steps),
         work=max(rows, MACS_PER_STEP // 4) * columns * depth // MACS_PER_STEP,
         whole_rows=False,
         block=block,

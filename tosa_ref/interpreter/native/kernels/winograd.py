@@ -18,8 +18,8 @@ from tosa_ref.interpreter.native.calling import Matrix, Tensor, Tile
 from tosa_ref.interpreter.native.instructions import LEFT
 from tosa_ref.interpreter.native.kernels.bounds import safe_bias, sum_bound, zero_points
 from tosa_ref.interpreter.native.kernels.matrices import (
-    QUAD,
     ROW_HEADER,
+    STEP,
     choose_block,
     multiply,
     new_patches,
@@ -118,14 +118,14 @@ def convolve(
     schedule.start_stage(rows, _PATCHES_IN_A_TILE)
     patches, points = (new_patches(rows, _POINTS * n) for n in (channels, depth))
     squares = window._replace(extent=extent, kernel=(4, 4), stride=(2, 2))
-    arguments = (patches, x, zero_point, 0, _POINTS * channels // QUAD, *squares)
+    arguments = (patches, x, zero_point, 0, _POINTS * channels // STEP, *squares)
     schedule.call(pack_patches, (rows, patches.columns), *arguments, dilated=False, with_sums=False)
     schedule.call(_transform_patches, (rows, points.columns), points, patches, channels)
     _, sums = new_rows(np.int32, (rows, _POINTS * width))
     schedule.call(
         multiply,
         (rows, sums.columns),
-        *(sums, points._replace(shared=True), panels, rows, -(-channels // QUAD)),
+        *(sums, points._replace(shared=True), panels, rows, -(-channels // STEP)),
         *(count, depth * LEFT.itemsize),
         work=rows * sums.columns * channels // MACS_PER_STEP,
         block=block,
