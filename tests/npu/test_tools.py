@@ -63,11 +63,12 @@ def test_parent_and_child_both_go_on_after_a_fork_during_a_run(program):
         import os, signal, sys, time, warnings
         from concurrent.futures import Future
         from threading import Thread
+        from tosakit.backends.budget import Budget
         from tosakit.backends.ethos_u import EthosU, schedules, vela
         warnings.filterwarnings("ignore", "This process .* is multi-threaded")
         board, options = EthosU.configured("{U55}").board, ["--accelerator-config={U55}"]
         tosa, parents = {program.npu[0].tosa!r}, Future()
-        cycles = lambda: schedules.Search(board, options, None, True).choose(tosa).cycles
+        cycles = lambda: schedules.Search(board, options, Budget(), True).choose(tosa).cycles
         Thread(target=lambda: parents.set_result(cycles())).start()
         while not vela._server._process:
             time.sleep(0.001)

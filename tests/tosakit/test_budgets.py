@@ -91,7 +91,7 @@ def test_a_layer_that_precision_names_keeps_its_weights():
 @pytest.mark.parametrize(("target", "error"), [(U55, VelaError), (M4, BuildError)])
 def test_the_least_flash_that_an_error_states_is_enough(target, error):
     model, data = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 16)), draws(4, 256)
-    with pytest.raises(error, match=r"1,000 bytes of flash.*largest layers are 0 ") as caught:
+    with pytest.raises(error, match=r"1,000 bytes of flash.*layers are '0'") as caught:
         compiled(model, data, target, flash_bytes=1000)
     enough = least(caught, "flash_bytes")
     program = compiled(model, data, target, min_sqnr=None, flash_bytes=enough)

@@ -99,13 +99,14 @@ class Usage:
     def _peak(self) -> str:
         timeline, held = self._fullest, Counter[str]()
         for allocation, size in timeline.live_at(timeline.peak):
-            held[f"the {allocation.kind} of {allocation.owner}"] += size
-        layers = ", ".join(timeline.steps[timeline.peak].layers)
+            held[f"the {allocation.kind} of {allocation.owner!r}"] += size
+        layers = ", ".join(map(repr, timeline.steps[timeline.peak].layers))
         return f"The peak is at {layers}, where it holds {_largest(held)}"
 
     def _largest_constants(self) -> str:
         by_delegate = (by for own in self._timelines.values() for by in own.constant_bytes)
-        return f"The largest layers are {_largest(sum(map(Counter, by_delegate), Counter()))}"
+        sizes = sum(map(Counter, by_delegate), Counter[str]())
+        return f"The largest layers are {_largest(Counter({repr(k): n for k, n in sizes.items()}))}"
 
 
 def built_to_fit(finished: Finished, build: Callable[[Finished], Finished]) -> Usage:
@@ -164,4 +165,6 @@ def _widenings_by_layer(shape: Shape) -> dict[str, Widened]:
 
 
 def _largest(sizes: Counter[str]) -> str:
-    return ", ".join(f"{name} ({size:,})" for name, size in sizes.most_common(_NAMED_IN_ERROR))
+    return ", ".join(
+        f"{name} ({size:,} bytes)" for name, size in sizes.most_common(_NAMED_IN_ERROR)
+    )

@@ -9,7 +9,6 @@ from torch import fx
 from lowering.frontend.torch_private import packet_of, quantized_decomposed
 
 quantized = quantized_decomposed()
-_QUANTIZING = (quantized.quantize_per_tensor, quantized.quantize_per_channel)
 
 
 class Floors(NamedTuple):
@@ -39,7 +38,7 @@ class SmallestScales:
         raised = False
         for node in module.graph.nodes:
             source: Any = node.args[0] if node.args else None
-            if packet_of(node) in _QUANTIZING:
+            if packet_of(node) in (quantized.quantize_per_tensor, quantized.quantize_per_channel):
                 while _only_rounds(source):
                     source = source.args[0]
                 raised |= _raise_activations(module, node, self.of_tensor(source))
