@@ -45,6 +45,7 @@ def test_importing_needs_no_torch():
     [
         ({}, "input 'x' is missing"),
         ({"z": ONES["x"]}, "there is no input 'z'"),
+        (ONES | {"z": ONES["x"]}, "there is no input 'z'"),
         ({"x": np.ones(3, np.float32)}, r"input 'x' is float32\[3\]"),
         ({"x": np.ones(2, np.int32)}, r"input 'x' is int32\[2\]"),
         ({"x": [[1], []]}, "input 'x' is not an array"),
@@ -61,6 +62,13 @@ def test_integer_inputs_are_narrowed_only_if_they_fit():
     assert model.run({"x": [127]})["y0"].dtype == np.int8
     with pytest.raises(TosaError, match="outside the range of int8"):
         model.run({"x": [128]})
+
+
+@pytest.mark.parametrize("dtype", [DType.INT4, DType.INT48])
+def test_an_input_must_fit_a_type_that_is_narrower_than_its_array(dtype):
+    model = model_of(make("IDENTITY", tensor(dtype, 1)))
+    with pytest.raises(TosaError, match=f"outside the range of {dtype}"):
+        model.run({"x": np.array([dtype.limits[1] + 1], dtype.numpy)})
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])

@@ -22,6 +22,7 @@ from tests.tosa_ref.building import (
     tensor,
 )
 from tosa_ref import DType, Executor, Graph, UnpredictableError, arm, const, make
+from tosa_ref.interpreter.native import runner
 
 I8, I16, I32, I48, F32 = DType.INT8, DType.INT16, DType.INT32, DType.INT48, DType.FP32
 SUMS = {I8: I32, I16: I48}
@@ -175,6 +176,22 @@ def busy_graph():
     scaled = make("RESCALE", sums, multiplier=[2**12], shift=[12], out_type=I32)
     scaled.name = "scaled"
     return graph_of(make("ABS", scaled))
+
+
+def test_a_run_that_interrupts_another_has_memory_of_its_own(monkeypatch):
+    run_tiles, waiting, results = runner._runner(), [], []
+
+    def after_another_run(*arguments):
+        if waiting:
+            results.append(executor.run([waiting.pop()])[0].tolist())
+        return run_tiles(*arguments)
+
+    monkeypatch.setattr(runner, "_runner", lambda: after_another_run)
+    executor = Executor(graph_of(make("NEGATE", tensor(I32, 2))))
+    results.append(executor.run([np.int32([1, 2])])[0].tolist())
+    waiting.append(np.int32([3, 4]))
+    results.append(executor.run([np.int32([5, 6])])[0].tolist())
+    assert results == [[-1, -2], [-3, -4], [-5, -6]]
 
 
 def test_one_executor_serves_several_threads():

@@ -2,6 +2,7 @@
 
 import gc
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -9,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import tosakit
 from tosakit.runtime import delegate
+from tosakit.runtime.ports import Port
 
 
 class Crossed(nn.Module):
@@ -47,3 +49,11 @@ def test_a_loaded_file_is_freed_with_its_program(operands):
     del program
     gc.collect()
     assert key not in delegate._models
+
+
+@pytest.mark.filterwarnings("ignore::tosakit.AccuracyWarning")
+def test_quantizing_ignores_numpys_settings_for_errors():
+    port = Port("x", (3,), np.dtype(np.int8), torch.float32, scale=0.3, zero_point=1)
+    with np.errstate(all="raise"):
+        assert port.to_array(torch.tensor([3e38, 1e-44, -torch.inf])).tolist() == [127, 1, -128]
+        assert np.geterr()["over"] == "raise"

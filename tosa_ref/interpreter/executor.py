@@ -59,13 +59,24 @@ class _Run:
     iterations: int = 0
 
 
-def _only_step(plan: _Plan | None) -> tuple[_Step, list[int]] | None:
-    """A plan's step, if it is one segment and so needs no bookkeeping, and its outputs' order."""
+def _only_step(plan: _Plan | None, inputs: int) -> _Step | None:
+    """A plan's step, if it is one segment and so needs no bookkeeping.
+
+    Its kernel then takes all the graph's inputs, and gives its outputs, in the graph's order.
+    """
     if not plan or len(plan.steps) != 1 or not (step := plan.steps[0]).compiled:
         return None
     if sorted(plan.outputs) != sorted(step.results):
         return None
-    return step, [step.results.index(slot) for slot in plan.outputs]
+    if step.operands == tuple(range(inputs)) and step.results == tuple(plan.outputs):
+        return step
+    order = [step.results.index(slot) for slot in plan.outputs]
+
+    def reordered(arrays: Sequence[Array], threads: int) -> list[Array]:
+        computed = step.kernel([arrays[slot] for slot in step.operands], threads)
+        return [computed[index] for index in order]
+
+    return step._replace(kernel=reordered)
 
 
 def _blamed(error: TosaError | MemoryError, node: Node) -> TosaError:
@@ -127,7 +138,7 @@ class Executor:
         self.reset()
         self._costs: dict[Graph, int] = {}
         self._plans: dict[tuple[Graph, bool], _Plan] = {}
-        self._only_step: tuple[_Step, list[int]] | None = None
+        self._only_step: _Step | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A plan holds addresses in memory, so a copy must make its own."""
@@ -147,18 +158,17 @@ class Executor:
         """`observe` is given every node's value, and `clock` the seconds that each one took."""
         if len(inputs) != len(self.graph.inputs):
             raise TosaError(f"the graph takes {len(self.graph.inputs)} inputs, not {len(inputs)}")
-        if self._only_step and not (observe or clock):
-            step, order = self._only_step
+        if (step := self._only_step) and not (observe or clock):
             try:
-                computed = step.kernel([inputs[slot] for slot in step.operands], self.threads)
+                outputs: list[Array] = step.kernel(inputs, self.threads)
             except (TosaError, MemoryError) as error:
                 raise _blamed(error, step.node) from None
-            return [computed[index] for index in order]
+            return outputs
         with np.errstate(all="ignore"):
             outputs = self._execute(
                 self.graph, inputs, _Run(observe, clock, self.work, self.threads)
             )
-        self._only_step = _only_step(self._plans.get((self.graph, False)))
+        self._only_step = _only_step(self._plans.get((self.graph, False)), len(inputs))
         return outputs
 
     @property

@@ -61,6 +61,11 @@ class Model:
         self.outputs = {
             name: node.type for name, node in zip(self.graph.output_names, self.graph.outputs)
         }
+        # An array of the NumPy type that holds an int4, say, may still have values outside it.
+        self._exact_inputs = [
+            (name, dtype.numpy if dtype.bits == 8 * dtype.numpy.itemsize else None, shape)
+            for name, (dtype, shape) in self.inputs.items()
+        ]
         self._results_need_no_conversion = not self.graph.unsigned and not any(
             node.dtype in NOT_IN_NUMPY for node in self.graph.outputs
         )
@@ -100,7 +105,7 @@ class Model:
         self._executor.reset()
 
     def run(self, inputs: Mapping[str, ArrayLike] = {}) -> dict[str, Array]:
-        arguments = self._arguments(inputs)
+        arguments = self._unconverted(inputs) or self._arguments(inputs)
         values = self._executor.run(arguments)
         if self._results_need_no_conversion and self._executor.gives_new_arrays:
             return dict(zip(self.graph.output_names, values))
@@ -124,6 +129,18 @@ class Model:
         arguments = self._arguments(inputs)
         values = self._executor.run(arguments, observe, clock)
         return Trace(self._results(values, arguments), tensors, seconds)
+
+    def _unconverted(self, inputs: Mapping[str, ArrayLike]) -> list[Array] | None:
+        """The inputs in order, if a quick look shows that none needs converting or refusing."""
+        if type(inputs) is not dict or len(inputs) != len(self._exact_inputs):
+            return None
+        arrays = []
+        for name, dtype, shape in self._exact_inputs:
+            x = inputs.get(name)
+            if type(x) is not np.ndarray or x.dtype is not dtype or x.shape != shape:
+                return None
+            arrays.append(x)
+        return arrays
 
     def _arguments(self, inputs: Mapping[str, ArrayLike]) -> list[Array]:
         try:

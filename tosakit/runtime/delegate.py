@@ -79,22 +79,34 @@ _variables_lock = threading.Lock()
 @delays_forks
 def run(tosa: torch.Tensor, ports: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
     """The operator itself."""
+    return run_with_ports(tosa, ports_of(ports), operands)
+
+
+def run_with_ports(
+    tosa: torch.Tensor, ports: Delegate, operands: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    """The operator, for a caller that has read the ports and already delays forks."""
     if (model := _models.get(id(tosa))) is None:
         model = _models[id(tosa)] = _load(tosa.numpy())
         weakref.finalize(tosa, _models.pop, id(tosa), None)
-    delegate = ports_of(ports)
     model.threads = torch.get_num_threads()
-    inputs = {port.name: port.to_array(x) for port, x in zip(delegate.inputs, operands)}
-    if delegate.variables:
-        with _variables_lock:
-            for port, tensor in zip(delegate.variables, operands[len(delegate.inputs) :]):
-                model.variables[port.name] = port.to_array(tensor).copy()
-            arrays = model.run(inputs)
-            state = [(port, model.variables[port.name].copy()) for port in delegate.variables]
-    else:
-        arrays, state = model.run(inputs), []
+    inputs = {}
+    for index, port in enumerate(ports.inputs):
+        inputs[port.name] = port.to_array(operands[index])
+    if not ports.variables:
+        return _as_tensors(ports.outputs, model.run(inputs))
+    with _variables_lock:
+        for port, tensor in zip(ports.variables, operands[len(ports.inputs) :]):
+            model.variables[port.name] = port.to_array(tensor).copy()
+        arrays = model.run(inputs)
+        state = {port.name: model.variables[port.name].copy() for port in ports.variables}
+    return _as_tensors(ports.outputs, arrays) + _as_tensors(ports.variables, state)
+
+
+def _as_tensors(ports: tuple[Port, ...], arrays: dict[str, tosa_ref.Array]) -> list[torch.Tensor]:
     tensors = []
-    for port, array in [(port, arrays[port.name]) for port in delegate.outputs] + state:
+    for port in ports:
+        array = arrays[port.name]
         port.warn_if_saturated(array)
         tensors.append(port.to_tensor(array))
     return tensors

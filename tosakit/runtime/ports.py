@@ -1,5 +1,6 @@
 """A delegate's ports, and how PyTorch's tensors pass through them."""
 
+import contextvars
 import math
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -14,6 +15,9 @@ from tosakit.runtime.accuracy import AccuracyWarning
 from tosakit.warning import warn
 
 _SATURATED_SHARE_IN_8_BITS = 0.1
+# A copy of this context is much quicker to enter than `np.errstate`.
+_IGNORING_FLOAT_ERRORS = contextvars.Context()
+_IGNORING_FLOAT_ERRORS.run(np.seterr, all="ignore")
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,7 @@ class Port:
         return info.min, info.max
 
     @cached_property
+    @np.errstate(all="ignore")
     def _grid(self) -> tuple[Array, ...]:
         """The scale, its reciprocal and the zero point, as arrays, which NumPy takes quickest."""
         return tuple(
@@ -77,12 +82,12 @@ class Port:
         return replace(self, host_dtype=self.torch_dtype)
 
     def to_array(self, tensor: torch.Tensor) -> Array:
-        tensor = as_pairs(tensor.permute(0, 2, 3, 1) if self.nhwc else tensor)
+        if self.nhwc:
+            tensor = tensor.permute(0, 2, 3, 1)
         if self.is_quantized:
-            return self._quantized(
-                to_numpy(tensor if tensor.dtype is torch.float32 else tensor.float())
-            )
-        array = to_numpy(tensor)
+            floats = tensor if tensor.dtype is torch.float32 else as_pairs(tensor).float()
+            return self._quantized(to_numpy(floats))
+        array = to_numpy(as_pairs(tensor))
         if self.limits:
             (low, high), (least, greatest) = self.limits, map(int, _extremes(array))
             if least < low or greatest > high:
@@ -93,10 +98,9 @@ class Port:
                 )
         return array.astype(self.dtype, copy=False)
 
-    @np.errstate(all="ignore")
     def _quantized(self, values: Array) -> Array:
         _, reciprocal, zero_point = self._grid
-        levels = np.asarray(values * reciprocal)
+        levels = np.asarray(_IGNORING_FLOAT_ERRORS.copy().run(np.multiply, values, reciprocal))
         np.rint(levels, levels)
         levels += zero_point
         lowest, highest = _extremes(levels)
@@ -142,10 +146,12 @@ class Port:
     def to_tensor(self, array: Array) -> torch.Tensor:
         if self.is_quantized:
             scale, _, zero_point = self._grid
-            array = array.astype(np.float32)
+            array = np.array(array, np.float32, order="C")
             if self.zero_point:
                 array -= zero_point
             array *= scale
+            if self.host_dtype is torch.float32 and not self.nhwc:
+                return torch.from_numpy(array)
         if self.host_dtype.is_complex:
             return torch.complex(*from_numpy(array).float().unbind(-1)).contiguous()
         tensor = from_numpy(array)

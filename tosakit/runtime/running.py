@@ -14,6 +14,7 @@ from tosakit.runtime.memory import require_separate_writes, with_own_memory
 from tosakit.runtime.state import State
 
 _Forward = Callable[[list[torch.Tensor]], list[Any]]
+_is_on_cpu = operator.attrgetter("is_cpu")
 
 
 class Runner:
@@ -23,6 +24,7 @@ class Runner:
         self.module = with_integer_state(contents, integer_state)
         """The host graph as it runs."""
         self._signature = contents.signature
+        self._changes_nothing = not (self._signature.state or self._signature.written_inputs)
         attributes = (node.target for node in self.module.graph.find_nodes(op="get_attr"))
         values = (operator.attrgetter(name)(self.module) for name in attributes)
         self._constants = [value for value in values if isinstance(value, torch.Tensor)]
@@ -30,9 +32,9 @@ class Runner:
 
     def run(self, given: list[torch.Tensor], buffers: State) -> Any:
         signature = self._signature
-        elsewhere = [tensor.device for tensor in given if not tensor.is_cpu]
-        if not (elsewhere or signature.state or signature.written_inputs):
+        if self._changes_nothing and all(map(_is_on_cpu, given)):
             return signature.unflatten(self._forward(given))
+        elsewhere = [tensor.device for tensor in given if not tensor.is_cpu]
         count = signature.out_spec.num_leaves
         inputs = [tensor.cpu() for tensor in given] if elsewhere else given
         with buffers.lock(), torch.set_grad_enabled(False):
@@ -80,10 +82,14 @@ def _lone_delegate(module: fx.GraphModule) -> _Forward | None:
     if others or len(distinct) != len(results):
         return None
     taken, given = [inputs.index(x) for x in operands], [y.args[1] for y in results]
-    tosa = operator.attrgetter(source.target)(module)
+    tosa, described = operator.attrgetter(source.target)(module), delegate.ports_of(ports)
+    every_result = list(range(len(described.outputs) + len(described.variables)))
+    in_order = taken == list(range(len(inputs))) and given == every_result
 
     def forward(tensors: list[torch.Tensor]) -> list[Any]:
-        computed = delegate.run(tosa, ports, [tensors[index] for index in taken])
+        if in_order:
+            return delegate.run_with_ports(tosa, described, tensors)
+        computed = delegate.run_with_ports(tosa, described, [tensors[index] for index in taken])
         return [computed[index] for index in given]
 
     return forward

@@ -76,11 +76,14 @@ class Segment:
 
     def run(self, arrays: Sequence[Array], threads: int = 1) -> list[Array]:
         # Machine code checks no bounds, so each array must have just the size that was planned.
-        tensors = [
-            np.asarray(x if x.shape == shape else np.broadcast_to(x, shape), dtype, "C")
-            for x, (shape, dtype) in zip(arrays, self._input_types, strict=True)
-        ]
-        results = [np.empty(*type_) for type_ in self._output_types]
+        assert len(arrays) == len(self._input_types)
+        tensors, results = [], []
+        for x, (shape, dtype) in zip(arrays, self._input_types):
+            tensors.append(
+                np.asarray(x if x.shape == shape else np.broadcast_to(x, shape), dtype, "C")
+            )
+        for shape, dtype in self._output_types:
+            results.append(np.empty(shape, dtype))
         if self._routine:
             self._routine.run(tensors + results, threads)
         return results
