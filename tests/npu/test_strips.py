@@ -105,6 +105,16 @@ def test_strips_that_vela_gets_wrong_are_not_used(gated, monkeypatch):
     assert program.npu[0].uncut_tosa is None and commands_agree(program, args)
 
 
+def cycles_in_four_strips(program):
+    graph = replace(program.delegates[0].graph(), effects=())
+    operators = [node for node in graph.nodes if node.inputs]
+    kept = [node for node in operators if node.shape[1] > 1]
+    cut = strips.cut(graph, [strips.Section(tuple(reversed(kept)), 1, 4, 0, 0, 0)])
+    npu = program.target.backend
+    tosa = tosa_ref.write(avoid_faults(cut, npu.accelerator), "1.0")
+    return schedule(tosa, npu.board, [f"--accelerator-config={U55}"]).cycles
+
+
 class Excited(nn.Module):
     """Each channel of a large tensor is scaled by a factor that all of its strips share."""
 
@@ -120,11 +130,17 @@ def test_strips_that_share_a_broadcast_factor_stay_fused_with_it():
     inputs = torch.randn(1, 8, 48, 48), torch.rand(1, 64, 1, 1)
     options = {"calibration": [inputs], "min_sqnr": None, "nhwc_io": True}
     program = tosakit.compile(Excited().eval(), inputs, U55, **options)
-    graph = replace(program.delegates[0].graph(), effects=())
-    operators = [node for node in graph.nodes if node.inputs]
-    kept = [node for node in operators if node.shape[1] > 1]
-    cut = strips.cut(graph, [strips.Section(tuple(reversed(kept)), 1, 4, 0, 0, 0)])
-    npu = program.target.backend
-    tosa = tosa_ref.write(avoid_faults(cut, npu.accelerator), "1.0")
-    built = schedule(tosa, npu.board, [f"--accelerator-config={U55}"])
-    assert built.cycles < 1.1 * program.npu[0].cycles
+    assert cycles_in_four_strips(program) < 1.1 * program.npu[0].cycles
+
+
+def test_a_16_bit_table_writes_its_strips_in_place():
+    model, x = nn.Sequential(nn.Conv2d(8, 32, 1), nn.SiLU()).eval(), (torch.randn(1, 8, 48, 48),)
+    options = {"calibration": [x], "precision": {"": 16}, "nhwc_io": True}
+    program = tosakit.compile(model, x, U55, **options)
+    assert cycles_in_four_strips(program) < 1.1 * program.npu[0].cycles
+
+
+def test_a_u85_does_not_pad_the_channels_of_an_image_that_it_transposes():
+    model, x = nn.Conv2d(3, 8, 3, 2).eval(), (torch.randn(1, 3, 224, 224),)
+    program = tosakit.compile(model, x, U85, calibration=[x])
+    assert program.footprint.sram_bytes < 3 * x[0].numel()

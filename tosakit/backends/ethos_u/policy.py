@@ -25,8 +25,9 @@ _CYCLES_TO_START = 200
 _BRICK_CHANNELS = 16
 # An NPU is chosen for its speed, so the last few decibels are not worth more cycles than this.
 _WIDENING_BUDGET = 0.25
-# Beyond that, or beyond the goal, a widening must gain a decibel for each 1.7% more cycles.
-_CHEAP_WIDENING_RATE = 60
+# Beyond that, or beyond the goal, a widening must gain this many decibels for each doubling.
+# A U85 starts out more accurate, as its tables have 16 bits.
+_CHEAP_WIDENING_RATE = {"u55": 60, "u65": 60, "u85": 75}
 # Weights come from flash on a U55, and from DRAM on the others.
 _WEIGHT_BYTES_PER_CYCLE = {"u55": 1.0, "u65": 4.0, "u85": 4.0}
 # An NPU writes one byte of a result in the time of this many multiplications.
@@ -97,7 +98,7 @@ def quantization_policy(npu: EthosU, target: Target) -> Policy:
         longest_pooled_mean=_LONGEST_POOLED_MEAN,
         float_substitute=float_substitute,
         widening_budget=_WIDENING_BUDGET,
-        cheap_widening_rate=_CHEAP_WIDENING_RATE,
+        cheap_widening_rate=_CHEAP_WIDENING_RATE[npu.family],
         costs=_Cycles(
             npu.macs,
             _WEIGHT_BYTES_PER_CYCLE[npu.family],

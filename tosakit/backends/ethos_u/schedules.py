@@ -120,11 +120,9 @@ class Search:
         fast = (f for f in self.within_budget if f.cycles <= fewest * self._tolerance(f.tosa))
         return min(fast, key=_by_size)
 
-    def _is_cut(self, tosa: bytes) -> bool:
-        return tosa is not next(iter(self.found))[0]
-
     def _tolerance(self, tosa: bytes) -> float:
-        return _STRIP_TOLERANCE if self._is_cut(tosa) else _CYCLE_TOLERANCE
+        uncut, _ = next(iter(self.found))
+        return _CYCLE_TOLERANCE if tosa is uncut else _STRIP_TOLERANCE
 
     def try_fastest(self) -> None:
         first = self._run()
@@ -146,7 +144,7 @@ class Search:
             return self._run(_SMALLEST, "--arena-cache-size=0")
         first = self._run(_SMALLEST)
         # A limit that cannot be met makes Vela cascade more layers, which is sometimes faster.
-        is_large = first.working_bytes > 2 * _LEAST_SAVING_BYTES and not self._is_cut(self._tosa)
+        is_large = first.working_bytes > 2 * _LEAST_SAVING_BYTES
         second = self._try_limit(first.working_bytes // 2) if is_large else None
         return min(first, second or first, key=_by_size)
 

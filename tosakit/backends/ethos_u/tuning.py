@@ -186,14 +186,14 @@ def _reshaped_transpose(node: Node, is_u85: bool) -> Node | None:
     moves_long_rows = (
         0 < last < NATIVE_RANK - 1 and order[-1] != last and fewest[-1] >= _LONG_ROW_U85
     )
-    if is_u85 and moves_long_rows and row >= _CHANNEL_BLOCK:
+    if is_u85 and perms == _TO_CHANNELS_LAST and _wastes_bricks(node):
+        # Vela does not use bricks for a tensor that is read in another shape than it is written.
+        shape = (*shape[:2], shape[2] * 2, shape[3] // 2)
+    elif is_u85 and moves_long_rows and row >= _CHANNEL_BLOCK:
         shape = (*fewest[:-1], row, fewest[-1] // row)
         perms = tuple(i for axis in order for i in ((axis, axis + 1) if axis == last else (axis,)))
     elif x.rank > NATIVE_RANK or max(shape) >= _MIN_ELEMENTS:
         shape, perms = fewest, order
-    if is_u85 and (shape, perms) == (x.shape, _TO_CHANNELS_LAST) and _wastes_bricks(node):
-        # Vela does not use bricks for a tensor that is read in another shape than it is written.
-        shape = (*shape[:2], shape[2] * 2, shape[3] // 2)
     return None if shape == x.shape else reshape(transpose(reshape(x, shape), perms), node.shape)
 
 

@@ -39,6 +39,7 @@ _TALLEST_KERNEL: dict[str, int] = {Op.CONV2D: 64, Op.TRANSPOSE_CONV2D: 64, Op.MA
 _SIDEWAYS = (0, 2, 1, 3)
 _MOST_SLICES = 16
 _LONGEST_SHIFT = 31
+_TABLE_FRACTION_BITS = 7
 _REDUCING = (*REDUCTIONS, Op.ARGMAX)
 _FUSED_AWAY = (Op.RESHAPE, Op.RESCALE)
 _REORDERING = (Op.RESHAPE, Op.TRANSPOSE, Op.REVERSE)
@@ -138,6 +139,18 @@ def _ends_a_convolution(rescale: Node, readers: Readers) -> bool:
     """Whether a RESCALE is sure to be fused into the operator before it, and so is safe."""
     producer = rescale.inputs[0]
     return producer.op in CONVOLUTIONS and len(readers[producer]) == 1
+
+
+def _ends_a_table(rescale: Node, readers: Readers) -> bool:
+    """Whether a RESCALE only drops the bits that a 16-bit table adds, which the NPU never makes."""
+    table, multiplier, shift = (
+        rescale.inputs[0],
+        rescale.attrs["multiplier"],
+        rescale.attrs["shift"],
+    )
+    if table.op != Op.TABLE or len(readers[table]) > 1 or rescale.dtype is not DType.INT16:
+        return False
+    return bool((multiplier == 2.0 ** (shift - _TABLE_FRACTION_BITS)).all())
 
 
 # These three come first, because they add movement that the others may have to guard.
@@ -287,9 +300,12 @@ def rescale_before_slices(node: Node, readers: Readers) -> Node | None:
 @_fault(_U55, *_WRITE_SLICES)
 def wide_rescale_into_a_slice(node: Node, readers: Readers) -> Node | None:
     """That MUL also forgets where in a CONCAT or PAD it writes, and may leave the arena."""
-    return _with_barriers(
-        node, lambda x: _is_wide_rescale(x) and not _ends_a_convolution(x, readers)
-    )
+
+    def is_a_multiplication(x: Node) -> bool:
+        fused = _ends_a_convolution, _ends_a_table
+        return _is_wide_rescale(x) and not any(ends(x, readers) for ends in fused)
+
+    return _with_barriers(node, is_a_multiplication)
 
 
 @_fault(_U55 + _U85, *_WRITE_SLICES)
