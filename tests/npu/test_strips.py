@@ -141,6 +141,6 @@ def test_a_16_bit_table_writes_its_strips_in_place():
 
 
 def test_a_u85_does_not_pad_the_channels_of_an_image_that_it_transposes():
-    model, x = nn.Conv2d(3, 8, 3, 2).eval(), (torch.randn(1, 3, 224, 224),)
+    model, x = nn.Conv2d(3, 16, 3, 2, 1).eval(), (torch.randn(1, 3, 224, 224),)
     program = tosakit.compile(model, x, U85, calibration=[x])
-    assert program.footprint.sram_bytes < 3 * x[0].numel()
+    assert program.footprint.sram_bytes < 4 * x[0].numel()
