@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
@@ -39,11 +40,10 @@ def narrowings(regions: Iterable[Quantized], candidates: Candidates) -> list[Nar
                 levels = region.weights[convs[0]][0].weight
                 stored = _stored_bytes(levels, region.plan.policy.compresses_weights)
                 sizes[frozenset(map(name_of, convs))].update(stored)
-    steps: list[Narrowing] = []
-    for layers, size in sizes.items():
-        cures = (frozenset({Widen("weights", name)}) for name in sorted(layers))
-        noise = sum(candidates.cured_by[c].observed for c in cures if c in candidates.cured_by)
-        steps += _steps(layers, size, noise)
+    noises = {layers: _noise_of(layers, candidates) for layers in sizes}
+    # A few samples understate some layers' noise, and those would be the first to be chosen.
+    usual = median_low(noises.values() or [0])
+    steps = (step for own in sizes for step in _steps(own, sizes[own], noises[own] + usual))
     return sorted(steps, key=lambda step: (step.added_noise / step.saved_bytes, -step.bits))
 
 
@@ -68,6 +68,11 @@ def widths_to_save(steps: Sequence[Narrowing], wanted_bytes: float) -> dict[str,
 
 def saved_by(steps: Iterable[Narrowing], widths: Mapping[str, int]) -> float:
     return sum(s.saved_bytes for s in steps if widths.get(min(s.layers), 8) <= s.bits)
+
+
+def _noise_of(layers: frozenset[str], candidates: Candidates) -> float:
+    cures = (frozenset({Widen("weights", name)}) for name in sorted(layers))
+    return sum(candidates.cured_by[c].observed for c in cures if c in candidates.cured_by)
 
 
 def _steps(layers: frozenset[str], sizes: Mapping[int, int], noise: float) -> Iterator[Narrowing]:
