@@ -128,7 +128,7 @@ class _Search(Generic[SomeScore]):
             is_last = sqnr >= aim
             if turn == 0:
                 budget = candidates.total_cost * self.policy.widening_budget
-            if not (chosen := candidates.choose(sqnr, least_rate, is_thrifty)):
+            if not (chosen := candidates.choose(sqnr, least_rate, is_thrifty and not is_last)):
                 if trial.sqnr >= aim:
                     return best
                 return self._with_a_decisive_choice(best, trial, candidates)
