@@ -44,6 +44,10 @@ class Costs:
         """What a TRANSPOSE costs more in 16 bits than in 8."""
         return self.one_pass(node.size, 16) - self.one_pass(node.size, 8)
 
+    def further_passes(self, node: Node) -> float:
+        """What an operator such as a softmax takes beyond one pass, at any width."""
+        return 0
+
     def conversion(self, elements: int) -> float:
         """A change between 8 and 16 bits that cannot join the operator before it."""
         return 0

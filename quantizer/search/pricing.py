@@ -27,6 +27,7 @@ class Prices:
         for node in plan.graph.nodes:
             if node.op != Op.CONST and node.op not in MOVEMENT and node.results is None:
                 self.total += _cost(plan, node, plan.bits(node))
+                self.total += plan.policy.costs.further_passes(node)
                 for choice, cost in _added_costs(plan, node):
                     self._added[choice] += cost
                 self._add_conversions(quantized, node)

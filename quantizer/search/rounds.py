@@ -80,6 +80,16 @@ def search(
     return steps.validated(trial, goal.shortfall)
 
 
+def _cautious(measured: float, estimated: float) -> float:
+    """The decibels to go by. A few held-back calls may all be easy, so the estimate counts too.
+
+    A score far below the estimate comes from a few wrong decisions, and is doubly uncertain.
+    """
+    if estimated > measured + TUNING.decisive_db:
+        estimated = measured - TUNING.margin_db
+    return min(measured, max(estimated, TUNING.usable_db))
+
+
 @dataclass(frozen=True)
 class _Search(Generic[SomeScore]):
     score: Callable[[Recipe], SomeScore]
@@ -120,10 +130,7 @@ class _Search(Generic[SomeScore]):
             if not stops_at_aim and trial.sqnr >= max(aim, TUNING.goal_with_16_bits_db):
                 break
             candidates = self.estimate(trial.recipe, trial.worst_shape, turn)
-            sqnr = trial.sqnr
-            if is_thrifty:
-                # A few held-back calls may all be easy, so the estimate must reach the aim too.
-                sqnr = min(sqnr, max(candidates.sqnr, TUNING.usable_db))
+            sqnr = _cautious(trial.sqnr, candidates.sqnr) if is_thrifty else trial.sqnr
             # One more round at the aim guards against saturation, which the score cannot show.
             is_last = sqnr >= aim
             if turn == 0:

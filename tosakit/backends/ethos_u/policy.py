@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from lowering.composites import Composite
 from quantizer import AdderShifts, Costs, Policy
 from tosa_ref import Node, Op, Target
 from tosakit.backends.ethos_u.backend import EthosU
@@ -21,6 +22,7 @@ _LONGEST_POOLED_MEAN = 256
 # A depthwise convolution leaves most multipliers idle.
 _DEPTHWISE_SLOWDOWN = 8
 _CYCLES_TO_START = 200
+_FURTHER_PASSES: dict[str, int] = {Composite.PRELU: 5, Composite.SOFTMAX: 11, Composite.NORM: 15}
 # The NPU writes this many channels at a time, however few an image has.
 _BRICK_CHANNELS = 16
 # An NPU is chosen for its speed, so the last few decibels are not worth more cycles than this.
@@ -60,6 +62,10 @@ class _Cycles(Costs):
 
     def gate(self, elements: int) -> float:
         return self.one_pass(elements, 16) * (1 if self.chains_operators else 2)
+
+    def further_passes(self, node: Node) -> float:
+        passes = _FURTHER_PASSES.get(node.op, 0) / (2 if self.chains_operators else 1)
+        return passes * self.one_pass(node.size, 8)
 
     def conversion(self, elements: int) -> float:
         return self.one_pass(elements, 16)
