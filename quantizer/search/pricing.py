@@ -13,7 +13,7 @@ from tosa_ref.ir.operators import CONVOLUTIONS, MOVEMENT
 
 
 class Prices:
-    """The sums over some graphs, in the unit of the policy's `Costs`."""
+    """Adds up the costs of some graphs, in the unit of the policy's `Costs`."""
 
     def __init__(self) -> None:
         self.total = 0.0
@@ -31,11 +31,11 @@ class Prices:
                 for choice, cost in _added_costs(plan, node):
                     self._added[choice] += cost
                 self._add_conversions(quantized, node)
-        for node in plan.graph.inputs:
-            self._memory_shares[_wide(node)] += _memory_share(plan, node)
+        for port, share in _memory_shares(plan):
+            self._memory_shares[_wide(port)] += share
 
     def by_choice(self) -> dict[Widen, float]:
-        """It is below zero for a choice that saves a conversion."""
+        """What each widening adds to the cost. That is negative if it saves a conversion."""
         shares = self._memory_shares
         return {key: cost + shares.get(key, 0) * self.total for key, cost in self._added.items()}
 
@@ -71,14 +71,16 @@ def _table_conversion(plan: Plan, table: Node) -> float:
     return 0 if plan.policy.chains_operators else plan.policy.costs.conversion(table.size)
 
 
-def _memory_share(plan: Plan, port: Node) -> float:
-    """How much more memory a 16-bit input takes, which counts as much as that share of the time.
+def _memory_shares(plan: Plan) -> Iterator[tuple[Node, float]]:
+    """Each input, with the share by which the peak of memory would grow if it had 16 bits.
 
-    Other tensors can be computed a strip at a time, but an input lies in memory whole.
+    That is priced like the same share of the time. Only inputs count, because they lie in memory
+    whole, whereas other tensors can be computed a strip at a time.
     """
     operators = (node for node in plan.graph.nodes if node.inputs and node.results is None)
     peak = max((node.size for node in operators if node.op not in MOVEMENT), default=0)
-    return port.size / max(peak + port.size, plan.policy.costs.negligible_bytes)
+    for port in plan.graph.inputs:
+        yield port, port.size / max(peak + port.size, plan.policy.costs.negligible_bytes)
 
 
 def _cost(plan: Plan, node: Node, bits: int) -> float:
