@@ -36,7 +36,7 @@ class Usage(Protocol):
 
     @property
     def crowded(self) -> Sequence[Crowding]:
-        """The worst first."""
+        """The moments at which the SRAM is over its budget, the worst first."""
 
 
 SomeUsage = TypeVar("SomeUsage", bound=Usage)
@@ -52,7 +52,7 @@ class Fitter(Generic[SomeUsage]):
     """The widths that weights were trained for. They may lose more bits, but get none back."""
 
     def fit(self, recipe: Recipe, usage: SomeUsage) -> SomeUsage:
-        """That of the nearest recipe that fits, or if none was found, of the last one tried."""
+        """Return the usage of the first recipe found that fits, or else of the last one tried."""
         first = recipe, usage
         for turn in range(TUNING.max_builds):
             if usage.fits:
@@ -63,18 +63,21 @@ class Fitter(Generic[SomeUsage]):
             smaller = replace(recipe, widened=self._still_useful(recipe.widened, widened))
             if (excess := usage.excess_constant_bytes) > 0:
                 # Each round aims further past the budget, and the last at the narrowest weights.
-                wanted = excess / self._yield(first, (recipe, usage)) * (1 + turn / 2)
+                wanted = excess / self._real_over_estimated(first, (recipe, usage)) * (1 + turn / 2)
                 smaller = self._narrowed(smaller, wanted if turn < TUNING.max_builds - 1 else inf)
             if (smaller.widened, smaller.weight_bits) == (recipe.widened, recipe.weight_bits):
                 break
             recipe, usage = smaller, self.measure(smaller)
         if not usage.fits or recipe.weight_bits == first[0].weight_bits:
             return usage
-        return self._with_spare_room_used(recipe, usage, self._yield(first, (recipe, usage)))
+        correction = self._real_over_estimated(first, (recipe, usage))
+        return self._with_spare_room_used(recipe, usage, correction)
 
-    def _with_spare_room_used(self, recipe: Recipe, usage: SomeUsage, yielded: float) -> SomeUsage:
+    def _with_spare_room_used(
+        self, recipe: Recipe, usage: SomeUsage, correction: float
+    ) -> SomeUsage:
         """Give some bits back. If that takes too much, half as many are tried."""
-        spare = -usage.excess_constant_bytes / yielded
+        spare = -usage.excess_constant_bytes / correction
         if spare > saved_by(self.narrowings, recipe.weight_bits) * TUNING.spare_share_to_use:
             share = 1 - TUNING.spare_share_to_keep
             for wider in (self._narrowed(recipe, -spare * part) for part in (share, share / 2)):
@@ -82,9 +85,11 @@ class Fitter(Generic[SomeUsage]):
                     return own
         return usage
 
-    def _yield(self, *builds: tuple[Recipe, SomeUsage]) -> float:
+    def _real_over_estimated(
+        self, first: tuple[Recipe, SomeUsage], latest: tuple[Recipe, SomeUsage]
+    ) -> float:
         """The bytes that were really saved between two builds, for each byte of the estimate."""
-        (before, larger), (after, smaller) = builds
+        (before, larger), (after, smaller) = first, latest
         estimate = saved_by(self.narrowings, after.weight_bits)
         estimate -= saved_by(self.narrowings, before.weight_bits)
         real = larger.excess_constant_bytes - smaller.excess_constant_bytes
@@ -99,7 +104,7 @@ class Fitter(Generic[SomeUsage]):
         return replace(recipe, weight_bits=widths, widened=widened)
 
     def _to_give_up(self, widened: Widened, crowded: Sequence[Crowding]) -> Widened:
-        """At each moment, those that lose least accuracy for the bytes that they free."""
+        """The widenings that make room at each moment, with least error for each byte freed."""
         given_up: Widened = frozenset()
         for excess, freed in crowded:
             while _freed_by(given_up, freed) < excess:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quantizer.planning.plan import Plan
 from quantizer.planning.widening import Widen, name_of
 from quantizer.precision import WEIGHT_BITS, Precision
 from quantizer.quantizer import Quantized
@@ -34,14 +35,13 @@ def narrowings(regions: Iterable[Quantized], candidates: Candidates) -> list[Nar
         for conv in region.weights:
             readers[conv.inputs[1]].append(conv)
         for convs in readers.values():
-            # A layer that reads an embedding's table stores no weights of its own.
-            own = (conv for conv in convs if name_of(conv) and conv not in region.plan.tied_tables)
-            if sum(map(region.plan.can_narrow_weights, own)) == len(convs):
+            if all(_may_narrow(region.plan, conv) for conv in convs):
                 levels = region.weights[convs[0]][0].weight
                 stored = _stored_bytes(levels, region.plan.policy.compresses_weights)
                 sizes[frozenset(map(name_of, convs))].update(stored)
     noises = {layers: _noise_of(layers, candidates) for layers in sizes}
-    # A few samples understate some layers' noise, and those would be the first to be chosen.
+    # A few samples understate some layers' noise, and those layers would be narrowed first.
+    # Adding the median to every layer's noise guards against that.
     usual = median_low(noises.values() or [0])
     steps = (step for own in sizes for step in _steps(own, sizes[own], noises[own] + usual))
     return sorted(steps, key=lambda step: (step.added_noise / step.saved_bytes, -step.bits))
@@ -68,6 +68,11 @@ def widths_to_save(steps: Sequence[Narrowing], wanted_bytes: float) -> dict[str,
 
 def saved_by(steps: Iterable[Narrowing], widths: Mapping[str, int]) -> float:
     return sum(s.saved_bytes for s in steps if widths.get(min(s.layers), 8) <= s.bits)
+
+
+def _may_narrow(plan: Plan, conv: Node) -> bool:
+    # A layer that reads an embedding's table stores no weights of its own.
+    return bool(name_of(conv)) and conv not in plan.tied_tables and plan.can_narrow_weights(conv)
 
 
 def _noise_of(layers: frozenset[str], candidates: Candidates) -> float:

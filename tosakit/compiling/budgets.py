@@ -48,7 +48,7 @@ class Usage:
         return self.excess(self._tightest_for_constants)
 
     def is_worth_saving(self, constant_bytes: float) -> bool:
-        """Weights that take next to none of a memory keep their bits."""
+        """Whether saving this much of the weights would make a difference to their memory."""
         return constant_bytes > _NEGLIGIBLE_SHARE * self.sizes[self._tightest_for_constants]
 
     @property
@@ -69,16 +69,9 @@ class Usage:
         causes, peak = _widenings_by_layer(shape), max(self._fullest.sram_bytes)
         for step, size in enumerate(timeline.sram_bytes):
             # The gaps between tensors count only at the peak, as they move with every layout.
-            excess = (self.sizes["sram_bytes"] if size == peak else size) - self._budget[
-                "sram_bytes"
-            ]
-            freed: Counter[Widened] = Counter()
-            for allocation, own_bytes in timeline.live_at(step) if excess > 0 else ():
-                is_wide = not allocation.type.startswith("int8") and allocation.kind != "weights"
-                if is_wide and causes[allocation.owner]:
-                    freed[causes[allocation.owner]] += own_bytes // 2
-            if excess > 0:
-                yield Crowding(excess, freed)
+            needed = self.sizes["sram_bytes"] if size == peak else size
+            if (excess := needed - self._budget["sram_bytes"]) > 0:
+                yield Crowding(excess, _freed_at(timeline, step, causes))
 
     @property
     def _fullest(self) -> Timeline:
@@ -162,6 +155,16 @@ def _widenings_by_layer(shape: Shape) -> dict[str, Widened]:
             layer = layer_of(node, modules) if node.inputs else node.name
             causes[layer] |= widenings_behind(region.plan, node)
     return causes
+
+
+def _freed_at(timeline: Timeline, step: int, causes: dict[str, Widened]) -> Counter[Widened]:
+    """The bytes that giving up each set of widenings would free, by halving its live tensors."""
+    freed: Counter[Widened] = Counter()
+    for allocation, size in timeline.live_at(step):
+        is_wide = not allocation.type.startswith("int8") and allocation.kind != "weights"
+        if is_wide and causes[allocation.owner]:
+            freed[causes[allocation.owner]] += size // 2
+    return freed
 
 
 def _largest(sizes: Counter[str]) -> str:

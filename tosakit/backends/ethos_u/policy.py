@@ -22,6 +22,7 @@ _LONGEST_POOLED_MEAN = 256
 # A depthwise convolution leaves most multipliers idle.
 _DEPTHWISE_SLOWDOWN = 8
 _CYCLES_TO_START = 200
+# How many passes over its data each of these takes on a U55, beyond the first.
 _FURTHER_PASSES: dict[str, int] = {Composite.PRELU: 5, Composite.SOFTMAX: 11, Composite.NORM: 15}
 # The NPU writes this many channels at a time, however few an image has.
 _BRICK_CHANNELS = 16

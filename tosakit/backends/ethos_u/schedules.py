@@ -71,7 +71,7 @@ class Search:
         self, board: Board, arguments: Sequence[str], budget: Budget, smallest: bool
     ) -> None:
         self._tosa, self._board, self._arguments = b"", board, arguments
-        self._budget, self._wants_smallest = budget.sram_bytes or math.inf, smallest
+        self._sram_bytes, self._wants_smallest = budget.sram_bytes or math.inf, smallest
         self._flash_bytes = budget.flash_bytes or math.inf
         self.found: dict[tuple[bytes, tuple[str, ...]], Schedule] = {}
         """By the file and the options that gave each."""
@@ -83,11 +83,11 @@ class Search:
         If none is within it, this is the smallest of all.
         """
         self._tosa = tosa
-        if self._flash_bytes < math.inf and self._is_in_vain(first := self._run()):
+        if self._flash_bytes < math.inf and self._lacks_only_flash(first := self._run()):
             return first
         if not self._wants_smallest:
             # A later file is one that saves memory, which the first may have traded for speed.
-            if not self.found or self._budget < math.inf:
+            if not self.found or self._sram_bytes < math.inf:
                 self.try_fastest()
             self.try_smaller()
         if self.within_budget and not self._wants_smallest:
@@ -95,16 +95,16 @@ class Search:
         self._smallest[tosa] = self.smallest()
         return min(self._smallest.values(), key=_by_size)
 
-    def _is_in_vain(self, found: Schedule) -> bool:
-        """Whether the file must be made again with smaller weights, and nothing else is asked."""
+    def _lacks_only_flash(self, found: Schedule) -> bool:
+        """Whether it fits the SRAM but no schedule would fit the flash, so none need be tried."""
         weights = len(found.stream.weights)
-        return weights > self._flash_bytes * _FLASH_SPREAD and found.sram_bytes <= self._budget
+        return weights > self._flash_bytes * _FLASH_SPREAD and found.sram_bytes <= self._sram_bytes
 
     def may_shrink(self, chosen: Schedule) -> bool:
         """Whether the arena could be much smaller, and Vela is quick enough to try."""
         slow = len(chosen.stream.commands) > _MAX_COMMAND_BYTES_TO_SEARCH
         has_room = worth_trying(self._least_possible(chosen), chosen.working_bytes)
-        return has_room and not slow and not self._is_in_vain(chosen)
+        return has_room and not slow and not self._lacks_only_flash(chosen)
 
     def _least_possible(self, chosen: Schedule) -> int:
         ports = (*chosen.stream.inputs, *chosen.stream.outputs) if self._board.arena_in_sram else ()
@@ -112,7 +112,7 @@ class Search:
 
     @property
     def within_budget(self) -> list[Schedule]:
-        return [found for found in self.found.values() if found.sram_bytes <= self._budget]
+        return [found for found in self.found.values() if found.sram_bytes <= self._sram_bytes]
 
     @property
     def best(self) -> Schedule:
@@ -126,16 +126,16 @@ class Search:
 
     def try_fastest(self) -> None:
         first = self._run()
-        excess = first.sram_bytes - self._budget
-        if excess <= 0 or self.smallest().sram_bytes > self._budget:
+        excess = first.sram_bytes - self._sram_bytes
+        if excess <= 0 or self.smallest().sram_bytes > self._sram_bytes:
             return
         limit = first.working_bytes - excess
         # The limit is only Vela's aim, so one that it overshoots is lowered by as much.
         for _ in range(_MAX_BISECTIONS):
             limited = self._try_limit(int(limit)) if limit > 0 else None
-            if not limited or limited.sram_bytes <= self._budget:
+            if not limited or limited.sram_bytes <= self._sram_bytes:
                 break
-            limit -= limited.sram_bytes - self._budget
+            limit -= limited.sram_bytes - self._sram_bytes
 
     def smallest(self) -> Schedule:
         """It does not depend on the budget, so a budget of its size is sure to be met."""

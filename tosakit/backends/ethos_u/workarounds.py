@@ -17,6 +17,7 @@ import numpy as np
 from lowering.build import behind, cast, rebuilt, transpose
 from lowering.passes.rules.algebra import has_scale_one
 from lowering.value import Value, concat, elementwise, maximum, minimum
+from quantizer.forms.tables import SEGMENT_LENGTH
 from tosa_ref import DType, Graph, Node, Op, const, originating, placeholder
 from tosa_ref.ir.operators import BROADCASTING, CONVOLUTIONS, POOLS, REDUCTIONS, VIEWS
 from tosakit.backends.ethos_u.barriers import copied, idle
@@ -39,7 +40,6 @@ _TALLEST_KERNEL: dict[str, int] = {Op.CONV2D: 64, Op.TRANSPOSE_CONV2D: 64, Op.MA
 _SIDEWAYS = (0, 2, 1, 3)
 _MOST_SLICES = 16
 _LONGEST_SHIFT = 31
-_TABLE_FRACTION_BITS = 7
 _REDUCING = (*REDUCTIONS, Op.ARGMAX)
 _FUSED_AWAY = (Op.RESHAPE, Op.RESCALE)
 _REORDERING = (Op.RESHAPE, Op.TRANSPOSE, Op.REVERSE)
@@ -142,7 +142,7 @@ def _ends_a_convolution(rescale: Node, readers: Readers) -> bool:
 
 
 def _ends_a_table(rescale: Node, readers: Readers) -> bool:
-    """Whether a RESCALE only drops the bits that a 16-bit table adds, which the NPU never makes."""
+    """Whether a RESCALE only drops a 16-bit table's fraction bits. Vela fuses it into the table."""
     table, multiplier, shift = (
         rescale.inputs[0],
         rescale.attrs["multiplier"],
@@ -150,7 +150,7 @@ def _ends_a_table(rescale: Node, readers: Readers) -> bool:
     )
     if table.op != Op.TABLE or len(readers[table]) > 1 or rescale.dtype is not DType.INT16:
         return False
-    return bool((multiplier == 2.0 ** (shift - _TABLE_FRACTION_BITS)).all())
+    return bool((multiplier == 2.0**shift / SEGMENT_LENGTH).all())
 
 
 # These three come first, because they add movement that the others may have to guard.
