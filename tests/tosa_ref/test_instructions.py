@@ -92,6 +92,7 @@ def test_convolution(op, channels, kernel, stride, dtype, zero_point):
         (I32, I16, range(33, 63), "DOUBLE_ROUND"),
         (I32, I8, range(2, 42), "SINGLE_ROUND"),
         (I32, I32, range(20, 42), "DOUBLE_ROUND"),
+        (I32, I32, range(2, 33), "SINGLE_ROUND"),
         (I48, I16, range(32, 63), "SINGLE_ROUND"),
     ],
 )
@@ -117,9 +118,21 @@ def test_rescale_of_every_byte(multiplier):
         np.testing.assert_array_equal(run(node, x), naive.rescale(x.shape, x, **node.attrs))
 
 
+@pytest.mark.parametrize("zero_point", [-128, 127])
+@pytest.mark.parametrize("shift", [22, 30, 31, 32, 38])
+def test_rescale_by_a_power_of_two_rounds_and_saturates(shift, zero_point):
+    near = np.array([0, 127, 255, 2**14, 2**15]) << max(shift - 30, 0) >> max(30 - shift, 0)
+    x = np.add.outer([*near, *-near], [-129, -128, -2, -1, 0, 1, 2, 127, 128]).ravel()
+    x = np.int32([*x, *np.array(I32.limits) >> max(32 - shift, 0)])
+    attrs = {"multiplier": [2**30], "shift": [shift], "output_zp": zero_point, "out_type": I8}
+    node = make("RESCALE", tensor(I32, x.size), **attrs)
+    np.testing.assert_array_equal(run(node, x), naive.rescale(x.shape, x, **node.attrs))
+
+
+@pytest.mark.parametrize(("multiplier", "out_type"), [(2**30, I32), (5, I32), (5, I8)])
 @pytest.mark.parametrize("value", [2**19, -(2**19) - 1])
-def test_rescale_refuses_a_value_just_too_large(value):
-    node = make("RESCALE", tensor(I32, 3), multiplier=[2**30], shift=[20], out_type=I32)
+def test_rescale_refuses_a_value_just_too_large(value, multiplier, out_type):
+    node = make("RESCALE", tensor(I32, 3), multiplier=[multiplier], shift=[20], out_type=out_type)
     with pytest.raises(UnpredictableError, match=f"value {value} is too large for a shift of 20"):
         run(node, np.int32([2**19 - 1, value, -(2**19)]))
 

@@ -1,6 +1,8 @@
 """The few operations for which processors have instructions that LLVM does not find by itself."""
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from itertools import product
 from typing import Any, TypeVar
 
@@ -140,36 +142,57 @@ def as_planes(x: Value, plane: np.dtype[Any]) -> list[Value]:
     return [(shifted >> 8 * i).to(plane) for i in range(plane_count(x.dtype, plane))]
 
 
-def shifted_product(a: Value, b: Value, addend: Value, shift: Operand) -> tuple[Value, Value]:
-    """The low and high words of `a * b + addend`, for int32 factors, shifted right by up to 32."""
-    if "sse2" not in FEATURES:
-        wide = (a.to(np.int64) * b + addend).unsigned() >> shift
-        return wide.to(np.int32), (wide >> 32).to(np.int32)
-    # x86 multiplies the even lanes of two registers, so the odd ones take a turn in their place.
-    halves = []
-    for first in (0, 1):
-        order = [first + lane // 2 * 2 for lane in range(a.lanes)]
-        x, y, z = (
-            v.pick(order).view(np.int64) << 32 >> 32 if v.lanes else v for v in (a, b, addend)
-        )
-        halves.append((x * y + z).unsigned())
-    even, odd = halves
+class WideProduct:
+    """`a * b + addend` in 64 bits, for int32 factors.
 
-    def merged(in_low_words: Value, in_high_words: Value) -> Value:
-        order = [lane + lane % 2 * a.lanes for lane in range(a.lanes)]
-        return in_low_words.view(np.int32).pick(order, in_high_words.view(np.int32))
+    x86 multiplies the even lanes of two registers, so the odd ones take a turn in their place.
+    `next_b` saves moving those of `b`: each of its lanes holds what the next lane of `b` does.
+    """
 
-    return merged(even >> shift, odd << 32 - shift), merged(even >> shift >> 32, odd >> shift)
+    def __init__(self, a: Value, b: Value, addend: Value, next_b: Value | None = None) -> None:
+        if "sse2" not in FEATURES:
+            self._parts = [(a.to(np.int64) * b + addend).unsigned()]
+            return
+
+        def lanes_from(first: int, v: Value) -> Value:
+            order = [first + lane // 2 * 2 for lane in range(a.lanes)]
+            return v.pick(order).view(np.int64) << 32 >> 32 if v.lanes else v
+
+        rights = lanes_from(0, b), lanes_from(1, b) if next_b is None else lanes_from(0, next_b)
+        self._parts = [
+            (lanes_from(first, a) * right + lanes_from(first, addend)).unsigned()
+            for first, right in enumerate(rights)
+        ]
+
+    def word(self, shift: Operand, index: int = 0) -> Value:
+        """After a right shift by up to 32, the low word, or the high one if `index` is 1."""
+        if len(self._parts) == 1:
+            return (self._parts[0] >> shift >> 32 * index).to(np.int32)
+        even, odd = self._parts
+        even, odd = even >> shift >> 32 * index, odd >> shift if index else odd << 32 - shift
+        lanes = 2 * even.lanes
+        order = [lane + lane % 2 * lanes for lane in range(lanes)]
+        return even.view(np.int32).pick(order, odd.view(np.int32))
+
+    def has_any(self, bits: Value) -> Value:
+        """Whether any lane has one of these bits, which is quicker to find than a word is."""
+        return (~(reduce(operator.or_, self._parts) & bits).equals(0)).reduce("or")
 
 
-def saturated(x: Value, low: int, high: int) -> Value:
-    """int32 values clipped to a range, perhaps in a narrower type that holds it."""
-    if (low, high, LANES, x.lanes) != (-128, 127, 8, 32):
-        return clip(x, low, high)
-    # AVX2 narrows each half of a register apart. LLVM would restore the order after each step.
-    code, (a, b, c, d) = x.code, x.parts(LANES)
+def halved(twice: Value, zero_point: Value, low: int, high: int) -> Value:
+    """Half of each int32 value, rounded up, plus a zero point, and clipped to a range.
+
+    The result may have a narrower type that holds the range.
+    """
+    if (low, high, LANES, twice.lanes) != (-128, 127, 8, 32):
+        return clip((twice + 1 >> 1) + zero_point, low, high)
+    # What does not fit in 16 bits is clipped anyway, so the rest takes half as many registers.
+    code, (a, b, c, d) = twice.code, twice.parts(LANES)
+    offset = (2 * zero_point.to(np.int16) + 1).pick(range(16))
     words = (code.call("llvm.x86.avx2.packssdw", np.int16, 16, *ab) for ab in ((a, b), (c, d)))
-    mixed = code.call("llvm.x86.avx2.packsswb", np.int8, 32, *words)
+    halves = (word.apply("sadd.sat", offset) >> 1 for word in words)
+    # AVX2 narrows each half of a register apart. LLVM would restore the order after each step.
+    mixed = code.call("llvm.x86.avx2.packsswb", np.int8, 32, *halves)
     return mixed.view(np.int32).pick([0, 4, 1, 5, 2, 6, 3, 7]).view(np.int8)
 
 

@@ -284,6 +284,13 @@ class Pointer:
         """The place `offset` bytes further on."""
         return Pointer(self.address + offset, self.dtype if dtype is None else np.dtype(dtype))
 
+    def opaque(self) -> Pointer:
+        """The same place, of which the optimizer knows nothing. It costs no instruction."""
+        word = self.address.llvm
+        signature = ir.FunctionType(word.type, [word.type])
+        same = self.address.code.builder.asm(signature, "", "=r,0", [word], side_effect=False)
+        return Pointer(self.address.holding(same), self.dtype)
+
     def at(self, index: Value | int) -> Any:
         address = self.address + index * self.dtype.itemsize
         return address.code.builder.inttoptr(address.llvm, _POINTER)

@@ -9,10 +9,10 @@ import numpy as np
 
 from tosa_ref.interpreter.native.calling import Matrix, Tile
 from tosa_ref.interpreter.native.instructions import (
+    WideProduct,
     look_up_bytes,
     look_up_neighbours,
     prepared_table,
-    shifted_product,
 )
 from tosa_ref.interpreter.native.kernels import functions
 from tosa_ref.interpreter.native.kernels.movement import as_rows, matrix_size, new_rows
@@ -36,7 +36,7 @@ Formula = Callable[..., Value]
 # Narrow types need more lanes to fill a register.
 _NARROW_LANES = min(4 * LANES, 32)
 # Starting a row costs little beside the work on this many elements.
-_LEAST_RUN = 512
+_LEAST_RUN = 1024
 
 
 def _map(
@@ -161,17 +161,25 @@ def _multiply(a: Value, b: Value) -> Value:
     return a.to(np.int32) * b if a.bits < 32 else a * b
 
 
-def _multiply_and_shift(a: Value, b: Value, shift: Value, long_shift: bool) -> Value:
-    shift = shift.lane(a.code.constant(0))
-    half = a.code.constant(1) << shift - 1
-    if long_shift:
-        # The result always fits, and shifting in two steps rounds without a sum that overflows.
-        _, high = shifted_product(a, b, a.code.constant(0), 0)
-        return (high >> (shift - 33).to(np.int32)) + 1 >> 1
-    # With 2**31 added to it, a result that fits has nothing in its high word.
-    low, high = shifted_product(a, b, half + (half << 32), shift)
-    require(high.equals(0), _INT32_OVERFLOW, a, b, shown=lambda a, b: a * b + half >> shift)
-    return low ^ -(2**31)
+def _multiply_and_shift(a: Value, b: Value, shift: Value, addend: Value, high: Value) -> Value:
+    """For a shift of up to 32. The addend rounds, and raises the result by `2**31`.
+
+    A result that fits then has nothing in its high word, whose bits in the product are `high`.
+    """
+    shift, addend, high = (x.lane(a.code.constant(0)) for x in (shift, addend, high))
+
+    def exact(a: Value, b: Value) -> Value:
+        return (a * b >> shift - 1) + 1 >> 1
+
+    product = WideProduct(a, b, addend)
+    with a.code.when(product.has_any(high), likely=False):
+        require(product.word(shift, 1).equals(0), _INT32_OVERFLOW, a, b, shown=exact)
+    return product.word(shift) ^ -(2**31)
+
+
+def _multiply_and_shift_far(a: Value, b: Value, beyond_33: Value) -> Value:
+    """The result always fits, and shifting in two steps rounds without a sum that overflows."""
+    return (WideProduct(a, b, a.code.constant(0)).word(32) >> beyond_33) + 1 >> 1
 
 
 def _divide(a: Value, b: Value) -> Value:
@@ -276,8 +284,13 @@ def _plain(formula: Formula, schedule: Schedule, node: Node, *xs: View | int, **
 
 
 def _mul(schedule: Schedule, node: Node, a: View, b: View, shift: int) -> View:
+    shift = int(shift)
+    if shift > 32:
+        return _plain(_multiply_and_shift_far, schedule, node, a, b, shift - 33)
     if shift:
-        return _plain(_multiply_and_shift, schedule, node, a, b, int(shift), long_shift=shift > 32)
+        # These wrap around to signed words. LLVM would compute them anew for every vector.
+        words = (np.array([2**32 + 1, -(2**32)], np.int64) << [shift - 1, shift]).tolist()
+        return _plain(_multiply_and_shift, schedule, node, a, b, shift, *words)
     return _plain(_multiply, schedule, node, a, b)
 
 

@@ -242,10 +242,9 @@ def multiply(
             stride = where(whole, out.stride, width * itemsize)
             for height, start, stop in ((block.height, top, rest), (1, rest, bottom)):
                 with tile.loop(start, stop, height) as first:
-                    lefts = [
-                        _opaque(patches.row(first + i), patches.row(stop)).moved(section)
-                        for i in range(height)
-                    ]
+                    # If LLVM saw how rows are related, it would add them up in the inner loop.
+                    left = patches.row(first).moved(section).opaque()
+                    lefts = [left.moved(i * patches.stride).opaque() for i in range(height)]
                     sums = _block_sums(tile, lefts, panel, steps, block, starts, ahead)
                     corner = out.row(first).moved(column * itemsize)
                     target = Pointer(where(whole, corner.address, spare.address), out.dtype)
@@ -255,11 +254,6 @@ def multiply(
                     with tile.when(~whole, likely=False), tile.loop(0, height) as row:
                         computed = spare.moved(row * width * itemsize)
                         corner.moved(row * out.stride).copy_from(computed, length)
-
-
-def _opaque(row: Pointer, end: Pointer) -> Pointer:
-    """The same place. If LLVM saw how rows are related, it would add them up in the inner loop."""
-    return Pointer(minimum(row.address, end.address), row.dtype)
 
 
 class _Prefetch(NamedTuple):
@@ -335,8 +329,8 @@ def choose_block(rows: int, columns: int, left_planes: int, right_planes: int) -
     # Beside its arithmetic, each block costs about as much as a quarter of a row or vector.
     widths = [max(1, n // right_planes) for n in ([1, 2, 3, 4] if REGISTERS == 32 else [1, 2])]
     vectors = min(widths, key=lambda n: -(-columns // (n * LANES)) * (n + 0.25))
-    # Without a dot product of bytes, the products need registers that a taller block would take.
-    heights = [n // left_planes for n in ((6, 4) if GROUP == _QUAD else (4,))]
+    # Without an instruction for `dot`, the products need registers that a taller block would take.
+    heights = [n // left_planes for n in ((6, 4) if GROUP * LEFT.itemsize == _QUAD else (4,))]
     # A row by itself takes about twice as long as one in a block.
     height = min(heights, key=lambda n: rows // n * (n + 0.25) + rows % n * 2)
     return Block(height, vectors, left_planes, right_planes)

@@ -38,7 +38,9 @@ from tosa_ref.ir.operators import Op
 
 # Weights of this size stay in the second-level cache from one tile to the next.
 _CACHED_WEIGHT_BYTES = 1 << 18
-_ROWS_FOR_CACHED_WEIGHTS, _ROWS_FOR_FAR_WEIGHTS = 24, 96
+_ROWS_FOR_CACHED_WEIGHTS = 24
+# Products in 16 bits are slow enough that fewer rows hide the wait for the others.
+_ROWS_FOR_FAR_WEIGHTS = 96 if LEFT.itemsize == 1 else 36
 
 
 def _convolve(
