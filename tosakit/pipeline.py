@@ -77,7 +77,7 @@ def prepare(source: Source) -> Prepared:
 def search(prepared: Prepared, banned: Widened = frozenset()) -> Finished:
     """Finish the model by the recipe that scores best, without the `banned` widenings."""
     # Only the latest is kept, since its files may be as large as the model.
-    finished = lru_cache(maxsize=1)(partial(finish, prepared))
+    measurer = lru_cache(maxsize=1)(lambda recipe: measuring.Measurer(finish(prepared, recipe)))
     scores: dict[Recipe, scoring.Score] = {}
     target, validation = prepared.source.target, prepared.source.validation
 
@@ -87,7 +87,7 @@ def search(prepared: Prepared, banned: Widened = frozenset()) -> Finished:
 
     def score(recipe: Recipe) -> scoring.Score:
         with showing_progress(f"Trying quantization {len(scores) + 1}"):
-            return scores.setdefault(recipe, scoring.Score(partial(finished, recipe)))
+            return scores.setdefault(recipe, scoring.Score(partial(measurer, recipe)))
 
     def estimate(recipe: Recipe, shape: int, turn: int | None) -> Candidates:
         with showing_progress("Choosing layers to widen"):
@@ -97,7 +97,7 @@ def search(prepared: Prepared, banned: Widened = frozenset()) -> Finished:
         return validation.shortfall(scores[recipe].by_user) if validation else 0
 
     with showing("Quantizing"):
-        goal = scoring.goal_of(finished(prepared.recipe), shortfall)
+        goal = scoring.goal_of(measurer(prepared.recipe).finished, shortfall)
     best = rounds.search(prepared.recipe, score, estimate, goal, target.backend.policy(target))
     return best.score.attached()
 
@@ -140,7 +140,8 @@ def fit(finished: Finished) -> Finished:
     def fitted(recipe: Recipe, usage: budgets.Usage) -> budgets.Usage:
         usage = fitter.fit(recipe, usage)
         if usage.fits:
-            found.append(scoring.Score(lambda: usage.built).attached())
+            measurer = measuring.Measurer(usage.built)
+            found.append(scoring.Score(lambda: measurer).attached())
         return usage
 
     usage = fitted(wanted, usage)
@@ -162,10 +163,12 @@ def fit(finished: Finished) -> Finished:
 
 def measure(finished: Finished) -> Finished:
     """Compare the program with the float model, where the search has not already done so."""
-    shapes = for_each_shape("measure", partial(measuring.measure, finished.source), finished.shapes)
+    if not any(shape.accuracy for shape in finished.shapes):
+        measurer = measuring.Measurer(finished)
+        finished = measuring.with_accuracies(finished, measurer.for_new_data(measurer.held_back()))
     if finished.source.validation and finished.score is None:
         finished = replace(finished, score=measuring.program_score(finished))
-    return replace(finished, shapes=shapes)
+    return finished
 
 
 def program_of(finished: Finished) -> Program:

@@ -303,3 +303,42 @@ def test_a_program_sums_up_its_widened_layers_in_a_line():
     program = compiled(model, batches(8, 16, 16), min_sqnr=50)
     (line,) = (line for line in str(program).splitlines() if line.startswith("widened"))
     assert line.endswith(f"and {len(program.accuracy.widened) - 3} more")
+
+
+def scenes(count, seed):
+    """Crops of one smooth picture, which are much alike."""
+    random = torch.Generator().manual_seed(seed)
+    coarse = torch.randn(1, 3, 5, 5, generator=random) + torch.randn(1, 3, 1, 1, generator=random)
+    picture = F.interpolate(coarse, (40, 40), mode="bicubic")
+    corners = torch.randint(8, (count, 2), generator=random)
+    return [(picture[..., y : y + 32, x : x + 32].contiguous(),) for y, x in corners]
+
+
+def picture_network():
+    layers = [nn.Conv2d(3, 16, 3, 2), nn.ReLU(), nn.Conv2d(16, 32, 3, 2), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 64)).eval()
+
+
+def test_the_stated_figure_allows_for_pictures_unlike_the_few_that_were_seen():
+    model, data = picture_network(), [call for n in range(3) for call in scenes(5, 20 + n)]
+    program = compiled(model, data, INT + "+int16", min_sqnr=None)
+    others = [call for n in range(3, 9) for call in scenes(2, 20 + n)]
+    actual = sqnr(*(torch.cat([run(*call) for call in others]) for run in (model, program)))
+    stated, measured = program.accuracy.sqnr, program.accuracy.as_measured().sqnr
+    assert abs(stated - actual) < measured - actual - 1
+    assert f"{stated:.1f} dB expected, {measured:.1f} dB measured" in str(program.accuracy)
+
+
+def test_a_number_is_met_by_the_stated_figure():
+    model, data = picture_network(), [call for n in range(4) for call in scenes(4, n)]
+    plain = compiled(model, data, min_sqnr=None).accuracy
+    between = (plain.sqnr + plain.as_measured().sqnr) / 2
+    assert plain.sqnr < between <= compiled(model, data, min_sqnr=between).accuracy.sqnr
+
+
+@pytest.mark.parametrize("kind", ["unordered", "skewed"])
+def test_data_that_has_no_opposite_is_stated_as_measured(kind):
+    data = [call for n in range(4) for call in scenes(4, n)]
+    change = torch.randn_like if kind == "unordered" else lambda x: (2 * x).exp()
+    accuracy = compiled(picture_network(), [(change(x),) for (x,) in data], min_sqnr=None).accuracy
+    assert accuracy.sqnr == accuracy.as_measured().sqnr

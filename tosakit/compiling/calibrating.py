@@ -18,7 +18,7 @@ from quantizer.weights.reuse import with_weights_of
 from tosa_ref import Array, Graph, Target
 from tosakit.compiling.stages import Calibration, Part, Shape
 from tosakit.data.batches import MIN_CALLS_TO_HOLD_BACK, Observer, run_batches
-from tosakit.data.derived_calls import later_calls, varied_calls
+from tosakit.data.derived_calls import later_calls, opposite_calls, varied_calls
 from tosakit.data.kept_calls import Call, KeptCalls, spread_priority
 from tosakit.data.labelled_calls import TrialCalls, affordable_calls
 
@@ -141,11 +141,13 @@ def _with_trial_calls(
     count = affordable_calls([recorder.part.graph for recorder in recorders], kept.signature)
     model = shape.trace.reference or shape.captured.module().forward
     derived: dict[str, list[Call]] = {}
+    opposite: list[Call] = []
     # A loop might never end on an input that the data did not have.
     has_subgraphs = any(isinstance(v, fx.GraphModule) for v in shape.captured.attributes.values())
     if kept.seen >= MIN_CALLS_TO_HOLD_BACK and not has_subgraphs:
         derived = varied_calls(kept, count // _CALLS_PER_VARIED_CALL)
         derived["later"] = later_calls(kept, model, count)
+        opposite = opposite_calls(kept, count)
     for kind, calls in list(derived.items()):
         state = list(kept.signature.state.values())
         try:
@@ -156,7 +158,7 @@ def _with_trial_calls(
             calls.clear()
         for recorder in recorders:
             recorder.derived_samples[kind] = recorder.derived.take()
-    trial_calls = TrialCalls(model, kept.signature, kept.for_judging(count), derived)
+    trial_calls = TrialCalls(model, kept.signature, kept.for_judging(count), derived, opposite)
     return replace(shape, kept_calls=kept, trial_calls=trial_calls)
 
 

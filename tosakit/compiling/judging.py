@@ -24,6 +24,11 @@ def check_min_sqnr(min_sqnr: object) -> None:
         raise ValueError(f'min_sqnr takes decibels, "auto" or None, not {min_sqnr!r}')
 
 
+def judged(accuracy: Accuracy, min_sqnr: MinSqnr) -> Accuracy:
+    """The user's number is for the stated figures. Our own limits refuse only what was measured."""
+    return accuracy.as_measured() if min_sqnr in ("auto", None) else accuracy
+
+
 def judge(program: Program, min_sqnr: MinSqnr, prefix: str = "") -> None:
     """Hold a quantized program to `min_sqnr`."""
     accuracy = program.accuracy
@@ -31,6 +36,7 @@ def judge(program: Program, min_sqnr: MinSqnr, prefix: str = "") -> None:
         return
     if accuracy is None:
         raise ValueError("min_sqnr needs data to measure on: pass calibration=")
+    accuracy = judged(accuracy, min_sqnr)
     if min_sqnr != "auto":
         failure, doubt = _low_sqnr(accuracy, min_sqnr), None
     else:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from quantizer import Recipe
 from quantizer.calibration.room import has_thin_ranges
@@ -12,29 +12,35 @@ from quantizer.search.choosing import Candidates
 from quantizer.search.estimating import estimate_candidates
 from quantizer.search.rounds import Goal
 from tosa_ref.ir.operators import PRODUCTS
-from tosakit.compiling.debugging import for_each_shape, naming_failures
-from tosakit.compiling.measuring import derived_decibels, measure, program_score
+from tosakit.compiling.debugging import naming_failures
+from tosakit.compiling.judging import judged
+from tosakit.compiling.measuring import Measurer, program_score, with_accuracies
 from tosakit.compiling.stages import SAMPLES_AT_A_TIME, Finished, Source
-from tosakit.runtime.accuracy import POOR_SQNR_DB
+from tosakit.runtime.accuracy import POOR_SQNR_DB, Accuracy
 
 
 class Score:
-    """How the programs of one recipe do. `finished` gives them, and may make them again."""
+    """How the programs of one recipe do. `measurer` gives them, and may make them again."""
 
-    def __init__(self, finished: Callable[[], Finished]) -> None:
-        self._finished = finished
-        source, shapes = finished().source, finished().shapes
-        self.accuracies = [
-            s.accuracy for s in for_each_shape("measure", partial(measure, source), shapes)
-        ]
-        self.held_back = [math.inf if a is None else a.decibels for a in self.accuracies]
+    def __init__(self, measurer: Callable[[], Measurer]) -> None:
+        self._measurer = measurer
+        self._measured = measurer().held_back()
+        # A number from the user is for the figure that is stated, which takes longer to find.
+        has_number = measurer().finished.source.options.min_sqnr not in ("auto", None)
+        accuracies = self._stated if has_number else self._measured
+        self.held_back = [math.inf if a is None else a.decibels for a in accuracies]
+
+    @cached_property
+    def _stated(self) -> list[Accuracy | None]:
+        with naming_failures("measure"):
+            return self._measurer().for_new_data(self._measured)
 
     @cached_property
     def by_kind(self) -> list[dict[str, float]]:
         """For each shape, the decibels on each kind of derived call."""
-        finished = self._finished()
+        measurer = self._measurer()
         with naming_failures("measure"):
-            return [derived_decibels(finished.source, shape) for shape in finished.shapes]
+            return [measurer.derived(shape) for shape in measurer.finished.shapes]
 
     @property
     def derived(self) -> list[float]:
@@ -42,23 +48,21 @@ class Score:
 
     @cached_property
     def by_user(self) -> float:
-        return program_score(self._finished())
+        return program_score(self._measurer().finished)
 
     def attached(self) -> Finished:
         """The finished model, with all that was measured of it."""
-        finished = self._finished()
-        shapes = tuple(
-            replace(shape, accuracy=accuracy and replace(accuracy, derived=derived))
-            for shape, accuracy, derived in zip(finished.shapes, self.accuracies, self.by_kind)
-        )
-        score = self.by_user if finished.source.validation else None
-        return replace(finished, shapes=shapes, score=score)
+        accuracies = [a and replace(a, derived=own) for a, own in zip(self._stated, self.by_kind)]
+        finished = with_accuracies(self._measurer().finished, accuracies)
+        return replace(finished, score=self.by_user if finished.source.validation else None)
 
     def candidates(self, position: int, turn: int | None) -> Candidates:
         """The search's estimate for one shape. Without a turn, it is on the worst derived calls."""
         kinds = self.by_kind[position] if turn is None else {}
         kind = min(kinds, key=kinds.__getitem__, default=None)
-        return candidates_of(self._finished(), position, turn or 0, kind)
+        # An estimate is the search's peak of memory.
+        self._measurer().unload()
+        return candidates_of(self._measurer().finished, position, turn or 0, kind)
 
 
 def candidates_of(
@@ -79,7 +83,8 @@ def rank(scored: Finished) -> tuple[float, float]:
     """Higher is better. The user's own score comes first, until it is met."""
     validation = scored.source.validation
     missed = validation.shortfall(scored.score) if validation and scored.score is not None else 0
-    decibels = (shape.accuracy.decibels for shape in scored.shapes if shape.accuracy)
+    accuracies = (shape.accuracy for shape in scored.shapes if shape.accuracy)
+    decibels = (judged(each, scored.source.options.min_sqnr).decibels for each in accuracies)
     return -max(missed, 0), min(decibels, default=math.inf)
 
 

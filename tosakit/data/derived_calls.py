@@ -25,29 +25,50 @@ _CYCLE = 32
 _LEAST_GROWTH = 0.2
 # The later calls come at so many times as many calls, one after another.
 _LATER_BY = 1.5
+# An opposite call is unlike the data if it must lose this share of its energy to stay in range.
+_MOST_CLAMPED = 0.1
+# A shorter row is a list of features, rather than a picture or a recording.
+_LEAST_LENGTH = 16
 
 
 def varied_calls(kept: KeptCalls, count: int) -> dict[str, list[Call]]:
     """Louder, quieter and noisier versions of some calls. It is empty if no input is a signal."""
     random = torch.Generator().manual_seed(0)
-    columns = zip(*(call.inputs for call in kept.calls(_CALLS_FOR_SPREAD)))
-    signals = [_Signal.of(torch.stack(column)) for column in columns]
+    signals = _signals(kept)
     changes: dict[str, Callable[[_Signal, Tensor], Tensor]] = {
         "louder": lambda signal, x: signal.scaled(x, TUNING.loudness_factor),
         "quieter": lambda signal, x: signal.scaled(x, 1 / TUNING.loudness_factor),
         "noisier": lambda signal, x: signal.with_noise(x, random),
     }
-
-    def changed(call: Call, change: Callable[[_Signal, Tensor], Tensor]) -> Call:
-        inputs = [
-            change(s, x.float()).to(x.dtype) if s else x for s, x in zip(signals, call.inputs)
-        ]
-        return replace(call, inputs=inputs, held_back=True)
-
     sources = kept.for_judging(count) if any(signals) else []
     return {
-        name: [changed(c, change) for c in sources] for name, change in changes.items() if sources
+        name: [replace(_changed(call, signals, change), held_back=True) for call in sources]
+        for name, change in changes.items()
+        if sources
     }
+
+
+def opposite_calls(kept: KeptCalls, count: int) -> list[Call]:
+    """The calls that judge, with each picture or recording mirrored about the typical one.
+
+    A few crops of one photo are so alike that holding one back proves little. Its negative has the
+    same spread, but nothing like it was fitted to.
+    """
+    signals = [signal if signal and signal.has_opposite else None for signal in _signals(kept)]
+    sources = kept.for_judging(count) if any(signals) else []
+    return [_changed(call, signals, lambda signal, x: signal.scaled(x, -1)) for call in sources]
+
+
+def _signals(kept: KeptCalls) -> list["_Signal | None"]:
+    columns = zip(*(call.inputs for call in kept.calls(_CALLS_FOR_SPREAD)))
+    return [_Signal.of(torch.stack(column)) for column in columns]
+
+
+def _changed(
+    call: Call, signals: Sequence["_Signal | None"], change: Callable[["_Signal", Tensor], Tensor]
+) -> Call:
+    inputs = [change(s, x.float()).to(x.dtype) if s else x for s, x in zip(signals, call.inputs)]
+    return replace(call, inputs=inputs)
 
 
 class _Signal:
@@ -56,6 +77,25 @@ class _Signal:
     def __init__(self, values: Tensor) -> None:
         self._mean, self._deviation = values.mean(0), values.std(0, correction=0)
         self._low, self._high = values.aminmax()
+        self._values = values
+
+    @property
+    def has_opposite(self) -> bool:
+        """Whether it is a picture or a recording, and its mirror image is much like one too.
+
+        Those are smooth along their longest axis. The features of a table are not, and may obey
+        rules that a mirror image would break.
+        """
+        deviations = self._values - self._mean
+        energy = deviations.square().sum()
+        length = max(self._mean.shape, default=1)
+        if length < _LEAST_LENGTH:
+            return False
+        steps = deviations.diff(dim=1 + self._mean.shape.index(length))
+        clamped = self.scaled(self._values, -1) - (self._mean - deviations)
+        return bool(
+            steps.square().sum() < energy and clamped.square().sum() < _MOST_CLAMPED * energy
+        )
 
     @classmethod
     def of(cls, values: Tensor) -> "_Signal | None":

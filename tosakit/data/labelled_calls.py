@@ -14,7 +14,7 @@ from tosa_ref import Graph
 from tosa_ref.ir.operators import CONSTANTS, PRODUCTS
 from tosakit.data.derived_calls import FlatModel
 from tosakit.data.kept_calls import Call
-from tosakit.runtime.accuracy import Accuracy, AccuracyWarning
+from tosakit.runtime.accuracy import Accuracy, AccuracyWarning, OutputAccuracy
 from tosakit.runtime.contents import Contents
 from tosakit.runtime.evaluation import Judge
 
@@ -24,6 +24,7 @@ _WORK_BUDGET, _WORK_PER_ELEMENT, _WORK_PER_OPERATOR = 16e9, 100, 2e6
 _MIN_CALLS, _MAX_CALLS = 4, 256
 # Calls that carry state must all be run, though only one in this many is held back.
 _CALLS_PER_HELD_BACK_CALL = 4
+_OPPOSITE = "opposite"
 
 
 def affordable_calls(graphs: Iterable[Graph], signature: Signature) -> int:
@@ -60,11 +61,12 @@ class TrialCalls:
         signature: Signature,
         held_back: Sequence[Call],
         derived: Mapping[str, Sequence[Call]],
+        opposite: Sequence[Call],
     ) -> None:
         self.model, self._signature = model, signature
         self.kinds = [kind for kind, calls in derived.items() if calls]
         """The kinds of derived call that there are, such as "louder"."""
-        self._calls: dict[str | None, Sequence[Call]] = {None: held_back}
+        self._calls: dict[str | None, Sequence[Call]] = {None: held_back, _OPPOSITE: opposite}
         self._calls.update(derived.items())
         self._labelled: dict[str | None, list[_Labelled]] = {}
 
@@ -74,6 +76,17 @@ class TrialCalls:
             self._labelled[kind] = _labelled(self._calls[kind], self.model, self._signature)
         with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
             return _accuracy_on(self._labelled[kind], program)
+
+    def for_new_data(self, program: Contents, measured: Accuracy) -> Accuracy:
+        """The accuracy on the held-back calls, less what their opposites show it to overstate."""
+        if not self._calls[_OPPOSITE]:
+            return measured
+        try:
+            opposite = self.accuracy(program, _OPPOSITE)
+        except (ValueError, IndexError, RuntimeError):  # The model is not defined on such inputs.
+            return measured
+        outputs = map(OutputAccuracy.discounted, measured.outputs, opposite.outputs)
+        return replace(measured, outputs=tuple(outputs))
 
 
 @torch.no_grad()

@@ -10,6 +10,8 @@ POOR_SQNR_DB = 20
 """Below this, the error is more than a tenth of the signal."""
 _EXACT_DB = 200.0
 _LAYERS_SHOWN = 3
+# Calls whose outputs are louder or quieter than this are another kind of data.
+_LIKE_LEVELS_DB = 6
 # So large a share of wrong decisions counts as much as a poor SQNR.
 _POOR_MISSES = 0.05
 # Error is spread if the worst layer causes less than the first share of it. A block is to blame
@@ -49,6 +51,20 @@ class OutputAccuracy:
     """Of the places where either has the rare class that fares worst, the share where both do."""
     certain_misses: float = 0
     """The share of wrong decisions, overall or in a rare class, less what chance could explain."""
+    level: float = 0
+    """The energy of the float model's output over all the calls, in decibels."""
+    discount: float = 0
+    """The decibels that were taken off `sqnr`, because opposite calls did worse than these."""
+
+    def discounted(self, opposite: "OutputAccuracy") -> "OutputAccuracy":
+        """The figures for new data: the greater noise of the two, against the lesser signal."""
+        if self.sqnr is None or opposite.sqnr is None:
+            return self
+        louder = opposite.level - self.level
+        if abs(louder) > _LIKE_LEVELS_DB:
+            return self
+        sqnr = min(self.sqnr + min(louder, 0), opposite.sqnr - max(louder, 0))
+        return replace(self, sqnr=sqnr, discount=self.sqnr - sqnr)
 
     @property
     def decibels(self) -> float:
@@ -110,12 +126,23 @@ class Accuracy:
 
     @property
     def is_poor(self) -> bool:
-        return self.sqnr is not None and self.sqnr < POOR_SQNR_DB
+        sqnr = self.as_measured().sqnr
+        return sqnr is not None and sqnr < POOR_SQNR_DB
+
+    def as_measured(self) -> "Accuracy":
+        """The figures on the calls themselves, with no discount for new data."""
+        outputs = (
+            out if out.sqnr is None else replace(out, sqnr=out.sqnr + out.discount, discount=0)
+            for out in self.outputs
+        )
+        return replace(self, outputs=tuple(outputs))
 
     def __str__(self) -> str:
         lines = []
         for output in self.outputs:
             figures = [] if output.sqnr is None else [f"SQNR {output.sqnr:.1f} dB"]
+            if output.sqnr is not None and output.discount:
+                figures[0] += f" expected, {output.sqnr + output.discount:.1f} dB measured"
             if output.agreement is not None:
                 what = "values" if output.sqnr is None else "top classes"
                 figures.append(f"{output.agreement:.1%} of {what} equal")

@@ -122,6 +122,7 @@ class _OutputComparison:
             decisions.agreement,
             decisions.rare_agreement,
             decisions.certain_misses,
+            decibels(sum(float(energies[0].sum()) for energies in self._sample_energies), 1),
         )
 
     def _views(self) -> Iterator[Array]:
