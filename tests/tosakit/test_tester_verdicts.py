@@ -264,9 +264,39 @@ def coarse_weights():
     return nn.Linear(16, 6), torch.randn(6, 16), get_symmetric_a8w4_quantization_config()
 
 
+def steep():
+    """Half the elements, the first among them, move by dozens of steps. The rest hardly do."""
+    x = with_first(torch.randn(50).relu(), torch.zeros(1)) + 0.1
+    return module_of(lambda x: x**-3), x, None
+
+
+def two_operands():
+    """Some elements reach a jump only if the operands round in opposite ways."""
+    x = with_first(torch.randn(96) * 7, torch.tensor(2.0))
+    y = with_first(torch.rand(96) * 5 + 0.1, torch.tensor(5.0))
+    return module_of(lambda x: x[0] % x[1]), torch.stack([x, y]), None
+
+
+def clamped():
+    """Rounding frees a few elements from the clamp, but never the first."""
+    model = nn.Sequential(nn.Conv2d(3, 3, 3, bias=False), nn.ReLU6())
+    x = 20 * torch.randn(1, 3, 48, 48)
+    x[0, :, :3, :3] = -20 * model[0].weight[0].detach().sign()
+    return model, x, None
+
+
+def poles():
+    return module_of(lambda x: (x[0] - x[1]).tan()), torch.randn(2, 6000) * 1.5, None
+
+
 SPOILED = {
+    "a shift, beside steep elements": (steep, lambda y: y + 19, "far beyond"),
+    "one steep element": (steep, lambda y: with_first(y, y + 520), "far beyond"),
+    "one element, beside rare jumps": (two_operands, lambda y: with_first(y, y + 2), "far beyond"),
+    "one clamped element": (clamped, lambda y: with_first(y, y + 2), "far beyond"),
+    "zeros, beside poles": (poles, torch.zeros_like, "far smaller"),
     "a shift below the error of the weights": (coarse_weights, lambda y: y + 0.06, "too high"),
-    "a shift below the size of a jump": (wrapping, lambda y: y - 0.012, "too low"),
+    "a shift below the size of a jump": (wrapping, lambda y: y - 0.012, "far beyond"),
     "one element, beside jumps": (wrapping, lambda y: with_first(y, y + 0.1), "far beyond"),
     "one boolean at a tie": (
         lambda: (module_of(lambda x: x >= 1.0), torch.ones(5), None),
@@ -317,3 +347,10 @@ def test_a_spoiled_result_fails_with_no_least_sqnr(monkeypatch, case):
 @pytest.mark.filterwarnings("ignore")
 def test_a_result_of_zeros_may_have_the_error_of_its_operand():
     compare(module_of(torch.log), torch.ones(8), INT16)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_jump_may_be_spread_over_a_tables_segment():
+    inputs = torch.rand(2000) * 5, torch.rand(2000)
+    tester = ArmTester(module_of(lambda x, y: (x + y).floor()), inputs, INT16).quantize()
+    tester.export().to_edge_transform_and_lower().run_method_and_compare_outputs(min_sqnr=None)

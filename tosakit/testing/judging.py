@@ -15,16 +15,13 @@ from tosakit.testing.compare import (
     root_mean_square,
     sqnr,
 )
-from tosakit.testing.rounding import STEPS_8_BIT, Rounding
+from tosakit.testing.rounding import MOST_HEADROOM, STEPS_8_BIT, Rounding
 
 DEFAULT_TOLERANCE = 1e-3
 # Room for the float32 rounding of a whole number of steps.
 _STEP_SLACK = 1.001
-# The compiler leaves room beyond the calibrated range, which makes a step at most this much longer.
-_MOST_HEADROOM = 2.0
 # How many times the error of PyTorch's own rounding a result may have. The wide margin is for a
-# result that the quantized graph confirms, and for single elements, at which an operator may
-# magnify the rounding inside it.
+# result or an element that the quantized graph confirms, and for a wrong gain or offset.
 _MARGIN, _WIDE_MARGIN = 1.5, 4.0
 
 
@@ -61,7 +58,7 @@ class QuantizedResult:
     @property
     def step(self) -> float:
         """The program's own step counts only as far as PyTorch's range bears it out."""
-        most = _MOST_HEADROOM * self.rounding.step if self.rounding else math.inf
+        most = MOST_HEADROOM * self.rounding.step if self.rounding else math.inf
         return min(self.graph_step, most) * _STEP_SLACK
 
     def require_right(self, tolerance: Tolerance, only_the_graph: bool = False) -> None:
@@ -88,12 +85,12 @@ class QuantizedResult:
             suspects = (self.actual != self.eager) & (self.actual != self.from_graph)
             if self.eager.dtype is torch.bool and suspects.double().mean() > 0.5:
                 return "most of its elements differ"
-            flips = [trial.sign() for trial in rounding.errors]
-            return _too_many_flips(got - want, rounding, margin, confirmed) or _strays(
-                suspects.double(), flips, rounding.reach.sign(), 0
+            return _too_many_flips(got - want, rounding, margin, confirmed) or _stray_flips(
+                suspects, rounding
             )
         kept = ordinary(want)
-        steps = tolerance.qtol * max(rounding.step, self.step)
+        step = max(rounding.step, self.step)
+        steps = tolerance.qtol * step
         if confirmed and not rounding.span and not want.any():
             return None  # Zeros have no range, so no trial can say what rounding does to them.
         if confirmed:
@@ -113,19 +110,19 @@ class QuantizedResult:
         explained = max(_systematic(trial, want[kept]) for trial in trials)
         if found > (limit := _WIDE_MARGIN * explained + steps / 2):
             return _excess("systematic", found, explained, limit)
-        error = (error - _MARGIN * rounding.clipping[kept].abs()).clamp(min=0)
-        found, explained = largest(error), max(map(largest, trials))
-        if found > (limit := _WIDE_MARGIN * explained + steps):
-            return _excess("largest", found, explained, limit)
         if not kept.any():
             return "it has only masks and infinities, which the quantized graph must confirm"
-        # The limits above are loose wherever rounding does great harm, if only to a few elements.
-        sides = self._sides(tolerance, max(rounding.step, self.step))[kept]
-        slack = steps + _WIDE_MARGIN * _typical(trials)
+        # Where rounding does great harm to a few elements, the limits above say little of the rest.
+        sides = self._sides(tolerance, step)[kept]
+        error = (error - _MARGIN * rounding.clipping[kept].abs()).clamp(min=0)
+        limit = _WIDE_MARGIN * max(map(largest, trials)) + steps
+        own_limits = _MARGIN * _furthest(rounding, kept, upwards=(got > want)[kept]) + steps
+        is_large = kept & (want.abs().minimum(as_real(self.from_graph).abs()) > step + allowed)
         return (
-            _unsaturated(got, want, kept, limit)
-            or _strays(error * sides.abs(), trials, rounding.reach[kept], slack)
+            _strays(error, torch.where(sides == 0, limit, own_limits.clamp(max=limit)))
+            or _unsaturated(got, want, kept, limit)
             or _one_sided(sides, trials)
+            or _faded(got[is_large], want[is_large], [e[is_large] for e in rounding.errors])
         )
 
     def _sides(self, tolerance: Tolerance, step: float) -> torch.Tensor:
@@ -183,33 +180,45 @@ def _too_many_flips(
     return None
 
 
-def _typical(trials: list[torch.Tensor]) -> float:
-    """The median, over the elements that rounding moves, of the furthest that it moves each."""
-    furthest = torch.stack(trials).abs().amax(0)
-    return float(furthest[furthest > 0].median()) if furthest.any() else 0.0
-
-
-def _strays(
-    error: torch.Tensor, trials: list[torch.Tensor], reach: torch.Tensor, slack: float
-) -> str | None:
-    """A stray is an element that is much further off than rounding ever takes that element.
-
-    A few trials cannot show every rare event, so the program may have strays if the trials do,
-    each measured against the others.
-    """
-    furthest, next_furthest = torch.stack(trials).abs().topk(2, dim=0).values
-
-    def count(errors: torch.Tensor, others: torch.Tensor) -> int:
-        return int((errors.abs() > _WIDE_MARGIN * others.maximum(reach) + slack).sum())
-
-    found = count(error, furthest)
-    explained = max(count(trial, next_furthest) for trial in trials)
+def _stray_flips(suspects: torch.Tensor, rounding: Rounding) -> str | None:
+    """Elements that rounding never changes may differ only if one trial alone changes some."""
+    flips = torch.stack(rounding.errors) != 0
+    trials_that_flip, is_safe = flips.sum(0), ~torch.stack(rounding.harsh_errors).any(0)
+    explained = max(int((trial & is_safe & (trials_that_flip == 1)).sum()) for trial in flips)
+    found = int((suspects & is_safe & (trials_that_flip == 0)).sum())
     if found > _WIDE_MARGIN * explained:
-        return (
-            f"{found} elements are far beyond where PyTorch's own rounding takes them, "
-            f"and its trials have at most {explained} such elements"
-        )
+        return f"{found} elements differ that PyTorch's own rounding never changes"
     return None
+
+
+def _furthest(rounding: Rounding, kept: torch.Tensor, upwards: torch.Tensor) -> torch.Tensor:
+    """How far right rounding can take each element, in the direction in which it erred."""
+    trials = MOST_HEADROOM * torch.stack(rounding.errors)
+    runs = torch.cat([trials, torch.stack(rounding.harsh_errors)])[:, kept]
+    return torch.where(upwards, _worst_of_peers(runs), _worst_of_peers(-runs))
+
+
+def _worst_of_peers(runs: torch.Tensor) -> torch.Tensor:
+    """For each element, the furthest that a run raises any element that is no more sensitive.
+
+    An element's sensitivity is how far the runs move it. A few runs cannot show its own rare
+    events, but they show those of its peers. A peer is ranked without its worst run, as the
+    program's element is ranked without the program.
+    """
+    worst, next_worst = runs.abs().topk(2, dim=0).values
+    sensitivities, order = next_worst.sort()
+    last_peer = torch.searchsorted(sensitivities, worst, right=True) - 1
+    return runs.amax(0).clamp(min=0)[order].cummax(0).values[last_peer]
+
+
+def _strays(error: torch.Tensor, limits: torch.Tensor) -> str | None:
+    if not (count := int((error > limits).sum())):
+        return None
+    worst = (error - limits).argmax()
+    return (
+        f"{count} elements are far beyond where PyTorch's own rounding takes them, "
+        f"one by an error of {error[worst]:.3g} where its limit is {limits[worst]:.3g}"
+    )
 
 
 def _one_sided(sides: torch.Tensor, trials: list[torch.Tensor]) -> str | None:
@@ -218,6 +227,15 @@ def _one_sided(sides: torch.Tensor, trials: list[torch.Tensor]) -> str | None:
     explained = max(abs(float(trial.sign().mean())) for trial in trials)
     if found > max(_MARGIN * explained, 0.5):
         return f"most of its elements are too {'high' if sides.sum() > 0 else 'low'}"
+    return None
+
+
+def _faded(got: torch.Tensor, want: torch.Tensor, trials: list[torch.Tensor]) -> str | None:
+    """Near a pole, any one large element may come out small, but not all of them together."""
+    remainders = [(want + trial).abs().minimum(want.abs()) for trial in trials]
+    least = min(float(left.sum()) - largest(left) for left in remainders)
+    if _WIDE_MARGIN * got.abs().sum() < least:
+        return "its large elements are far smaller than PyTorch's own rounding leaves them"
     return None
 
 

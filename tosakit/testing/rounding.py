@@ -4,9 +4,10 @@ The compiler says only which operators it delegated. No scale, weight or IR of i
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -24,8 +25,16 @@ from tosakit.testing.smallest_scales import SmallestScales
 
 # Each trial stretches every range by one of these factors, so that each rounds differently.
 _STRETCHES = (1.0, 1.031, 1.067, 1.103, 1.139, 1.171, 1.211, 1.249)
-# Two more runs move every value this many steps up, and down. That is as far as any trial can.
-_LEAN = max(_STRETCHES) / 2
+# The compiler leaves room beyond the calibrated range, which makes a step at most this much longer.
+MOST_HEADROOM = 2.0
+# Each trial has a harsh twin, which moves whole tensors up or down as far as the compiler's
+# rounding can, and looks each function of one tensor up in a table that interpolates.
+_LEAN = MOST_HEADROOM / 2
+# The tensors take these bits in turn. One goes down if the trial's number has an odd count of its
+# bits, so any two of seven tensors go all four ways, and the first three all eight.
+_LEAN_BITS = (1, 2, 4, 3, 5, 6, 7)
+# The fewest segments in a table, on each side of zero.
+_TABLE_SEGMENTS = 128
 # The steps in a range. A 16-bit TABLE interpolates, so 16-bit results are held to 12 bits.
 STEPS_8_BIT, _STEPS_16_BIT = 255, 4095
 # With this many values to go by, a quantizer may saturate the last thousandth at each end.
@@ -34,14 +43,20 @@ _FEWEST_VALUES_TO_CLIP, _OUTLIER_SHARE = 1 << 14, 1e-3
 _ROOM_FOR_MASK = 16.0
 
 
+def _call(node: fx.Node, operands: Mapping[fx.Node, Any]) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), operands.__getitem__)
+    return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
 @torch.no_grad()
 def run_in_pytorch(
     captured: Captured,
     inputs: Sequence[torch.Tensor],
     operand: Callable[[fx.Node, fx.Node, Any], Any] = lambda _user, _node, value: value,
     result: Callable[[fx.Node, Any], Any] = lambda _node, value: value,
+    call: Callable[[fx.Node, Mapping[fx.Node, Any]], Any] = _call,
 ) -> dict[fx.Node, Any]:
-    """Every node's value. The hooks may replace an operator's operands and its result."""
+    """Every node's value. The hooks may replace an operator's operands, its result and itself."""
     values: dict[fx.Node, Any] = dict(zip(captured.placeholders, inputs))
     for node in captured.graph.nodes:
         if node.op == "get_attr":
@@ -50,8 +65,7 @@ def run_in_pytorch(
             read = {
                 source: operand(node, source, values[source]) for source in node.all_input_nodes
             }
-            args, kwargs = fx.map_arg((node.args, node.kwargs), read.__getitem__)
-            values[node] = result(node, node.target(*args, **kwargs))
+            values[node] = result(node, call(node, read))
     return values
 
 
@@ -108,8 +122,8 @@ class Rounding:
     """How far each trial moved each element."""
     clipping: torch.Tensor
     """How far each element moves when the outliers of large tensors saturate."""
-    reach: torch.Tensor
-    """How far each element moves when all values round one way, which finds a nearby jump."""
+    harsh_errors: list[torch.Tensor]
+    """How far each trial's harsh twin moved each element, which finds a nearby jump or pole."""
 
 
 class RoundingModel:
@@ -153,8 +167,9 @@ class RoundingModel:
             self._exact,
             self._clipped,
         ]
-        trials += [partial(self._rounded, 1, lean) for lean in (_LEAN, -_LEAN)]
-        trials += [partial(self._rounded, stretch, 0) for stretch in _STRETCHES]
+        count = len(_STRETCHES)
+        trials += [partial(self._harsh, number) for number in range(count)]
+        trials += [partial(self._rounded, stretch, {}, _call) for stretch in _STRETCHES]
         states = [list(signature.state.values()) for _ in trials]
         while True:
             runs = [self._results(trial([*inputs, *state])) for trial, state in zip(trials, states)]
@@ -162,9 +177,8 @@ class RoundingModel:
             roundings = {}
             for (name, step), span, values in zip(self.steps.items(), spans, zip(*runs)):
                 exact, *others = (as_real(torch.as_tensor(0 if v is None else v)) for v in values)
-                clipping, up, down, *errors = ((v - exact).nan_to_num(0, 0, 0) for v in others)
-                reach = torch.maximum(up.abs(), down.abs())
-                roundings[name] = Rounding(span, step, errors, clipping, reach)
+                clipping, *moves = ((v - exact).nan_to_num(0, 0, 0) for v in others)
+                roundings[name] = Rounding(span, step, moves[count:], clipping, moves[:count])
             yield roundings
 
     def _span(self, node: Any) -> float:
@@ -196,8 +210,34 @@ class RoundingModel:
 
         return run_in_pytorch(self._captured, inputs, operand)
 
+    def _harsh(self, number: int, inputs: Sequence[torch.Tensor]) -> dict[fx.Node, Any]:
+        leans = {
+            node: _LEAN * (-1) ** (number & bits).bit_count()
+            for node, bits in zip(self._ranges, cycle(_LEAN_BITS))
+        }
+        return self._rounded(1, leans, partial(self._looked_up, _STRETCHES[number]), inputs)
+
+    def _looked_up(self, stretch: float, node: fx.Node, operands: Mapping[fx.Node, Any]) -> Any:
+        """A table spreads a jump or a pole over the whole segment that holds it."""
+        if node not in self._precision or not _is_function_of_one_float(node):
+            return _call(node, operands)
+        ((source, value),) = operands.items()
+        if not (top := max(map(abs, self._ranges[source].ends))):
+            return _call(node, operands)
+        segment = top * MOST_HEADROOM / _TABLE_SEGMENTS * stretch
+        place = value / segment
+        below, above = (
+            _call(node, {source: entry * segment}).clamp(*self._ranges[node].ends)
+            for entry in (place.floor(), place.ceil())
+        )
+        return below.lerp(above, place - place.floor())
+
     def _rounded(
-        self, stretch: float, lean: float, inputs: Sequence[torch.Tensor]
+        self,
+        stretch: float,
+        leans: Mapping[fx.Node, float],
+        call: Callable[[fx.Node, Mapping[fx.Node, Any]], Any],
+        inputs: Sequence[torch.Tensor],
     ) -> dict[fx.Node, Any]:
         def operand(user: fx.Node, node: fx.Node, value: Any) -> Any:
             if user not in self._precision or node in self._precision or not _is_float(value):
@@ -205,6 +245,7 @@ class RoundingModel:
             if node in self._constants and not _is_pointwise(user):
                 floor = self._smallest.of_weights(user)
                 return _rounded_weight(user, value, self._precision[user], floor, stretch)
+            lean = leans.get(node, 0)
             rounded = self._ranges[node].rounded(value, self._steps(user), stretch, lean)
             # A tie that rounding breaks shows in the quantized graph, so no trial need excuse one.
             threshold = _threshold_of(user)
@@ -213,9 +254,9 @@ class RoundingModel:
         def result(node: fx.Node, value: Any) -> Any:
             if node not in self._precision or not _is_float(value):
                 return value
-            return self._ranges[node].rounded(value, self._steps(node), stretch, lean)
+            return self._ranges[node].rounded(value, self._steps(node), stretch, leans.get(node, 0))
 
-        return run_in_pytorch(self._captured, inputs, operand, result)
+        return run_in_pytorch(self._captured, inputs, operand, result, call)
 
 
 def _is_float(value: Any) -> bool:
@@ -224,6 +265,12 @@ def _is_float(value: Any) -> bool:
 
 def _is_pointwise(node: fx.Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _is_function_of_one_float(node: fx.Node) -> bool:
+    values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    dtypes = [getattr(value, "dtype", torch.bool) for value in values]
+    return _is_pointwise(node) and dtypes == dtypes[:1] * 2 and dtypes[0].is_floating_point
 
 
 def _threshold_of(node: fx.Node) -> float | None:
