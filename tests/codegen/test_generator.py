@@ -102,3 +102,17 @@ def test_live_buffers_share_bytes_only_as_a_layer_allows(layers):
         for x in {*step.overlaps, *(later & set(buffers[: time + 1]))}:
             room = y.size_bytes if x in later else min(step.overlaps[x].lead, y.size_bytes)
             assert offsets[y] + room <= offsets[x] or offsets[x] + x.size_bytes <= offsets[y]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "text"),
+    [
+        (np.int8, [-128, 0, 127] * 9, "-128,0,127," * 8 + "\n    -128,0,127,"),
+        (np.int32, [-(2**31), 5, -5, 5], "INT32_MIN,5,-5,5,"),
+        (np.float32, [0.0, -0.0, 0.1, np.nan, -np.inf], "0.0f,-0.0f,0.1f,NAN,-INFINITY,"),
+    ],
+)
+def test_constants_are_spelled_exactly(dtype, values, text):
+    constants = Constants("net")
+    constants.add(np.array(values, dtype))
+    assert constants.source.endswith(f"[{len(values)}] TK_ALIGNED = {{\n    {text}\n}};\n")

@@ -93,7 +93,7 @@ def test_a_camera_frame_does_not_pass_through_floats(host, runtime, tmp_path):
 
     model = Net(lambda m, x: m.conv(x.float() / 255).mean((2, 3)), conv=nn.Conv2d(3, 1, 3, 4))
     program, _ = programs.compiled(model, draw, U55, keep_on_host=host)
-    planned = pte.write(program.contents, path := tmp_path / "m.pte")[0].size_bytes
+    planned = next(pte.write(program.contents, path := tmp_path / "m.pte")).size_bytes
     [plan] = deserialize_pte_binary(path.read_bytes()).program.execution_plan
     assert planned == sum(plan.non_const_buffer_sizes) < (3.1 if host else 2.1) * 3 * 64 * 64
     assert_gives_the_programs_results(runtime.methods(path), program, draw(), 1e-6 * len(host))

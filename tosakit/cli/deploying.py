@@ -74,5 +74,5 @@ def _write(
         memory = tflite.write(contents, output, variant)
     else:
         vgf.write(contents, output, variant)
-        memory = []
+        memory = iter(())
     return [MemoryUse("file", output.stat().st_size), *memory]

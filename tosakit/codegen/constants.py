@@ -34,10 +34,22 @@ class Constants:
         """The definitions of the arrays that have been added so far."""
         lines = []
         for (dtype, data), name in self._names.items():
-            texts = list(map(literal, np.frombuffer(data, dtype).tolist()))
+            values = np.frombuffer(data, dtype)
             type_ = "float" if dtype == "float32" else f"{dtype}_t"
-            lines.append(f"static const {type_} {name}[{len(texts)}] TK_ALIGNED = {{")
-            for start in range(0, len(texts), _VALUES_PER_LINE):
-                lines.append("    " + ",".join(texts[start : start + _VALUES_PER_LINE]) + ",")
-            lines.append("};")
+            lines.append(f"static const {type_} {name}[{len(values)}] TK_ALIGNED = {{")
+            lines += [_initializer(values), "};"]
         return "\n".join([*lines, ""])
+
+
+def _initializer(values: Array) -> str:
+    """Weights are millions of a few values, so each distinct one is spelled only once."""
+    bits = values.view(f"u{values.itemsize}")  # As bits, zero differs from minus zero.
+    if values.itemsize == 1:  # Bytes need no sorting to find their texts.
+        distinct, places = np.arange(256, dtype=np.uint8), bits
+    else:
+        distinct, places = np.unique(bits, return_inverse=True)
+    texts = [f"{literal(value)}," for value in distinct.view(values.dtype).tolist()]
+    cells = np.zeros(round_up(len(values), _VALUES_PER_LINE), f"S{max(map(len, texts))}")
+    cells[: len(values)] = np.array(texts, cells.dtype).take(places)
+    rows = cells.view(f"S{cells.itemsize * _VALUES_PER_LINE}").tolist()
+    return (b"    " + b"\n    ".join(rows)).translate(None, b"\0").decode()

@@ -1,9 +1,11 @@
 """A .tflite file with one `ethos-u` operator, for TensorFlow Lite Micro."""
 
 import os
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from tosakit.backends import CommandStream
 from tosakit.deploy import DeployError, MemoryUse
 from tosakit.deploy.files import write_file
 from tosakit.deploy.flatbuffer import Writer
@@ -23,17 +25,19 @@ _NOT_IN_ARENA = -1
 
 def write(
     program: Contents, path: str | os.PathLike[str], variant: str | None = None
-) -> list[MemoryUse]:
-    """Returns the memory that it needs to run."""
+) -> Iterator[MemoryUse]:
+    """Returns the memory that it needs to run, which is counted only if it is read."""
     command_streams(program, _FORM)  # A wrong target is the first thing to report.
     methods = verified({MAIN: one_delegate(program, variant, _FORM)})
     model = _Model(make_plan(methods, own_types=False).methods[MAIN])
     write_file(path, model.to_bytes())
-    planned = aligned(model.stream.arena_bytes) + model.stream.fast_arena_bytes
-    return [
-        MemoryUse("tensor arena", planned, "to which the interpreter adds its own tables"),
-        repeats_row(repeated_bytes(methods.values())),
-    ]
+    return _memory_needed(model.stream, methods.values())
+
+
+def _memory_needed(stream: CommandStream, methods: Iterable[Contents]) -> Iterator[MemoryUse]:
+    planned = aligned(stream.arena_bytes) + stream.fast_arena_bytes
+    yield MemoryUse("tensor arena", planned, "to which the interpreter adds its own tables")
+    yield repeats_row(repeated_bytes(methods))
 
 
 def _ports(method: Method) -> tuple[list[tuple[str, Buffer]], list[tuple[str, Buffer]]]:

@@ -1,7 +1,8 @@
 """The memory that a whole program takes, as the C lays it out."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 from tosakit.backends.build import Memory
@@ -32,8 +33,7 @@ class Footprint:
     """The memory that holds the "constants", the "arena" and the "fast_arena" during a run."""
     copied_bytes: int = field(repr=False)
     """The part of the constants that the NPU reads, and that goes to its memory for them."""
-    repeated_bytes: int = 0
-    """The part of the constants that holds weights a second time, in a form of their own."""
+    _methods: Sequence[Contents] = field(repr=False, compare=False)
 
     @classmethod
     def of(cls, bundle: Bundle) -> Self:
@@ -48,8 +48,16 @@ class Footprint:
             stored_bytes(bundle),
             bundle.memories,
             on_npu * (bundle.memories["constants"] != "flash"),
-            repeated_bytes(function.method.contents for function in bundle.functions),
+            [function.method.contents for function in bundle.functions],
         )
+
+    @cached_property
+    def repeated_bytes(self) -> int:
+        """The part of the constants that holds weights a second time, in a form of their own.
+
+        It is counted only on request, since that reads every TOSA file.
+        """
+        return repeated_bytes(self._methods)
 
     @property
     def sram_bytes(self) -> int:
@@ -86,8 +94,8 @@ class Footprint:
 
     def __str__(self) -> str:
         has_few_repeats = self.repeated_bytes < self.flash_bytes / 100
-        shown = replace(self, repeated_bytes=0) if has_few_repeats else self
-        used = (row for row in shown.rows() if row.size_bytes)
+        hidden = repeats_row(self.repeated_bytes) if has_few_repeats else None
+        used = (row for row in self.rows() if row.size_bytes and row != hidden)
         return ", ".join(f"{row.size_bytes / 1024:,.1f} KiB {row.memory}" for row in used)
 
 

@@ -1,6 +1,7 @@
 """ExecuTorch's .pte files, for its Ethos-U and VGF back ends."""
 
 import os
+from collections.abc import Iterator
 from importlib.util import find_spec
 
 from tosakit.deploy import DeployError, MemoryUse
@@ -14,8 +15,8 @@ from tosakit.deploy.pte.splicing import Splicer
 from tosakit.runtime.contents import Contents
 
 
-def write(program: Contents, path: str | os.PathLike[str]) -> list[MemoryUse]:
-    """Returns the memory that it needs to run."""
+def write(program: Contents, path: str | os.PathLike[str]) -> Iterator[MemoryUse]:
+    """Returns the memory that it needs to run, which is counted only if it is read."""
     methods = methods_of(program)
     for method in methods.values():
         _require_real_ports(method)
