@@ -219,18 +219,19 @@ class RoundingModel:
 
     def _looked_up(self, stretch: float, node: fx.Node, operands: Mapping[fx.Node, Any]) -> Any:
         """A table spreads a jump or a pole over the whole segment that holds it."""
+        exact = _call(node, operands)
         if node not in self._precision or not _is_function_of_one_float(node):
-            return _call(node, operands)
+            return exact
         ((source, value),) = operands.items()
         if not (top := max(map(abs, self._ranges[source].ends))):
-            return _call(node, operands)
+            return exact
         segment = top * MOST_HEADROOM / _TABLE_SEGMENTS * stretch
         place = value / segment
         below, above = (
             _call(node, {source: entry * segment}).clamp(*self._ranges[node].ends)
             for entry in (place.floor(), place.ceil())
         )
-        return below.lerp(above, place - place.floor())
+        return below.lerp(above, place - place.floor()).where(ordinary(value), exact)
 
     def _rounded(
         self,
@@ -269,8 +270,9 @@ def _is_pointwise(node: fx.Node) -> bool:
 
 def _is_function_of_one_float(node: fx.Node) -> bool:
     values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
-    dtypes = [getattr(value, "dtype", torch.bool) for value in values]
-    return _is_pointwise(node) and dtypes == dtypes[:1] * 2 and dtypes[0].is_floating_point
+    dtypes = [getattr(value, "dtype", None) for value in values]
+    floats = (torch.float32, torch.float16, torch.bfloat16)
+    return _is_pointwise(node) and any(dtypes == [dtype, dtype] for dtype in floats)
 
 
 def _threshold_of(node: fx.Node) -> float | None:
