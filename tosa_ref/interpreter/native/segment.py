@@ -15,6 +15,7 @@ from tosa_ref.interpreter.native.kernels import (
     rescaling,
     windows,
 )
+from tosa_ref.interpreter.native.kernels.joined_bytes import byte_sums
 from tosa_ref.interpreter.native.runner import Routine
 from tosa_ref.interpreter.native.schedule import Schedule
 from tosa_ref.interpreter.native.tensors import View
@@ -47,17 +48,24 @@ class Segment:
         self.inputs: list[Node] = []
         schedule = Schedule()
         views: dict[Node, View] = {}
+        joined = byte_sums(nodes, outputs, constants)
+        replaced = {part for pair in joined.values() for part in pair.parts}
         for node in nodes:
             for x in node.inputs:
                 if x not in views and x in constants:
                     views[x] = View.of(constants[x])
-                elif x not in views:
+                elif x not in views and x not in replaced:
                     views[x] = View.empty(x.dtype.numpy, x.shape)
                     self.inputs.append(x)
+            if node in replaced:
+                continue
             if not node.size:
                 views[node] = View.empty(node.dtype.numpy, node.shape)
                 continue
             schedule.node = node
+            if pair := joined.get(node):
+                views[node] = pair.plan(schedule, views, rules)
+                continue
             operands = [views[x] for x in node.inputs]
             try:
                 views[node] = rules[node.op](schedule, node, *operands, **node.attrs)

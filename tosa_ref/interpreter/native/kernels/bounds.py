@@ -7,6 +7,9 @@ from tosa_ref.interpreter.native.tensors import View
 from tosa_ref.ir.nodes import Node
 from tosa_ref.ir.operators import Op
 
+KNOWN_TO_FIT = "known_to_fit"
+"""The attribute of a product whose maker has proved that no result overflows."""
+
 
 def zero_points(node: Node) -> tuple[int, int]:
     """Those of a product's two factors."""
@@ -27,5 +30,7 @@ def safe_bias(node: Node, bias: View | None, depth: int) -> View | None:
     bias = bias or View.of(np.zeros(1, node.dtype.numpy))
     if bias.buffer.constant is None:
         return None
+    if KNOWN_TO_FIT in node.attrs:
+        return bias
     low, high = extremes(bias.buffer.constant)
     return bias if sum_bound(node, depth) + max(-low, high) <= node.dtype.limits[1] else None

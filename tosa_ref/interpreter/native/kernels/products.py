@@ -41,6 +41,8 @@ _CACHED_WEIGHT_BYTES = 1 << 18
 _ROWS_FOR_CACHED_WEIGHTS = 24
 # Products in 16 bits are slow enough that fewer rows hide the wait for the others.
 _ROWS_FOR_FAR_WEIGHTS = 96 if LEFT.itemsize == 1 else 36
+# A tile of whole rows this long would push the results of its own operators out of the cache.
+_LONG_ROW = 768
 
 
 def _convolve(
@@ -69,8 +71,9 @@ def _convolve(
     # Each tile reads all its weights, so it needs more rows if those come from far away.
     far = panels.size // batches > _CACHED_WEIGHT_BYTES
     least_rows = _ROWS_FOR_FAR_WEIGHTS if far else _ROWS_FOR_CACHED_WEIGHTS
-    # With too few rows for two tiles, all patches are made first and the columns are divided.
-    by_columns = far and rows < 2 * least_rows
+    # With long rows, or too few for two tiles, patches are made first and columns are divided.
+    few = rows < 2 * least_rows
+    by_columns = far and (few or columns >= _LONG_ROW)
     schedule.start_stage(rows, 1 if by_columns else least_rows)
     arguments = (patches, x, x_zp, b0, steps, *window)
     schedule.call(
@@ -81,7 +84,9 @@ def _convolve(
         with_sums=bool(b0),
     )
     if by_columns:
-        schedule.start_stage(rows, rows, column_multiple=block.vectors * LANES)
+        schedule.start_stage(
+            rows, rows if few else least_rows, column_multiple=block.vectors * LANES
+        )
     sums, out = new_rows(node.dtype.numpy if addend else np.int64, shape)
     schedule.call(
         multiply,
