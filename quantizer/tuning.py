@@ -20,12 +20,6 @@ class Tuning:
     """Covariance is kept for blocks of about this many elements: 16 channels of a 3x3 kernel."""
     windows_per_batch: int = 128
     """How many of a convolution's windows are sampled from each batch."""
-    batches_with_test_windows: int = 12
-    """The first so many batches hold out some windows, to test the rounding of weights on."""
-    windows_per_test_window: int = 32
-    """They hold out one window in this many."""
-    min_windows_to_hold_out: int = 16
-    """A batch with fewer windows than this has none to spare."""
     integer_growth: float = 1.25
     """A port's limits let a tensor grow to this many times what calibrated integers make it."""
 
@@ -119,8 +113,6 @@ class Tuning:
     """Correcting a bias needs this many windows from calibration."""
     min_windows_for_feedback: int = 64
     """Error feedback needs this many."""
-    tested_outputs: int = 64
-    """Error feedback is kept only if it beats rounding to nearest on this many outputs."""
     least_variance_share: float = 0.1
     """A quiet input may wake, so its variance counts as at least this share of a lively one's."""
     damping: float = 0.3

@@ -50,10 +50,7 @@ class PatchStatistics:
         """The number of windows that were counted."""
         # A depthwise layer has small blocks and many of them, so it samples fewer windows.
         reduction = 4 if conv.op == Op.DEPTHWISE_CONV2D else 1
-        self._per_batch, self._held_out_batches = (
-            TUNING.windows_per_batch // reduction,
-            TUNING.batches_with_test_windows // reduction,
-        )
+        self._per_batch = TUNING.windows_per_batch // reduction
         self._offsets = np.indices(kernel).reshape(len(kernel), -1)
         blocks, size = channels // self.width, self.taps * self.width
         self._total = np.zeros((blocks, size))
@@ -62,20 +59,12 @@ class PatchStatistics:
             torch.zeros(blocks, size, size) if size <= 2 * TUNING.covariance_block_size else None
         )
         self._centre: Array | None = None
-        self._held_out: list[Array] = []
 
     def add(self, conv: Node, x: Array, random: np.random.Generator) -> None:
         """Take in some windows of an input. `conv` may be the same layer at another shape."""
         windows = self._windows(conv, x, random)
         if not np.isfinite(windows).all():
             return
-        if (
-            len(self._held_out) < self._held_out_batches
-            and windows.shape[1] >= TUNING.min_windows_to_hold_out
-        ):
-            held_out = self._per_batch // TUNING.windows_per_test_window
-            self._held_out.append(windows[:, :held_out].copy())
-            windows = windows[:, held_out:]
         if self._centre is None:
             # Centring near the mean avoids cancellation in float32.
             self._centre = windows.mean(1, keepdims=True)
@@ -112,10 +101,3 @@ class PatchStatistics:
             return None
         offset = (self._total / self.rows).astype(np.float32)
         return np.asarray(self._products.numpy() / self.rows - offset[:, :, None] * offset[:, None])
-
-    @property
-    def held_out(self) -> Array | None:
-        """Windows that were left out of the covariance, minus the mean."""
-        return (
-            np.concatenate(self._held_out, axis=1) - self.mean[:, None] if self._held_out else None
-        )

@@ -39,6 +39,11 @@ def headroom(summary: Summary | None, bits: int) -> float:
     return 1 + float(summary.count) ** -0.4 if bits == 8 else summary.room
 
 
+def drift(rows: float, by_channel: bool) -> float:
+    """How many times as far other data may reach, if each channel was seen on so many values."""
+    return 1 + (TUNING.channel_drift if by_channel else 1) * float(rows**-TUNING.drift_decay)
+
+
 class Ranges:
     """Ranges and grids from statistics. `assumed` is the range of a tensor that has none."""
 

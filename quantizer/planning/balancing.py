@@ -9,7 +9,7 @@ from itertools import product
 
 import numpy as np
 
-from quantizer.calibration.ranges import clipped, headroom
+from quantizer.calibration.ranges import clipped, drift, headroom
 from quantizer.calibration.summary import Summary
 from quantizer.grids import Grid
 from quantizer.tuning import TUNING
@@ -77,7 +77,7 @@ class Balance:
 
     def __init__(self, summary: Summary, convs: list[Node], weight_bits: int) -> None:
         assert summary.channel_low is not None and summary.channel_high is not None
-        self._summary = summary
+        self._summary, self._rows = summary, summary.count // len(summary.channel_low)
         tails, _ = summary.tails
         self._low = -_likely_maxima(-summary.channel_low, -tails[0::2])
         self._high = _likely_maxima(summary.channel_high, tails[1::2])
@@ -100,10 +100,13 @@ class Balance:
     def _interval(self, channel_scales: Array) -> tuple[float, float]:
         return float((self._low / channel_scales).min()), float((self._high / channel_scales).max())
 
+    def _room(self, bits: int) -> float:
+        """Beside the weights' noise, a bit of 16 costs nothing, so any channel may drift."""
+        usual = headroom(self._summary, bits)
+        return usual if bits == 8 else max(usual, drift(self._rows, by_channel=True))
+
     def _input_noise(self, channel_scales: Array, bits: int) -> float:
-        step = Grid.spanning(*self._interval(channel_scales), bits).scale * headroom(
-            self._summary, bits
-        )
+        step = Grid.spanning(*self._interval(channel_scales), bits).scale * self._room(bits)
         return float(step**2 / 12 * (self._gain * channel_scales**2).sum())
 
     def _weight_noise(self, channel_scales: Array) -> float:
@@ -136,8 +139,7 @@ class Balance:
         to end below `least_top`.
         """
         channel_scales = np.ones(len(self._gain))
-        rows = self._summary.count // len(channel_scales)
-        if by_channel and rows >= TUNING.min_rows_for_channel_scales:
+        if by_channel and self._rows >= TUNING.min_rows_for_channel_scales:
             # Each channel's range matters, unless the input has more bits than the weights. Their
             # error then matters more, and it grows with a channel's standard deviation. A depthwise
             # layer's weights have the same error whatever the scales.
@@ -155,7 +157,7 @@ class Balance:
                 candidates, key=lambda s: self._input_noise(s, bits) + self._weight_noise(s)
             )
             channel_scales /= channel_scales.max()
-        low, high = (end * headroom(self._summary, bits) for end in self._interval(channel_scales))
+        low, high = (end * self._room(bits) for end in self._interval(channel_scales))
         high = min(high, clamp_ceiling / channel_scales.min())
         if bits == 8:
             weights = self._gain * channel_scales**2

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lowering.composites import Composite
+from quantizer.calibration.ranges import drift
 from quantizer.composites import as_tensor
 from quantizer.grids import Grid
 from quantizer.patterns.gates import Gate
@@ -117,12 +118,11 @@ def _errors(quantized: Quantized, trace: Trace, place: Rounding) -> tuple[Tensor
         least, greatest = plan.ranges.expected_range(node.inputs[0], 16) or (0, 0)
         values = np.nan_to_num(node.attrs["chain"](np.linspace(least, greatest, 257)))
         possible = max(possible[0], float(values.min())), min(possible[1], float(values.max()))
-    rows = node.size / (node.shape or (1,))[-1]
-    drift = 1 + (TUNING.channel_drift if grid.per_channel else 1) * rows**-TUNING.drift_decay
-    larger = (x * drift).clamp_(*possible)
+    growth = drift(node.size / (node.shape or (1,))[-1], grid.per_channel)
+    larger = (x * growth).clamp_(*possible)
     low, high = (torch.tensor(end, dtype=torch.float32) for end in grid.span)
     share = TUNING.saturation_share_by_channel if grid.per_channel else TUNING.saturation_share
-    return _rounding_error(x, grid), (larger.clamp(low, high) - larger) * (share**0.5 / drift)
+    return _rounding_error(x, grid), (larger.clamp(low, high) - larger) * (share**0.5 / growth)
 
 
 def grid_at(quantized: Quantized, place: Rounding) -> Grid | None:

@@ -14,6 +14,8 @@ from tosa_ref import Array
 _CHUNK_SIZE = 1 << 20
 # Error feedback takes this many weights at a time, so that most of its work is matrix products.
 _FEEDBACK_STRIDE = 16
+# An input's own rounding adds up to this to its variance, in steps.
+_ROUNDING_VARIANCE = 0.25
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,7 @@ class _Rounder:
         scales = scales[:: len(scales) // channels] if len(scales) > 1 else scales.repeat(channels)
         inverse_scales = np.tile(1 / scales.reshape(-1, patches.width), patches.taps)
         self._mean = (patches.mean * inverse_scales)[:, None]
-        covariance, held_out = patches.covariance, patches.held_out
-        self._held_out = None if held_out is None else held_out * inverse_scales[:, None]
+        covariance = patches.covariance
         self._feedback: Array | None = None
         self.importance: Array | None = None
         """How much an error in each of an output's weights counts: the variance of its input."""
@@ -91,7 +92,7 @@ class _Rounder:
                 # A few windows miss an input that is seldom active, so each is drawn to the rest.
                 variance = variance + np.quantile(variance, 0.75) / 2
                 self.importance = self._as_weights(variance[..., None]).ravel().astype(np.float32)
-        enough = held_out is not None and patches.rows >= TUNING.min_windows_for_feedback
+        enough = patches.rows >= TUNING.min_windows_for_feedback
         if covariance is not None and enough and cannot_overflow and inverse_scales.shape[1] > 1:
             self._feedback = _feedback(
                 covariance * inverse_scales[:, None] * inverse_scales[:, :, None], patches.rows
@@ -100,25 +101,14 @@ class _Rounder:
     def round(self, unrounded: Array) -> tuple[Array, Array]:
         """The integer weights, and what to add to the bias so that the mean output is kept."""
         blocks = self._as_blocks(unrounded)
-        rounded = None
-        if self._feedback is not None:
+        if self._feedback is None:
+            rounded = np.clip(np.rint(blocks), -self._max_level, self._max_level)
+        else:
             rounded = self._with_feedback(blocks, self._feedback)
-            if self._held_out is not None:
-                # Measured once, on windows that the covariance has not seen.
-                tested = blocks[:, :, : TUNING.tested_outputs]
-                if self._error(tested - rounded[:, :, : TUNING.tested_outputs]) >= self._error(
-                    tested - self._nearest(tested)
-                ):
-                    rounded = self._feedback = None
-                self._held_out = None
-        if rounded is None:
-            rounded = self._nearest(blocks)
         blocks -= rounded
-        correction = self._per_output(self._mean @ blocks)[0]
+        by_block = (self._mean @ blocks)[:, 0]
+        correction = by_block.ravel() if self._depthwise else by_block.sum(0)
         return self._as_weights(rounded.astype(np.int8)), correction
-
-    def _nearest(self, blocks: Array) -> Array:
-        return np.clip(np.rint(blocks), -self._max_level, self._max_level)
 
     def _as_blocks(self, weight: Array) -> Array:
         """The weights as [block, tap and channel, output], to match the patch statistics."""
@@ -136,14 +126,6 @@ class _Rounder:
         columns = blocks.reshape(count, taps, width, -1).transpose(1, 0, 2, 3)
         rows = torch.from_numpy(columns.reshape(taps * count * width, -1)).T.contiguous()
         return rows.numpy().reshape(-1, taps, count * width)
-
-    def _per_output(self, by_block: Array) -> Array:
-        if self._depthwise:
-            return by_block.transpose(1, 0, 2).reshape(by_block.shape[1], -1)
-        return np.asarray(by_block.sum(0))
-
-    def _error(self, residual: Array) -> float:
-        return float(np.square(self._per_output(self._held_out @ residual)).sum())
 
     def _with_feedback(self, blocks: Array, feedback: Array) -> Array:
         rounded, errors = np.empty_like(blocks), np.empty_like(blocks)
@@ -168,10 +150,13 @@ def _feedback(covariance: Array, rows: int) -> Array | None:
     """How much of each earlier weight's error a weight takes on: [block, this, earlier]."""
     matrix = torch.from_numpy(np.ascontiguousarray(covariance[:, ::-1, ::-1], np.float32))
     diagonal = matrix.diagonal(dim1=1, dim2=2)
-    # Damping grows when few windows make the covariance noisy. The constant is for the input's own
-    # rounding noise.
     diagonal.clamp_(min=TUNING.least_variance_share * diagonal.quantile(0.9, 1, keepdim=True))
-    diagonal += diagonal.clamp(min=0) * (TUNING.damping + 0.5 * matrix.shape[1] / rows) + 0.25
+    # As Ledoit and Wolf do, discount the correlations by the share that chance would explain.
+    size, inverse = matrix.shape[1], 1 / (diagonal + _ROUNDING_VARIANCE)
+    observed = (inverse[:, None] @ matrix.square() @ inverse[..., None])[:, 0]
+    observed -= (diagonal * inverse).square().sum(1, keepdim=True)
+    real_share = (1 - size * (size - 1) / rows / observed.clamp(min=1e-9)).clamp(min=1e-3)
+    diagonal.mul_((1 + TUNING.damping) / real_share).add_(_ROUNDING_VARIANCE)
     lower, failures = torch.linalg.cholesky_ex(matrix)
     if failures.any():
         return None

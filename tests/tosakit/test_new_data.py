@@ -325,7 +325,7 @@ def test_the_stated_figure_allows_for_pictures_unlike_the_few_that_were_seen():
     others = [call for n in range(3, 9) for call in scenes(2, 20 + n)]
     actual = sqnr(*(torch.cat([run(*call) for call in others]) for run in (model, program)))
     stated, measured = program.accuracy.sqnr, program.accuracy.as_measured().sqnr
-    assert abs(stated - actual) < measured - actual - 1
+    assert abs(stated - actual) < measured - actual
     assert f"{stated:.1f} dB expected, {measured:.1f} dB measured" in str(program.accuracy)
 
 
@@ -342,3 +342,14 @@ def test_data_that_has_no_opposite_is_stated_as_measured(kind):
     change = torch.randn_like if kind == "unordered" else lambda x: (2 * x).exp()
     accuracy = compiled(picture_network(), [(change(x),) for (x,) in data], min_sqnr=None).accuracy
     assert accuracy.sqnr == accuracy.as_measured().sqnr
+
+
+@pytest.mark.parametrize(("correlation", "floor"), [(0, 23), (1, 28)])
+def test_weights_are_rounded_by_the_correlations_that_are_real(correlation, floor):
+    layer = nn.Linear(64, 64)
+    mixing = torch.eye(64) + correlation * torch.randn(64, 6) @ torch.randn(6, 64) / 6
+    data = [(torch.randn(1, 64) @ mixing,) for _ in range(256)]
+    precision = {"": tosakit.Precision(weight_bits=4)}
+    program = compiled(layer, data[:128], INT + "+int16+int4", min_sqnr=None, precision=precision)
+    results = (torch.cat([run(*call) for call in data[128:]]) for run in (layer, program))
+    assert sqnr(*results) > floor

@@ -51,20 +51,20 @@ class OutputAccuracy:
     """Of the places where either has the rare class that fares worst, the share where both do."""
     certain_misses: float = 0
     """The share of wrong decisions, overall or in a rare class, less what chance could explain."""
-    level: float = 0
-    """The energy of the float model's output over all the calls, in decibels."""
+    signal_db: float = 0
+    """The energy of the float model's output, over all the calls."""
+    noise_db: float = 0
+    """That of the program's error."""
     discount: float = 0
     """The decibels that were taken off `sqnr`, because opposite calls did worse than these."""
 
     def discounted(self, opposite: "OutputAccuracy") -> "OutputAccuracy":
         """The figures for new data: the greater noise of the two, against the lesser signal."""
-        if self.sqnr is None or opposite.sqnr is None:
+        quieter, noisier = self.signal_db - opposite.signal_db, opposite.noise_db - self.noise_db
+        if self.sqnr is None or abs(quieter) > _LIKE_LEVELS_DB:
             return self
-        louder = opposite.level - self.level
-        if abs(louder) > _LIKE_LEVELS_DB:
-            return self
-        sqnr = min(self.sqnr + min(louder, 0), opposite.sqnr - max(louder, 0))
-        return replace(self, sqnr=sqnr, discount=self.sqnr - sqnr)
+        discount = max(quieter, 0) + max(noisier, 0)
+        return replace(self, sqnr=self.sqnr - discount, discount=discount)
 
     @property
     def decibels(self) -> float:

@@ -116,13 +116,15 @@ class _OutputComparison:
         sqnr = (
             min(decibels(*energies.sum(1)) for energies in self._views()) if self._values else None
         )
+        signal, noise = sum((each.sum(1) for each in self._sample_energies), np.zeros(2))
         return OutputAccuracy(
             self._name,
             sqnr,
             decisions.agreement,
             decisions.rare_agreement,
             decisions.certain_misses,
-            decibels(sum(float(energies[0].sum()) for energies in self._sample_energies), 1),
+            decibels(signal, 1),
+            decibels(noise, 1),
         )
 
     def _views(self) -> Iterator[Array]:
