@@ -84,6 +84,21 @@ def test_convolution(op, channels, kernel, stride, dtype, zero_point):
     np.testing.assert_array_equal(have, np.einsum(formula, patches, w.astype(np.int64)) + bias)
 
 
+@pytest.mark.parametrize(
+    ("size", "pad", "stride", "dilation"),
+    [((1, 1), (1, 1, 1, 1), 1, 1), ((9, 3), (0, 0, 0, 0), 2, 1), ((5, 29), (4, 0, 3, 4), 1, 2)],
+)
+def test_depthwise_3x3_at_its_edges(size, pad, stride, dilation):
+    """The stride and the dilation are vertical, so the window slides along each line."""
+    rng = np.random.default_rng(0)
+    x, w = (extreme_values(rng, I8, shape) for shape in ((2, *size, 33), (3, 3, 33, 1)))
+    bias = rng.integers(-9999, 9999, 33)
+    window = {"pad": pad, "stride": (stride, 1), "dilation": (dilation, 1), "input_zp": -7}
+    node = make("DEPTHWISE_CONV2D", tensor(I8, *x.shape), const(w, I8), const(bias, I32), **window)
+    want = naive.depthwise_conv(node.shape, x, w, bias, **node.attrs)
+    np.testing.assert_array_equal(run(node, x), want)
+
+
 @pytest.mark.parametrize("shape", [(1, 5), (31, 21)])
 @pytest.mark.parametrize(
     ("dtype", "out_type", "shifts", "rounding_mode"),

@@ -1,6 +1,7 @@
 """DEPTHWISE_CONV2D, with one channel to each vector lane."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from tosa_ref.interpreter.native.kernels.bounds import safe_bias, sum_bound
 from tosa_ref.interpreter.native.kernels.movement import dense, matrix_size, new_rows, reshape
 from tosa_ref.interpreter.native.kernels.windows import Window, lines, placements
 from tosa_ref.interpreter.native.language import (
+    Pointer,
     Span,
     Value,
     Variable,
@@ -40,6 +42,10 @@ from tosa_ref.ir.operators import Op
 _CHANNELS_AT_ONCE = 32
 # This is a multiple of every processor's GROUP.
 _TAPS_AT_ONCE = 4
+# The taps in the order in which `_slide_3x3` pairs them. Tap 9 has a weight of zero.
+_SLIDING_TAPS = [0, 3, 1, 4, 6, 7, 2, 5, 9, 8]
+# Sliding starts afresh in each tile.
+_LEAST_SLIDING_ROWS = 24
 
 
 def _tap_by_tap(
@@ -104,6 +110,16 @@ def _channel_order(width: int) -> Array:
     return order.reshape(-1, LANES // 4, GROUP, 4).transpose(0, 2, 1, 3).ravel()
 
 
+def _grouped(taps: Sequence[Value]) -> list[Value]:
+    """`GROUP` pixels of a run of channels, as `dot`'s left factors in `_channel_order`."""
+    order = GROUP * _channel_order(taps[0].lanes)[:, None] + np.arange(GROUP)
+    return interleaved(taps).pick(order.ravel().tolist()).parts(GROUP * LANES)
+
+
+def _in_order(sums: Sequence[Value]) -> Value:
+    return joined(sums).pick(_channel_order(len(sums) * LANES).argsort().tolist())
+
+
 def _group_by_group(
     tile: Tile,
     out: Matrix,
@@ -116,8 +132,6 @@ def _group_by_group(
 ) -> None:
     """`weights` is [runs, groups, width, GROUP]. The last run of channels may overlap another."""
     zero, planes = tile.constant(0, np.int32, LANES), plane_count(x.dtype, LEFT)
-    order = _channel_order(width)
-    pairs = (GROUP * order[:, None] + np.arange(GROUP)).ravel().tolist()
     with tile.loop(0, tile.rows) as row, tile.loop(0, weights.shape[0]) as run:
         first = minimum(run * width, tile.columns - width)
         source, channels = x.moved(first * x.dtype.itemsize), Span(first, width)
@@ -129,15 +143,67 @@ def _group_by_group(
             ]
             rights = weights.moved(run * weights.strides[0] + group * weights.strides[1])
             for totals, taps in zip(sums, zip(*(as_planes(pixel, LEFT) for pixel in pixels))):
-                lefts = interleaved(taps).pick(pairs).parts(GROUP * LANES)
-                for v, (total, left) in enumerate(zip(totals, lefts)):
+                for v, (total, left) in enumerate(zip(totals, _grouped(taps))):
                     right = rights[Span(v * GROUP * LANES, GROUP * LANES)]
                     total.value = dot(total.value, left, right)
         result = bias[channels]
         for plane, totals in enumerate(sums):
-            in_order = joined([total.value for total in totals]).pick(order.argsort().tolist())
-            result += in_order.to(out.dtype) << 8 * plane
+            result += _in_order([total.value for total in totals]).to(out.dtype) << 8 * plane
         out.row(row)[channels] = result
+
+
+def _slide_3x3(
+    tile: Tile,
+    out: Matrix,
+    x: Tensor,
+    padding: Tensor,
+    down: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    line_length: Value,
+    before: Value,
+) -> None:
+    """As `_group_by_group`, but each step along a line reads and pairs only one new column.
+
+    The pairs are the upper two pixels of each column, and neighbours in the lowest row.
+    """
+    width = 2 * LANES
+    with lines(tile, (x.shape[0], down.shape[0], line_length)) as ((batch, y), rows, moved):
+        offsets = [down.moved(y * down.strides[0])[3 * i] for i in range(3)]
+        image = x.address + batch * x.strides[0]
+        # A row of padding has no pixel that lies inside.
+        lengths = [where(offset < 0, 0, x.shape[2]) for offset in offsets]
+        with tile.loop(0, weights.shape[0]) as run:
+            channels = Span(minimum(run * width, tile.columns - width), width)
+            rights = weights.moved(run * weights.strides[0])
+
+            def column(row: Value) -> list[Value]:
+                place = row + moved - before
+                addresses = (
+                    where(
+                        place.unsigned() < length,
+                        image + offset + place * x.strides[2],
+                        padding.address,
+                    )
+                    for offset, length in zip(offsets, lengths)
+                )
+                return [Pointer(address, x.dtype)[channels].to(LEFT) for address in addresses]
+
+            left, middle = column(rows[0]), column(rows[0] + 1)
+            start = (left[:2], middle[:2], [left[2], middle[2]])
+            kept = [[Variable(part) for part in _grouped(pair)] for pair in start]
+            lowest = Variable(middle[2])
+            with tile.loop(*rows) as row:
+                right = column(row + 2)
+                pairs = [[part.value for part in pair] for pair in kept]
+                pairs += [_grouped(right[:2]), _grouped([lowest.value, right[2]])]
+                sums = [tile.constant(0, np.int32, LANES)] * 2
+                for (group, pair), v in product(enumerate(pairs), (0, 1)):
+                    sums[v] = dot(sums[v], pair[v], rights[Span((2 * group + v) * width, width)])
+                out.row(row)[channels] = bias[channels] + _in_order(sums)
+                for variables, pair in zip(kept, (pairs[1], pairs[3], pairs[4])):
+                    variables[0].value, variables[1].value = pair
+                lowest.value = right[2]
 
 
 def _convolve_groups(
@@ -145,20 +211,27 @@ def _convolve_groups(
 ) -> View:
     """Give several taps at a time to the processor's dot product. `w` is [taps, channels]."""
     (taps, channels), zero_point = w.shape, int(node.attrs["input_zp"])
-    width = _CHANNELS_AT_ONCE if channels >= _CHANNELS_AT_ONCE else LANES
+    slides = LEFT.itemsize == 2 and channels >= 2 * LANES and window.kernel == (3, 3)
+    slides = slides and window.stride[1] == window.dilation[1] == 1
+    width = 2 * LANES if slides else _CHANNELS_AT_ONCE if channels >= _CHANNELS_AT_ONCE else LANES
     runs = np.arange(0, channels, width).clip(max=channels - width)[:, None] + _channel_order(width)
-    grouped = np.pad(w, [(0, -taps % GROUP), (0, 0)]).reshape(-1, GROUP, channels)
+    padded = np.pad(w, [(0, -taps % GROUP), (0, 0)])
+    grouped = (padded[_SLIDING_TAPS] if slides else padded).reshape(-1, GROUP, channels)
     weights = aligned(grouped[..., runs].transpose(2, 0, 3, 1).astype(RIGHT))
     start = bias - (zero_point + plane_offset(x.dtype, LEFT)) * w.sum(0, np.int64)
     rows, padding = node.size // channels, View.of(np.full(channels, zero_point, x.dtype))
-    down, across = (_tap_offsets(x, window, axis) for axis in (0, 1))
-    _, offsets = new_rows(WORD, (rows, down.shape[1]))
-    schedule.call(_locate_taps, (rows, offsets.columns), offsets, x, padding, down, across)
     sums, out = new_rows(node.dtype.numpy, node.shape)
-    operands = (offsets, x, View.of(weights), View.of(aligned(start.astype(sums.dtype))))
-    schedule.call(
-        _group_by_group, (rows, channels), out, *operands, work=node.size * taps, width=width
-    )
+    constants = View.of(weights), View.of(aligned(start.astype(sums.dtype)))
+    down, size, work = _tap_offsets(x, window, 0), (rows, channels), node.size * taps
+    if slides:
+        schedule.start_stage(rows, _LEAST_SLIDING_ROWS)
+        line = window.extent[1], window.before[1]
+        schedule.call(_slide_3x3, size, out, x, padding, down, *constants, *line, work=work)
+        return sums
+    _, offsets = new_rows(WORD, (rows, down.shape[1]))
+    across = _tap_offsets(x, window, 1)
+    schedule.call(_locate_taps, (rows, offsets.columns), offsets, x, padding, down, across)
+    schedule.call(_group_by_group, size, out, offsets, x, *constants, work=work, width=width)
     return sums
 
 
