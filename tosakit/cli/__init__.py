@@ -1,5 +1,7 @@
 """The `tosakit` command. Only the commands that need torch import it, and only when they run."""
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -40,6 +42,8 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Otherwise Python spends the command's last moments collecting all of PyTorch's objects.
+    atexit.register(gc.freeze)
     try:
         # PyTorch warns of its own use of things that it has deprecated.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
