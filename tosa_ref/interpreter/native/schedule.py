@@ -18,6 +18,8 @@ from tosa_ref.ir.nodes import Node
 
 # Two or three results of this size fit in the first-level cache.
 _TILE_BYTES = 1 << 14
+# Starting a tile takes time, so tiles grow to this while there are still enough for all threads.
+_MOST_TILE_BYTES, _LEAST_GROWN_TILES = 1 << 16, 16
 # This is a multiple of every height in which a product works.
 _ROW_MULTIPLE = 12
 
@@ -64,7 +66,8 @@ class Stage:
             fitting = _TILE_BYTES * columns // (row_bytes * min(self.rows, self.least_rows))
             width = min(columns, round_up(max(fitting, 1), self.column_multiple))
             columns, row_bytes = width, row_bytes * width // columns
-        rows = max(self.least_rows, _TILE_BYTES // row_bytes)
+        grown = min(self.rows // _LEAST_GROWN_TILES, _MOST_TILE_BYTES // row_bytes)
+        rows = max(self.least_rows, _TILE_BYTES // row_bytes, grown)
         if rows >= _ROW_MULTIPLE:
             # Tiles of equal height leave no sliver at the end.
             rows = round_up(-(-self.rows // max(1, self.rows // rows)), _ROW_MULTIPLE)
