@@ -55,6 +55,7 @@ bench: .venv/.bench $(if $(PEER),.venv-executorch/.ready)
 	$(BIN)/python -m benchmarks.run $(if $(PEER),--peer .venv-executorch/$(SCRIPTS)/python) \
 		$(if $(SPEED),--speed) $(MODELS)
 	$(if $(MODELS),,$(BIN)/python -m benchmarks.cortex_m)
+	$(if $(MODELS),,$(BIN)/python -m benchmarks.interfaces)
 
 install-check: python-version
 	PYTHON="$(PYTHON)" .ci/install-check
@@ -113,7 +114,7 @@ $(OLD_VELA):
 
 .venv-executorch/.ready:
 	$(PYTHON) -m venv .venv-executorch
-	.venv-executorch/$(SCRIPTS)/pip install -q torch==2.13.0 "executorch[ethos-u]==1.5.1" \
+	.venv-executorch/$(SCRIPTS)/pip install -q torch==2.15.0 "executorch[ethos-u]==1.6.0" \
 		transformers scikit-image scikit-learn
 	.venv-executorch/$(SCRIPTS)/pip install -q --no-deps timm
 	touch $@

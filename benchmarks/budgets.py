@@ -2,11 +2,11 @@
 
 from functools import partial
 
-import psutil
 import torch
 
 import tosakit
 from benchmarks import models
+from benchmarks.timing import cpu_seconds
 
 NPU = "ethos-u55-128"
 # For each model, pairs of SRAM and flash in KiB.
@@ -17,12 +17,6 @@ BUDGETS = {
     "regnety_002": [(640, 2304)],
     "mobilenet_v4": [(256, 2816)],
 }
-
-
-def cpu_seconds():
-    """With Vela's helper process, which is still running."""
-    process = psutil.Process()
-    return sum(sum(each.cpu_times()[:4]) for each in (process, *process.children()))
 
 
 def timed_compile(workload, sram=None, flash=None):

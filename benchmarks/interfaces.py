@@ -12,7 +12,8 @@ from torch import nn
 
 import tosakit
 from benchmarks import models
-from benchmarks.budgets import NPU, cpu_seconds
+from benchmarks.budgets import NPU
+from benchmarks.timing import cpu_seconds
 
 INT = "TOSA-1.0+INT"
 

@@ -4,7 +4,6 @@ import ctypes
 import gc
 import json
 import re
-import resource
 import statistics
 import sys
 import time
@@ -18,6 +17,7 @@ import tosa_ref
 import tosakit
 from benchmarks import models
 from benchmarks.plain_vela import plain_vela
+from benchmarks.timing import cpu_seconds
 from tosa_ref.arm import check_profile, run_reference_model
 
 FP, INT = "TOSA-1.0+FP", "TOSA-1.0+INT"
@@ -33,18 +33,13 @@ NPUS = {
 }
 
 
-def cpu_seconds():
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.process_time() + children.ru_utime + children.ru_stime
-
-
-def timed(function, repeats=1):
+def timed(function, repeats=1, clock=time.process_time):
     """The median CPU time, and the last result."""
     times = []
     for _ in range(repeats):
-        result, start = None, cpu_seconds()
+        result, start = None, clock()
         result = function()
-        times.append(cpu_seconds() - start)
+        times.append(clock() - start)
     return statistics.median(times), result
 
 
@@ -70,7 +65,7 @@ def against_arm(program, example, weight_bytes):
     model = tosa_ref.load(delegate.tosa)
     model.run(inputs)
     ours, outputs = timed(lambda: model.run(inputs), 7)
-    theirs, expected = timed(lambda: run_reference_model(delegate.tosa, inputs))
+    theirs, expected = timed(lambda: run_reference_model(delegate.tosa, inputs), 1, cpu_seconds)
     for name, array in outputs.items():
         tolerance = 1e-4 * np.abs(array).max() if array.dtype.kind == "f" else 0
         np.testing.assert_allclose(array, expected[name], rtol=0, atol=tolerance)
@@ -96,7 +91,9 @@ def measure(name):
 
         def compiled(target=target, row=row, programs=programs):
             compile_ = partial(tosakit.compile, calibration=calibration, whole=True)
-            row["compile"], program = timed(lambda: compile_(model, example, target))
+            row["compile"], program = timed(
+                lambda: compile_(model, example, target), 1, cpu_seconds
+            )
             programs.append(program)
 
         row["memory"] = peak_growth(compiled) / weight_bytes

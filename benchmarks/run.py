@@ -10,7 +10,7 @@ from benchmarks.measure import FP, INT
 from benchmarks.models import MODELS, UNTUNED
 from benchmarks.speed import WORKLOADS
 
-PEER_SECONDS = 360
+PEER_SECONDS = 900
 # Other OpenBLAS settings are dropped, since they can hold NumPy to an older processor's kernels.
 ONE_THREAD = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
 ONE_THREAD |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

@@ -15,6 +15,7 @@ import torch
 
 import tosakit
 from benchmarks import models
+from benchmarks.timing import cpu_seconds
 
 CONTEXT, CHUNK, TIMED_TOKENS = 256, 32, 24
 
@@ -39,12 +40,6 @@ def tokens_a_second(run, tokens):
     for call in others:
         run(**call)
     return TIMED_TOKENS / (time.process_time() - start)
-
-
-def cpu_seconds():
-    """Vela runs as a child process."""
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
 def smollm2(target):
