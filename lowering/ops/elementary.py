@@ -175,10 +175,13 @@ def _general_power(a: Value, b: Value) -> Value:
     limit = select(b.eq(0) | (size.eq(1) & b.eq(b)) | a.eq(1), 1, exp(log(size) * b))
     y = select(regular & finite, y, limit)
     if call().bounds[a.node][0] > 0:
-        return y
+        return corrected(y, elementwise(Op.POW, a, b))
     whole = floor(b).eq(b)
     y = select(signbit(a) & (whole & is_odd(b)), -y, y)
-    return select(regular & (a < 0) & ~whole, math.nan, y)
+    y = select(regular & (a < 0) & ~whole, math.nan, y)
+    # An exponent that was rounded is seldom whole. The cosine gives its sign all the same.
+    sign = select(a < 0, (b * math.pi).apply(Op.COS), 1)
+    return corrected(y, elementwise(Op.POW, size, b) * sign)
 
 
 @in_fp32(aten.exp2.default)

@@ -162,3 +162,17 @@ def test_what_integers_cannot_do_exactly_stays_on_the_host():
     program = tosakit.compile(module_of(lambda x: x.int()), (x,), INT, calibration=[(x,)])
     assert "would not be exact" in program.fallbacks[0].reason
     assert torch.equal(program(x), x.int())
+
+
+POWERS = {
+    "positive bases": lambda: (torch.rand(4, 50) * 4 + 0.1, torch.rand(4, 50) * 3 - 1),
+    "bases of zero": lambda: (torch.randn(4, 50).relu(), torch.rand(4, 50) * 2 + 0.2),
+    "negative bases": lambda: (torch.rand(4, 50) * 4 - 2, torch.randint(4, (4, 50)).float()),
+}
+
+
+@pytest.mark.parametrize("target", [INT, U55])
+@pytest.mark.parametrize("kind", POWERS)
+def test_a_power_of_two_tensors(kind, target):
+    *calibration, unseen = (POWERS[kind]() for _ in range(9))
+    check_integer(torch.pow, *unseen, target=target, calibration=calibration, min_sqnr=None)
