@@ -83,6 +83,8 @@ def pack_patches(
 ) -> None:
     channels, lanes = x.shape[-1], _VECTOR_BYTES // max(x.dtype.itemsize, LEFT.itemsize)
     padding = zero_point.to(x.dtype).spread(lanes)
+    # This is the last place in `x` from which a whole vector can be read.
+    last = x.address + x.shape[0] * x.strides[0] - lanes * x.dtype.itemsize
     with placements(tile, x, window, dilated) as (row, placed):
         depth = math.prod(placed.kernel, start=channels)
         planes = [
@@ -99,7 +101,14 @@ def pack_patches(
             store(start, padding)
         # Without dilation, the taps along the last axis lie next to each other.
         run = math.prod((high - low for low, high in placed.ranges[-1:]), start=channels)
-        with placed.taps(whole_runs=not dilated) as (pixel, tap):
+        thin = tile.constant(0, np.bool_)
+        if placed.kernel and not dilated:
+            # An image's first layer has runs of less than a vector. Inside, they need no masks.
+            reach = sum((taps - 1) * step for taps, step in zip(placed.kernel, placed.steps))
+            thin = inside.equals(depth) & (run <= lanes) & (placed.corner.address + reach <= last)
+            with tile.when(thin), placed.taps(whole_runs=True) as (pixel, tap):
+                store(tap * channels, pixel[Span(0, lanes)])
+        with tile.when(~thin), placed.taps(whole_runs=not dilated) as (pixel, tap):
             for span in tile.spans(channels if dilated else run, lanes):
                 # What follows a run is padding, or else a later run overwrites it.
                 values = (
