@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import product
 
 import numpy as np
 
@@ -13,7 +12,14 @@ from lowering.registry import Unsupported
 from lowering.value import Value
 from quantizer.calibration.patches import window_key
 from quantizer.forms.builder import Builder, form
-from quantizer.forms.fixed_point import Fixed, as_int32, multiplied, on_grid, requantized
+from quantizer.forms.fixed_point import (
+    RESCALE_LIMIT,
+    Fixed,
+    as_int32,
+    multiplied,
+    on_grid,
+    requantized,
+)
 from quantizer.forms.normalization import MAX_PROBABILITY, softmax_terms
 from quantizer.grids import Grid, Scale
 from quantizer.precision import Precision
@@ -43,6 +49,24 @@ def _bytes_of(x: Fixed) -> tuple[Fixed, Fixed]:
     rest = make(Op.SUB, requantized(x.node, 1, DType.INT32), requantized(high, _BYTE, DType.INT32))
     low = requantized(rest, 1, DType.INT8)
     return Fixed(high, x.scale * _BYTE, 0, _BYTE / 2), Fixed(low, x.scale, 0, _BYTE / 2)
+
+
+def _joined(builder: Builder, products: list[Fixed]) -> list[Fixed]:
+    """The products of a high and a low byte with one factor, as their sum if that is cheap.
+
+    Each channel keeps its scale, and only the bits that have no room are lost. The interpreter can
+    then compute the sum as one product of 16-bit values.
+    """
+    if len(products) == 1 or not builder.policy.cheap_32_bit_sums:
+        return products
+    high, low = products
+    gain = 2.0 ** np.clip(np.floor(np.log2(RESCALE_LIMIT / np.max(high.max_integer))), 0, 8)
+    terms = (
+        x.node if ratio == 1 else requantized(x.node, ratio, DType.INT32)
+        for x, ratio in ((high, gain), (low, gain / _BYTE))
+    )
+    max_integer = (high.max_integer + low.max_integer / _BYTE) * gain + 1
+    return [Fixed(make(Op.ADD, *terms), high.scale / gain, 0, max_integer)]
 
 
 def _sum(builder: Builder, parts: Sequence[Fixed]) -> Fixed:
@@ -139,7 +163,8 @@ def _in_parts(
         is_int4 = integers.bits <= 4 and (x.dtype is DType.INT8 or not direct)
         levels = const(integers.weight, DType.INT4 if is_int4 else DType.INT8)
         pieces = zip(halves, _for_each_byte(integers)) if halves else [(x, integers)]
-        parts += [convolved(_channels(piece, own.channels), levels, own) for piece, own in pieces]
+        sums = [convolved(_channels(piece, own.channels), levels, own) for piece, own in pieces]
+        parts += _joined(builder, sums)
     return _sum(builder, parts)
 
 
@@ -284,8 +309,8 @@ def _product(builder: Builder, left: Fixed, right: Fixed) -> Fixed:
         return _one_product(left, right)
     lefts, rights = (_bytes_of(x) if x.dtype is DType.INT16 else (x,) for x in (left, right))
     # The product of the two low bytes is below the rounding of either operand, so it is left out.
-    pairs = list(product(lefts, rights))[:3]
-    return _sum(builder, [_one_product(*pair) for pair in pairs])
+    high, *low = _joined(builder, [_one_product(x, rights[0]) for x in lefts])
+    return _sum(builder, [high, *(_one_product(lefts[0], x) for x in rights[1:]), *low])
 
 
 def _one_product(left: Fixed, right: Fixed) -> Fixed:

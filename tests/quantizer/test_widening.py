@@ -14,7 +14,9 @@ from quantizer.patterns.gates import gate_of
 from quantizer.search.gradients import Trace
 from quantizer.search.noise import estimate_noise
 from tests.support import INT, Net, check_integer, counts, module_of, source_of, sqnr
-from tosa_ref import Executor
+from tosa_ref import Executor, load
+from tosa_ref.interpreter.native.kernels import joined_bytes
+from tosa_ref.interpreter.segments import constant_values
 from tosakit import pipeline
 
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
@@ -214,6 +216,16 @@ def test_the_two_bytes_of_a_wide_input_hold_at_the_ends_of_its_range():
     x = torch.linspace(-top, top, 32).view(4, 8)
     assert counts(program)["CONV2D"] == 2
     assert sqnr(model(x), program(x)) > 40
+
+
+@pytest.mark.parametrize("depth", [8, 2000])
+def test_the_interpreter_can_join_the_products_of_two_bytes(depth, monkeypatch):
+    monkeypatch.setattr(joined_bytes, "LEFT", np.dtype(np.int16))
+    torch.manual_seed(0)
+    model, data = nn.Linear(depth, 4), batches(8, 4, depth)
+    widened = [Widen("activations", name) for name in ("input", "linear")]
+    graph = load(pipeline.program_of(finished(model, data, INT, widened)).delegates[0].tosa).graph
+    assert len(joined_bytes.byte_sums(graph.nodes, graph.outputs, constant_values(graph))) == 1
 
 
 def test_the_estimated_error_is_the_measured_one():
