@@ -141,7 +141,8 @@ class _Search(Generic[SomeScore]):
                 return self._with_a_decisive_choice(best, trial, candidates)
             spent += candidates.cost_of(chosen)
             trial = self.tried(trial.recipe.widening(chosen))
-            chance = TUNING.margin_db if is_last and stops_at_aim else 0
+            # Past the aim, the estimate counts for more than a slightly lower score on a few calls.
+            chance = TUNING.margin_db if is_last else 0
             is_near_best = trial.sqnr >= max(goal, best.sqnr - chance)
             if trial.sqnr > best.sqnr + TUNING.least_gain_db or is_near_best:
                 best = trial

@@ -88,6 +88,14 @@ def test_a_widening_that_does_not_help_is_undone(harm):
     assert not trial.recipe.widened and trial.sqnr == pytest.approx(model.sqnr(Recipe()))
 
 
+def test_past_the_aim_a_widening_is_kept_if_chance_explains_its_lower_score():
+    for harm, kept in ((0.0005, wide("bad", "a")), (0.003, wide("bad"))):
+        model = MadeUp({"bad": 0.1, "a": -harm}, floor=0.005, believed={"bad": 1, "a": 0.005})
+        model.costs = {"a": 20}
+        assert model.searched().recipe.widened == kept
+        assert wide("bad", "a") in model.scored
+
+
 def test_a_goal_that_the_user_set_is_reached_at_any_cost():
     model = MadeUp({"dear": 0.02}, {"dear": 10_000}, floor=1e-3)
     assert not model.searched().recipe.widened
