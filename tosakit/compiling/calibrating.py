@@ -18,7 +18,7 @@ from quantizer.weights.reuse import with_weights_of
 from tosa_ref import Array, Graph, Target
 from tosakit.compiling.stages import Calibration, Part, Shape
 from tosakit.data.batches import MIN_CALLS_TO_HOLD_BACK, Observer, run_batches
-from tosakit.data.derived_calls import later_calls, opposite_calls, varied_calls
+from tosakit.data.derived_calls import later_calls, opposite_calls, signals_of, varied_calls
 from tosakit.data.kept_calls import Call, KeptCalls, spread_priority
 from tosakit.data.labelled_calls import TrialCalls, affordable_calls
 
@@ -145,9 +145,10 @@ def _with_trial_calls(
     # A loop might never end on an input that the data did not have.
     has_subgraphs = any(isinstance(v, fx.GraphModule) for v in shape.captured.attributes.values())
     if kept.seen >= MIN_CALLS_TO_HOLD_BACK and not has_subgraphs:
-        derived = varied_calls(kept, count // _CALLS_PER_VARIED_CALL)
+        signals = signals_of(kept)
+        derived = varied_calls(kept, signals, count // _CALLS_PER_VARIED_CALL)
         derived["later"] = later_calls(kept, model, count)
-        opposite = opposite_calls(kept, count)
+        opposite = opposite_calls(kept, signals, count)
     for kind, calls in list(derived.items()):
         state = list(kept.signature.state.values())
         try:

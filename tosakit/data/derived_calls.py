@@ -17,6 +17,8 @@ from quantizer.tuning import TUNING
 from tosakit.data.kept_calls import Call, KeptCalls
 
 FlatModel = Callable[..., Sequence[Any]]
+Signals = Sequence["_Signal | None"]
+"""An entry for each input."""
 # The typical value of an input, and its spread, are taken from this many calls.
 _CALLS_FOR_SPREAD = 32
 # State is run on through this many calls at a time, to learn how it grows.
@@ -31,10 +33,9 @@ _MOST_CLAMPED = 0.1
 _LEAST_LENGTH = 16
 
 
-def varied_calls(kept: KeptCalls, count: int) -> dict[str, list[Call]]:
+def varied_calls(kept: KeptCalls, signals: Signals, count: int) -> dict[str, list[Call]]:
     """Louder, quieter and noisier versions of some calls. It is empty if no input is a signal."""
     random = torch.Generator().manual_seed(0)
-    signals = _signals(kept)
     changes: dict[str, Callable[[_Signal, Tensor], Tensor]] = {
         "louder": lambda signal, x: signal.scaled(x, TUNING.loudness_factor),
         "quieter": lambda signal, x: signal.scaled(x, 1 / TUNING.loudness_factor),
@@ -48,25 +49,23 @@ def varied_calls(kept: KeptCalls, count: int) -> dict[str, list[Call]]:
     }
 
 
-def opposite_calls(kept: KeptCalls, count: int) -> list[Call]:
+def opposite_calls(kept: KeptCalls, signals: Signals, count: int) -> list[Call]:
     """The calls that judge, with each picture or recording mirrored about the typical one.
 
     A few crops of one photo are so alike that holding one back proves little. Its negative has the
     same spread, but nothing like it was fitted to.
     """
-    signals = [signal if signal and signal.has_opposite else None for signal in _signals(kept)]
+    signals = [signal if signal and signal.has_opposite else None for signal in signals]
     sources = kept.for_judging(count) if any(signals) else []
     return [_changed(call, signals, lambda signal, x: signal.scaled(x, -1)) for call in sources]
 
 
-def _signals(kept: KeptCalls) -> list["_Signal | None"]:
+def signals_of(kept: KeptCalls) -> Signals:
     columns = zip(*(call.inputs for call in kept.calls(_CALLS_FOR_SPREAD)))
     return [_Signal.of(torch.stack(column)) for column in columns]
 
 
-def _changed(
-    call: Call, signals: Sequence["_Signal | None"], change: Callable[["_Signal", Tensor], Tensor]
-) -> Call:
+def _changed(call: Call, signals: Signals, change: Callable[["_Signal", Tensor], Tensor]) -> Call:
     inputs = [change(s, x.float()).to(x.dtype) if s else x for s, x in zip(signals, call.inputs)]
     return replace(call, inputs=inputs)
 
@@ -77,25 +76,25 @@ class _Signal:
     def __init__(self, values: Tensor) -> None:
         self._mean, self._deviation = values.mean(0), values.std(0, correction=0)
         self._low, self._high = values.aminmax()
-        self._values = values
+        self.has_opposite = self._has_opposite(values)
 
-    @property
-    def has_opposite(self) -> bool:
+    def _has_opposite(self, values: Tensor) -> bool:
         """Whether it is a picture or a recording, and its mirror image is much like one too.
 
         Those are smooth along their longest axis. The features of a table are not, and may obey
         rules that a mirror image would break.
         """
-        deviations = self._values - self._mean
-        energy = deviations.square().sum()
-        length = max(self._mean.shape, default=1)
-        if length < _LEAST_LENGTH:
+        shape = self._mean.shape
+        if max(shape, default=1) < _LEAST_LENGTH:
             return False
-        steps = deviations.diff(dim=1 + self._mean.shape.index(length))
-        clamped = self.scaled(self._values, -1) - (self._mean - deviations)
-        return bool(
-            steps.square().sum() < energy and clamped.square().sum() < _MOST_CLAMPED * energy
-        )
+        energies = torch.zeros(3)
+        for x in values:
+            deviations = x - self._mean
+            steps = deviations.diff(dim=shape.index(max(shape)))
+            clamped = self.scaled(x, -1) - (self._mean - deviations)
+            energies += torch.stack([part.square().sum() for part in (deviations, steps, clamped)])
+        whole, of_steps, of_clamping = energies
+        return bool(of_steps < whole and of_clamping < _MOST_CLAMPED * whole)
 
     @classmethod
     def of(cls, values: Tensor) -> "_Signal | None":
