@@ -138,7 +138,8 @@ def _with_trial_calls(
     shape: Shape, observer: Observer, recorders: Sequence[_Recorder], kept: KeptCalls
 ) -> Shape:
     """Choose the calls that will judge programs, and make room for those that are derived."""
-    count = affordable_calls([recorder.part.graph for recorder in recorders], kept.signature)
+    graphs = [recorder.part.graph for recorder in recorders]
+    count, is_quick = affordable_calls(graphs, kept.signature)
     model = shape.trace.reference or shape.captured.module().forward
     derived: dict[str, list[Call]] = {}
     opposite: list[Call] = []
@@ -160,7 +161,7 @@ def _with_trial_calls(
         for recorder in recorders:
             recorder.derived_samples[kind] = recorder.derived.take()
     trial_calls = TrialCalls(model, kept.signature, kept.for_judging(count), derived, opposite)
-    return replace(shape, kept_calls=kept, trial_calls=trial_calls)
+    return replace(shape, kept_calls=kept, trial_calls=trial_calls, is_quick=is_quick)
 
 
 def _observing_model(shape: Shape, recorders: Sequence[_Recorder]) -> Callable[..., Any]:

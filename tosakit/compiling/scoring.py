@@ -69,9 +69,9 @@ def candidates_of(
     finished: Finished, position: int, turn: int = 0, kind: str | None = None
 ) -> Candidates:
     shape, target = finished.shapes[position], finished.source.target
-    # A budget that is spent on the wrong layers is gone, so that estimate takes more samples.
+    # More samples choose better. Under a budget, that is worth the time even for a slow model.
     has_budget = target.backend.policy(target).widening_budget < math.inf
-    most = SAMPLES_AT_A_TIME * (2 if has_budget else 1)
+    most = SAMPLES_AT_A_TIME * (2 if has_budget or shape.is_quick else 1)
     samples = (region.some_samples(turn, kind, most) for region in shape.calibrations)
     with naming_failures("search"):
         return estimate_candidates(

@@ -115,6 +115,8 @@ class Shape:
     kept_calls: KeptCalls | None = None
     """Calls from the calibration data, if there was any."""
     trial_calls: TrialCalls | None = None
+    is_quick: bool = False
+    """Whether its calls take so little time that more than the fewest can be afforded."""
     calibrations: tuple[Calibration, ...] = ()
     quantized: tuple[Quantized, ...] = ()
     delegates: tuple[Delegate, ...] = ()

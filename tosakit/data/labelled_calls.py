@@ -27,11 +27,11 @@ _CALLS_PER_HELD_BACK_CALL = 4
 _OPPOSITE = "opposite"
 
 
-def affordable_calls(graphs: Iterable[Graph], signature: Signature) -> int:
-    """How many calls to run for one measurement."""
+def affordable_calls(graphs: Iterable[Graph], signature: Signature) -> tuple[int, bool]:
+    """How many calls to run for one measurement, and whether that is more than the fewest."""
     count = int(_WORK_BUDGET / max(sum(map(_work, graphs)), 1))
     least = _MIN_CALLS * (_CALLS_PER_HELD_BACK_CALL if signature.state else 1)
-    return min(max(count, least), _MAX_CALLS)
+    return min(max(count, least), _MAX_CALLS), count > least
 
 
 def _work(graph: Graph) -> float:
