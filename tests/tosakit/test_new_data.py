@@ -12,6 +12,7 @@ from torch import nn
 import tosakit
 from tests.support import INT, U55, Net, sqnr
 from tests.tosakit.test_accuracy import batches, compiled
+from tosakit.runtime.accuracy import OutputAccuracy, decibels
 
 
 @pytest.fixture(autouse=True)
@@ -327,6 +328,24 @@ def test_the_stated_figure_allows_for_pictures_unlike_the_few_that_were_seen():
     stated, measured = program.accuracy.sqnr, program.accuracy.as_measured().sqnr
     assert abs(stated - actual) < measured - actual
     assert f"{stated:.1f} dB expected, {measured:.1f} dB measured" in str(program.accuracy)
+
+
+@pytest.mark.parametrize(
+    ("held_back", "opposite", "stated"),
+    [
+        ((1000, 1), (1000, 10), 20),
+        ((1000, 1), (2000, 0.1), 30),
+        ((1000, 0), (1000, 1), 30),
+        ((1000, 1), (500, 0.1), 27),
+        ((1000, 1), (0, 1), 30),
+    ],
+)
+def test_the_greater_noise_counts_against_the_lesser_signal(held_back, opposite, stated):
+    first, second = (
+        OutputAccuracy("output", decibels(signal, noise), None, signal=signal, noise=noise)
+        for signal, noise in (held_back, opposite)
+    )
+    assert first.discounted(second).sqnr == pytest.approx(stated, abs=0.02)
 
 
 def test_a_number_is_met_by_the_stated_figure():

@@ -51,19 +51,19 @@ class OutputAccuracy:
     """Of the places where either has the rare class that fares worst, the share where both do."""
     certain_misses: float = 0
     """The share of wrong decisions, overall or in a rare class, less what chance could explain."""
-    signal_db: float = 0
+    signal: float = 0
     """The energy of the float model's output, over all the calls."""
-    noise_db: float = 0
+    noise: float = 0
     """That of the program's error."""
     discount: float = 0
     """The decibels that were taken off `sqnr`, because opposite calls did worse than these."""
 
     def discounted(self, opposite: "OutputAccuracy") -> "OutputAccuracy":
         """The figures for new data: the greater noise of the two, against the lesser signal."""
-        quieter, noisier = self.signal_db - opposite.signal_db, opposite.noise_db - self.noise_db
-        if self.sqnr is None or abs(quieter) > _LIKE_LEVELS_DB:
+        if self.sqnr is None or abs(decibels(self.signal, opposite.signal)) > _LIKE_LEVELS_DB:
             return self
-        discount = max(quieter, 0) + max(noisier, 0)
+        cautious = decibels(min(self.signal, opposite.signal), max(self.noise, opposite.noise))
+        discount = decibels(self.signal, self.noise) - cautious
         return replace(self, sqnr=self.sqnr - discount, discount=discount)
 
     @property

@@ -123,8 +123,8 @@ class _OutputComparison:
             decisions.agreement,
             decisions.rare_agreement,
             decisions.certain_misses,
-            decibels(signal, 1),
-            decibels(noise, 1),
+            float(signal),
+            float(noise),
         )
 
     def _views(self) -> Iterator[Array]:
