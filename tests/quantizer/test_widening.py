@@ -219,13 +219,13 @@ def test_the_two_bytes_of_a_wide_input_hold_at_the_ends_of_its_range():
 
 
 @pytest.mark.parametrize("depth", [8, 2000])
-def test_the_interpreter_can_join_the_products_of_two_bytes(depth, monkeypatch):
-    monkeypatch.setattr(joined_bytes, "LEFT", np.dtype(np.int16))
+def test_the_interpreter_can_join_the_products_of_two_bytes(depth):
     torch.manual_seed(0)
     model, data = nn.Linear(depth, 4), batches(8, 4, depth)
     widened = [Widen("activations", name) for name in ("input", "linear")]
     graph = load(pipeline.program_of(finished(model, data, INT, widened)).delegates[0].tosa).graph
-    assert len(joined_bytes.byte_sums(graph.nodes, graph.outputs, constant_values(graph))) == 1
+    (found,) = joined_bytes.byte_sums(graph.nodes, graph.outputs, constant_values(graph)).values()
+    assert found.split
 
 
 def test_the_estimated_error_is_the_measured_one():

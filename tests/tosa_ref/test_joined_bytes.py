@@ -1,4 +1,4 @@
-"""Sums of the products of a high and a low byte, which some processors compute as one product."""
+"""Sums of the products of a high and a low byte, which the interpreter computes as one product."""
 
 from unittest import mock
 
@@ -7,10 +7,9 @@ import pytest
 
 from tests.tosa_ref.building import PLAIN_WINDOW, extreme_values, graph_of, tensor
 from tosa_ref import DType, Executor, UnpredictableError, const, make
-from tosa_ref.interpreter.native.instructions import LEFT
 from tosa_ref.interpreter.native.kernels.joined_bytes import ByteSum
 
-I8, I32 = DType.INT8, DType.INT32
+I8, I16, I32 = DType.INT8, DType.INT16, DType.INT32
 WINDOW = {"pad": (1, 0, 2, 2), "stride": (1, 2), "dilation": (1, 1)}
 
 
@@ -46,9 +45,10 @@ def check(*outputs, joins, arrays=None):
     arrays = arrays or [extreme_values(rng, I8, x.shape) for x in graph.inputs]
     with mock.patch.object(ByteSum, "plan", autospec=True, side_effect=ByteSum.plan) as plan:
         results = Executor(graph).run(arrays)
-    assert plan.called == (joins and LEFT.itemsize == 2)
+    assert plan.called == joins
     for have, want in zip(results, Executor(graph).run(arrays, lambda *_: None), strict=True):
         np.testing.assert_array_equal(have, want, strict=True)
+    return [call.args[0] for call in plan.call_args_list]
 
 
 @pytest.mark.parametrize("exponent", [0, 5, 8])
@@ -99,3 +99,45 @@ def test_a_product_that_is_needed_by_itself_is_not_joined():
     total = make("ADD", high, scaled(low, -8))
     check(total, low, joins=False)
     check(make("SUB", total, high), joins=False)
+
+
+def rescaled(x, exponent, dtype, **attrs):
+    return make("RESCALE", x, multiplier=[2**30], shift=[30 - exponent], out_type=dtype, **attrs)
+
+
+def bytes_of(x, restored_by=8, other=None, **low_attrs):
+    high = rescaled(x, -8, I8)
+    rest = make("SUB", rescaled(other or x, 0, I32), rescaled(high, restored_by, I32))
+    return high, rescaled(rest, 0, I8, **low_attrs)
+
+
+def sum_for(pair, factor):
+    weights, bias = const(np.full((1, 3, 1, 1), factor), I8), const([5], I32)
+    high, low = (make("CONV2D", x, weights, bias, **WINDOW | {"stride": (1, 1)}) for x in pair)
+    return make("ADD", scaled(high, 8), low)
+
+
+WHOLE = tensor(I16, 1, 256, 256, 1, name="whole")
+EVERY_INT16 = np.arange(-(2**15), 2**15, dtype=np.int16).reshape(WHOLE.shape)
+
+
+def test_two_sums_read_the_tensor_that_their_bytes_came_from():
+    pair = bytes_of(WHOLE)
+    sums = check(sum_for(pair, 3), sum_for(pair, -128), joins=True, arrays=[EVERY_INT16])
+    assert [found.split.whole for found in sums] == [WHOLE, WHOLE]
+
+
+@pytest.mark.parametrize("byte", [0, 1])
+def test_a_byte_that_is_needed_by_itself_is_still_computed(byte):
+    pair = bytes_of(WHOLE)
+    other = make("NEGATE", pair[byte])
+    (found,) = check(sum_for(pair, 3), other, joins=True, arrays=[EVERY_INT16])
+    assert found.split
+
+
+@pytest.mark.parametrize(
+    "change", [{"restored_by": 7}, {"output_zp": 1}, {"other": make("REVERSE", WHOLE, axis=1)}]
+)
+def test_what_only_looks_like_a_split_is_computed(change):
+    (found,) = check(sum_for(bytes_of(WHOLE, **change), 3), joins=True, arrays=[EVERY_INT16])
+    assert not found.split

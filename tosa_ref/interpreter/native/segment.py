@@ -15,7 +15,7 @@ from tosa_ref.interpreter.native.kernels import (
     rescaling,
     windows,
 )
-from tosa_ref.interpreter.native.kernels.joined_bytes import byte_sums
+from tosa_ref.interpreter.native.kernels.joined_bytes import byte_sums, unneeded
 from tosa_ref.interpreter.native.runner import Routine
 from tosa_ref.interpreter.native.schedule import Schedule
 from tosa_ref.interpreter.native.tensors import View
@@ -49,7 +49,7 @@ class Segment:
         schedule = Schedule()
         views: dict[Node, View] = {}
         joined = byte_sums(nodes, outputs, constants)
-        replaced = {part for pair in joined.values() for part in pair.parts}
+        replaced = unneeded(nodes, outputs, joined)
         for node in nodes:
             for x in node.inputs:
                 if x not in views and x in constants:
