@@ -168,14 +168,33 @@ def test_only_a_call_far_outside_its_ports_range_warns():
         program(255 * torch.rand(16, 8))
 
 
+class WritesItsInput(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.mul_(2))
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, WritesItsInput])
+def test_a_loader_may_reuse_its_memory_and_a_model_may_write_its_input(kind):
+    model, data, reused = kind(8, 8), batches(16, 4, 8), torch.empty(4, 8)
+    untouched = [x.clone() for (x,) in data]
+    programs = [
+        tosakit.compile(model, randn(4, 8), "TOSA-1.0+INT", calibration=loader, min_sqnr=50)
+        for loader in (data, ((reused.copy_(x),) for (x,) in data))
+    ]
+    assert programs[0].delegates[0].tosa == programs[1].delegates[0].tosa
+    assert programs[0].accuracy == programs[1].accuracy
+    assert programs[0].evaluate(model, batches(8, 4, 8)).sqnr > 40
+    assert all(torch.equal(x, before) for (x,), before in zip(data, untouched))
+
+
 @pytest.mark.parametrize(("model", "stretch"), [(nn.Identity(), 1), (running_mean(), 32)])
 def test_kept_calls_are_spread_in_stretches_that_carry_state(model, stretch, monkeypatch):
     monkeypatch.setattr(kept_calls, "_MAX_CALLS", 8 * stretch)
     signature = tosakit.compile(model, randn(16)).signature
-    kept, reused = kept_calls.KeptCalls(signature), torch.empty(16)
+    kept = kept_calls.KeptCalls(signature)
     for number in range(100 * stretch):
         state = [torch.tensor(number)] * len(signature.state)
-        kept.add(kept_calls.Call([reused.fill_(number)], state), follows_on=True)
+        kept.add(kept_calls.Call([torch.full((16,), number)], state), follows_on=True)
     numbers = [int(call.inputs[0][0]) for call in kept.calls()]
     assert len(numbers) == 8 * stretch and {n // stretch // 25 for n in numbers} == {0, 1, 2, 3}
     for before, number, call in zip(numbers, numbers[1:], kept.calls()[1:]):

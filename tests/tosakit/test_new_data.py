@@ -12,6 +12,7 @@ from torch import nn
 import tosakit
 from tests.support import INT, U55, Net, sqnr
 from tests.tosakit.test_accuracy import batches, compiled
+from tosakit.data.batches import _is_held_back
 from tosakit.runtime.accuracy import OutputAccuracy, decibels
 
 
@@ -348,6 +349,15 @@ def test_the_greater_noise_counts_against_the_lesser_signal(held_back, opposite,
     assert first.discounted(second).sqnr == pytest.approx(stated, abs=0.02)
 
 
+def test_held_back_calls_that_happen_to_be_easy_do_not_set_the_stated_figure():
+    model, data = nn.Linear(64, 64), batches(16, 1, 64)
+    # The held-back calls are the loud ones, beside which the rounding is small.
+    data = [(x if _is_held_back(n) else x / 4,) for n, (x,) in enumerate(data, 1)]
+    program = compiled(model, data, min_sqnr=None, port_scales={"input": (1 / 32, 0)})
+    actual = program.evaluate(model, [(x / 4,) for (x,) in batches(64, 1, 64)]).sqnr
+    assert abs(program.accuracy.sqnr - actual) < 2 < program.accuracy.as_measured().sqnr - actual
+
+
 def test_a_number_is_met_by_the_stated_figure():
     model, data = picture_network(), [call for n in range(4) for call in scenes(4, n)]
     plain = compiled(model, data, min_sqnr=None).accuracy
@@ -356,11 +366,15 @@ def test_a_number_is_met_by_the_stated_figure():
 
 
 @pytest.mark.parametrize("kind", ["unordered", "skewed"])
-def test_data_that_has_no_opposite_is_stated_as_measured(kind):
+def test_data_that_has_no_opposite_is_stated_by_its_own_calls(kind):
     data = [call for n in range(4) for call in scenes(4, n)]
     change = torch.randn_like if kind == "unordered" else lambda x: (2 * x).exp()
-    accuracy = compiled(picture_network(), [(change(x),) for (x,) in data], min_sqnr=None).accuracy
-    assert accuracy.sqnr == accuracy.as_measured().sqnr
+    model, data = picture_network(), [(change(x),) for (x,) in data]
+    program = compiled(model, data, min_sqnr=None)
+    fitted = program.evaluate(model, [x for n, x in enumerate(data, 1) if not _is_held_back(n)])
+    assert program.accuracy.sqnr == pytest.approx(
+        min(program.accuracy.as_measured().sqnr, fitted.sqnr)
+    )
 
 
 @pytest.mark.parametrize(("correlation", "floor"), [(0, 23), (1, 28)])

@@ -36,7 +36,8 @@ class _Samples:
         self._seen = 0
 
     def add(self, arrays: Sequence[Array]) -> None:
-        heapq.heappush(self._heap, (spread_priority(self._seen), [x.copy() for x in arrays]))
+        # The flat model writes to no tensor, so a sample can share memory with its kept call.
+        heapq.heappush(self._heap, (spread_priority(self._seen), list(arrays)))
         self._seen += 1
         fitting = _KEPT_BYTES // max(sum(array.nbytes for array in arrays), 1)
         if len(self._heap) > max(min(_KEPT_SAMPLES, fitting), 1):
@@ -160,7 +161,8 @@ def _with_trial_calls(
             calls.clear()
         for recorder in recorders:
             recorder.derived_samples[kind] = recorder.derived.take()
-    trial_calls = TrialCalls(model, kept.signature, kept.for_judging(count), derived, opposite)
+    held_back, fitted = kept.for_judging(count), kept.fitted_beside(count)
+    trial_calls = TrialCalls(model, kept.signature, held_back, derived, opposite, fitted)
     return replace(shape, kept_calls=kept, trial_calls=trial_calls, is_quick=is_quick)
 
 

@@ -15,6 +15,8 @@ from tosakit.runtime.calls import RESET, arguments_of
 _MAX_BYTES, _MAX_CALLS = 64 << 20, 4096
 # Calls that carry state are kept in stretches of this many, each with the state that it began in.
 _STRETCH = 32
+# Fewer calls than this may well all be easy ones.
+_ENOUGH_CALLS = 32
 # Multiples of an irrational number, modulo 1, spread evenly whatever period the data has.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
@@ -66,15 +68,14 @@ class KeptCalls:
         return len(self._heap)
 
     def add(self, call: Call, follows_on: bool = False) -> None:
+        """The call's tensors are not copied, so nothing may write to them afterwards."""
         stretch, step = divmod(self.seen, self._stretch)
         priority = spread_priority(stretch), -self.seen
         self.seen += 1
         if priority <= self._highest_dropped:
             return
-        # A loader may use the same memory for its next batch. Nothing writes to a state.
-        inputs = [tensor.detach().clone() for tensor in call.inputs]
         has_own_state = not follows_on or (step == 0 and stretch > 0)
-        call = replace(call, inputs=inputs, state=call.state if has_own_state else ())
+        call = replace(call, state=call.state if has_own_state else ())
         heapq.heappush(self._heap, (priority, follows_on, call))
         self._bytes += call.nbytes
         while len(self) > _MAX_CALLS or (len(self) > 1 and self._bytes > _MAX_BYTES):
@@ -91,6 +92,14 @@ class KeptCalls:
         if held_back and self._stretch == 1:
             return self._in_order(heapq.nlargest(most, held_back))
         return self.calls(most)
+
+    def fitted_beside(self, most: int) -> list[Call]:
+        """Calls that were fitted to, to run beside held-back ones that are too few to trust."""
+        fitted = [entry for entry in self._heap if not entry[2].held_back]
+        held_back = min(len(self) - len(fitted), most)
+        if not held_back or self._stretch > 1:
+            return []
+        return self._in_order(heapq.nlargest(min(2 * most, _ENOUGH_CALLS) - held_back, fitted))
 
     @staticmethod
     def _in_order(entries: list[tuple[tuple[float, int], bool, Call]]) -> list[Call]:

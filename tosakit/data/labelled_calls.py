@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,7 +24,7 @@ _WORK_BUDGET, _WORK_PER_ELEMENT, _WORK_PER_OPERATOR = 16e9, 100, 2e6
 _MIN_CALLS, _MAX_CALLS = 4, 256
 # Calls that carry state must all be run, though only one in this many is held back.
 _CALLS_PER_HELD_BACK_CALL = 4
-_OPPOSITE = "opposite"
+_OPPOSITE, _FITTED = "opposite", "fitted"
 
 
 def affordable_calls(graphs: Iterable[Graph], signature: Signature) -> tuple[int, bool]:
@@ -62,12 +62,13 @@ class TrialCalls:
         held_back: Sequence[Call],
         derived: Mapping[str, Sequence[Call]],
         opposite: Sequence[Call],
+        fitted: Sequence[Call],
     ) -> None:
         self.model, self._signature = model, signature
         self.kinds = [kind for kind, calls in derived.items() if calls]
         """The kinds of derived call that there are, such as "louder"."""
-        self._calls: dict[str | None, Sequence[Call]] = {None: held_back, _OPPOSITE: opposite}
-        self._calls.update(derived.items())
+        self._calls: dict[str | None, Sequence[Call]] = {None: held_back}
+        self._calls.update({**derived, _OPPOSITE: opposite, _FITTED: fitted}.items())
         self._labelled: dict[str | None, list[_Labelled]] = {}
 
     def accuracy(self, program: Contents, kind: str | None = None) -> Accuracy:
@@ -78,15 +79,17 @@ class TrialCalls:
             return _accuracy_on(self._labelled[kind], program)
 
     def for_new_data(self, program: Contents, measured: Accuracy) -> Accuracy:
-        """The accuracy on the held-back calls, less what their opposites show it to overstate."""
-        if not self._calls[_OPPOSITE]:
-            return measured
-        try:
-            opposite = self.accuracy(program, _OPPOSITE)
-        except (ValueError, IndexError, RuntimeError):  # The model is not defined on such inputs.
-            return measured
-        outputs = map(OutputAccuracy.discounted, measured.outputs, opposite.outputs)
-        return replace(measured, outputs=tuple(outputs))
+        """The accuracy on the held-back calls, less what other calls show it to overstate."""
+        outputs = measured.outputs
+        if self._calls[_OPPOSITE]:
+            # The model may not be defined on such inputs.
+            with suppress(ValueError, IndexError, RuntimeError):
+                opposite = self.accuracy(program, _OPPOSITE).outputs
+                outputs = tuple(map(OutputAccuracy.discounted, outputs, opposite))
+        if self._calls[_FITTED]:
+            fitted = self.accuracy(program, _FITTED).outputs
+            outputs = tuple(map(OutputAccuracy.at_most, outputs, fitted))
+        return replace(measured, outputs=outputs)
 
 
 @torch.no_grad()

@@ -56,7 +56,7 @@ class OutputAccuracy:
     noise: float = 0
     """That of the program's error."""
     discount: float = 0
-    """The decibels that were taken off `sqnr`, because opposite calls did worse than these."""
+    """The decibels that were taken off `sqnr`, because other calls did worse than these."""
 
     def discounted(self, opposite: "OutputAccuracy") -> "OutputAccuracy":
         """The figures for new data: the greater noise of the two, against the lesser signal."""
@@ -65,6 +65,12 @@ class OutputAccuracy:
         cautious = decibels(min(self.signal, opposite.signal), max(self.noise, opposite.noise))
         discount = decibels(self.signal, self.noise) - cautious
         return replace(self, sqnr=self.sqnr - discount, discount=discount)
+
+    def at_most(self, fitted: "OutputAccuracy") -> "OutputAccuracy":
+        """Fitting flatters a call, so new data is unlikely to do better than the fitted calls."""
+        if self.sqnr is None or fitted.sqnr is None or fitted.sqnr >= self.sqnr:
+            return self
+        return replace(self, sqnr=fitted.sqnr, discount=self.discount + self.sqnr - fitted.sqnr)
 
     @property
     def decibels(self) -> float:
