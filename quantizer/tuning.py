@@ -157,7 +157,7 @@ class Tuning:
     goal_with_16_bits_db: float = 33
     """The default goal where activations have 16 bits, to beat a widened 8-bit program.
 
-    Once an 8-bit model needs widening, its rounds go on until this too, unless there is a budget.
+    Without a budget, an 8-bit program that scores this much needs no further round either.
     """
     rate_that_pays: float = 5
     """The rate that a widening must reach by default."""

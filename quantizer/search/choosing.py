@@ -26,7 +26,11 @@ class Candidates:
     """For two neighbours, what is paid if only one of them is chosen."""
 
     def choose(
-        self, sqnr: float, least_rate: Callable[[float, float], float], in_bulk: bool = False
+        self,
+        sqnr: float,
+        least_rate: Callable[[float, float], float],
+        in_bulk: bool = False,
+        least_share_left: float = TUNING.least_share_left,
     ) -> Widened:
         """The best choices, one after another, for as long as they pay.
 
@@ -41,9 +45,9 @@ class Candidates:
         while at_first and any(cured_by):
             best, gain, cost = self._best(cured_by, tried)
             left = _total(cured_by.values())
-            observed = max(left.observed, at_first * TUNING.least_share_left)
+            observed = max(left.observed, at_first * least_share_left)
             before = observed + left.saturation
-            after = max(before - gain, at_first * TUNING.least_share_left)
+            after = max(before - gain, at_first * least_share_left)
             decibels = 10 * math.log10(before / after)
             reached = sqnr + TUNING.gain_over_estimate * 10 * math.log10(at_first / observed)
             spent = -math.inf if decibels >= TUNING.decisive_db else self.cost_of(tried) + cost

@@ -111,9 +111,9 @@ class _Search(Generic[SomeScore]):
                 return self._guarded_against_saturation(trial, goal)
             return trial
         best = trial = self._with_wide_inputs_beside_4_bits(trial)
-        stops_at_aim = is_required or self.policy.widening_budget < math.inf
         # On a device, the default goal is pursued within a budget of time.
-        is_thrifty, budget, spent = stops_at_aim and not is_required, 0.0, 0.0
+        is_thrifty = not is_required and self.policy.widening_budget < math.inf
+        is_liberal, budget, spent = not (is_required or is_thrifty), 0.0, 0.0
 
         def least_rate(sqnr: float, cost: float) -> float:
             if sqnr < aim and is_required:
@@ -122,12 +122,12 @@ class _Search(Generic[SomeScore]):
                 return TUNING.rate_until_usable
             # A program that would get a warning may spend the budget twice over.
             allowed = budget * (2 if sqnr < goal else 1)
-            # Without a budget, a model that needs widening at all gets whatever pays.
-            is_optional = spent + cost > allowed or (sqnr >= aim and stops_at_aim)
+            # Without a budget, a round that starts below the aim takes whatever pays.
+            is_optional = spent + cost > allowed or (trial.sqnr if is_liberal else sqnr) >= aim
             return self.policy.cheap_widening_rate if is_optional else TUNING.rate_that_pays
 
         for turn in range(TUNING.max_rounds):
-            if not stops_at_aim and trial.sqnr >= max(aim, TUNING.goal_with_16_bits_db):
+            if is_liberal and trial.sqnr >= max(aim, TUNING.goal_with_16_bits_db):
                 break
             candidates = self.estimate(trial.recipe, trial.worst_shape, turn)
             sqnr = _cautious(trial.sqnr, candidates.sqnr) if is_thrifty else trial.sqnr
@@ -135,7 +135,10 @@ class _Search(Generic[SomeScore]):
             is_last = sqnr >= aim
             if turn == 0:
                 budget = candidates.total_cost * self.policy.widening_budget
-            if not (chosen := candidates.choose(sqnr, least_rate, is_thrifty and not is_last)):
+            # Where cost has no budget, going further at first often saves a whole round.
+            share_left = TUNING.least_share_left / (2 if is_liberal and turn == 0 else 1)
+            chosen = candidates.choose(sqnr, least_rate, is_thrifty and not is_last, share_left)
+            if not chosen:
                 if trial.sqnr >= aim:
                     return best
                 return self._with_a_decisive_choice(best, trial, candidates)
@@ -146,7 +149,7 @@ class _Search(Generic[SomeScore]):
             is_near_best = trial.sqnr >= max(goal, best.sqnr - chance)
             if trial.sqnr > best.sqnr + TUNING.least_gain_db or is_near_best:
                 best = trial
-            if is_last and stops_at_aim:
+            if is_last:
                 break
         return best
 

@@ -73,6 +73,13 @@ def test_of_two_equal_gains_the_cheaper_is_taken():
     assert model.searched().recipe.widened == wide("cheap", "dear")
 
 
+def test_once_the_aim_is_passed_only_cheap_gains_are_taken():
+    noises = {"bad": 0.2, "dear": 0.002, "cheap": 0.001}
+    model = MadeUp(noises, {"dear": 25}, floor=0.002)
+    assert model.searched().recipe.widened == wide("bad", "cheap")
+    assert model.scored == [wide(), wide("bad"), wide("bad", "cheap")]
+
+
 def test_a_choice_beyond_the_budget_is_kept_if_it_proves_decisive():
     frugal = Policy(INT.target, widening_budget=0.025, cheap_widening_rate=100)
     for noise, kept in ((0.015, wide("stem")), (0.004, wide())):
