@@ -46,6 +46,7 @@ TABLES = [
         True,
         {
             "SQNR (dB)": "{sqnr_db:.1f}",
+            "Without the logits' offset (dB)": "{centred_db:.1f}",
             "Stated SQNR (dB)": "{stated:.1f}",
             "Cosine": "{cosine:.4f}",
             "Top-1 agreement": "{top1_agree}",
