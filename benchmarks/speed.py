@@ -117,9 +117,8 @@ def measure(name):
         kind: tosakit.compile(model, example, target, calibration=calibration[:2], min_sqnr=None)
         for kind, target in TARGETS.items()
     }
-    programs["default"] = tosakit.compile(
-        model, example, TARGETS["int8"], calibration=calibration[:2]
-    )
+    # Which layers are widened depends on the data, so this one gets all of it.
+    programs["default"] = tosakit.compile(model, example, TARGETS["int8"], calibration=calibration)
     int8 = programs["int8"]
     file, (arrays,) = tosa_ref.load(int8.delegates[0].tosa), int8.delegate_inputs(*example)
     file.threads = 1
