@@ -51,7 +51,7 @@ fuzz: .venv/.dev
 	$(BIN)/python -m tests.tosa_ref.fuzz $(CORPUS) -max_total_time=900
 
 # PEER=1 measures ExecuTorch too. SPEED=1 measures only how fast programs run.
-bench: .venv/.bench $(if $(PEER),.venv-executorch/.ready)
+bench: .venv/.bench $(if $(MODELS),,.venv/.vgf) $(if $(PEER),.venv-executorch/.ready)
 	$(BIN)/python -m benchmarks.run $(if $(PEER),--peer .venv-executorch/$(SCRIPTS)/python) \
 		$(if $(SPEED),--speed) $(MODELS)
 	$(if $(MODELS),,$(BIN)/python -m benchmarks.cortex_m)
@@ -99,6 +99,10 @@ $(AARCH64)/.ready: .venv/.dev
 .venv/.bench: .venv/.dev
 	$(BIN)/pip install -q -e ".[dev,bench]"
 	$(BIN)/pip install -q --no-deps timm
+	touch $@
+
+.venv/.vgf: .venv/.dev
+	$(BIN)/pip install -q -e ".[dev,vgf]"
 	touch $@
 
 npu-witnesses: .venv/.dev
