@@ -7,6 +7,7 @@ expected outputs. A difference passes only if allowing for a known fault of Vela
 import sys
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -14,7 +15,13 @@ import tosa_ref
 from tests.simulator.plain_vela import compile_stream
 from tests.tosa_ref.building import graph_of
 from tests.tosa_ref.conformance import Case, cases
-from tosakit.backends.ethos_u.simulator import MemoryFault, SimulationError, execute, simulate
+from tosakit.backends.ethos_u.simulator import (
+    MemoryFault,
+    SimulationError,
+    execute,
+    rules,
+    simulate,
+)
 from tosakit.backends.ethos_u.vela import VelaFailure
 
 NPUS = ("u55-128", "u65-512", "u85-256")
@@ -44,6 +51,10 @@ def verdict(case: Case, npu: str) -> str:
             return "Vela writes to the weights"
         if "core 1 has 0 bytes of scales" in str(error) and verdict(case, "u65-256") == EXACT:
             return "Vela gives the second core no scales"
+        if case.op == "REVERSE" and "pooling of 32-bit values" in str(error):
+            with mock.patch.object(rules, "_forbidden_pooling", return_value=iter(())):
+                if _equal(simulate(stream, inputs), expected):
+                    return "Vela reverses 32-bit values by pooling"
         return f"{UNEXPLAINED}: {case.name}: {error}"
     if _equal(outputs, expected):
         return EXACT
