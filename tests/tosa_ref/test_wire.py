@@ -286,3 +286,10 @@ def test_a_damaged_file_runs_or_raises_tosa_error_promptly():
             ran.append(exercise(damaged(tosa, rng), limits))
             assert time.process_time() - started < 5
     assert 0 < sum(ran) < len(ran)
+
+
+@VERSIONS
+def test_names_need_not_be_ascii(version):
+    x = tosa_ref.placeholder("größe", DType.FP32, (2,))
+    model = load(write(Graph((x,), (make(tosa_ref.Op.ABS, x),), ("出力",)), version))
+    assert model.run({"größe": np.float32([-1, 2])})["出力"].tolist() == [1, 2]

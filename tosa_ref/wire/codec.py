@@ -187,7 +187,8 @@ class _Encoder:
     def _object(self, value: Any, kind: str) -> int:
         builder = self.builder
         if kind == "str":
-            return int(builder.CreateSharedString(value, errors="replace"))
+            # Given a str, some versions of flatbuffers count its characters instead of its bytes.
+            return int(builder.CreateSharedString(value.encode(errors="replace")))
         if kind == "bytes":
             if value.key not in self.shared:
                 value.fill(self._reserve(value.size, 1, _DATA_ALIGNMENT))
