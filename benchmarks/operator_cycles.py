@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import tosakit
+from benchmarks import models
 
 TARGETS = ("ethos-u55-128", "ethos-u85-256")
 CHANNELS, SIDE, TOKENS, FEATURES = 32, 32, 64, 128
@@ -199,11 +200,10 @@ def measure(operator: Operator, shape: tuple[int, ...], target: str) -> Measured
     torch.manual_seed(0)
     model = Between(operator, shape)
     program, x = compiled(model, shape, target), torch.randn(shape)
-    expected = model(x)
-    sqnr = 10 * torch.log10(expected.square().sum() / (program(x) - expected).square().sum())
+    sqnr = models.sqnr(model(x), program(x))
     shapes = shape, model.result_shape
     added = sum(b.cycles for b in program.npu) - sum(bare_cycles(s, target) for s in shapes)
-    return Measured(added / max(torch.Size(s).numel() for s in shapes), float(sqnr), program)
+    return Measured(added / max(torch.Size(s).numel() for s in shapes), sqnr, program)
 
 
 def main() -> None:
