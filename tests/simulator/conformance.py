@@ -51,10 +51,9 @@ def verdict(case: Case, npu: str) -> str:
             return "Vela writes to the weights"
         if "core 1 has 0 bytes of scales" in str(error) and verdict(case, "u65-256") == EXACT:
             return "Vela gives the second core no scales"
-        if case.op == "REVERSE" and "pooling of 32-bit values" in str(error):
-            with mock.patch.object(rules, "_forbidden_pooling", return_value=iter(())):
-                if _equal(simulate(stream, inputs), expected):
-                    return "Vela reverses 32-bit values by pooling"
+        reverses_by_pooling = case.op == "REVERSE" and "pooling of 32-bit values" in str(error)
+        if reverses_by_pooling and _equal(_with_any_pooling_allowed(stream, inputs), expected):
+            return "Vela reverses 32-bit values by pooling"
         return f"{UNEXPLAINED}: {case.name}: {error}"
     if _equal(outputs, expected):
         return EXACT
@@ -87,6 +86,11 @@ def _with_writable_weights(stream, inputs):
         arena[slot.offset :][: slot.size_bytes] = np.frombuffer(array.tobytes(), np.uint8)
     execute(stream.commands, {0: weights, 1: arena})
     return [arena[slot.offset :][: slot.size_bytes] for slot in stream.outputs]
+
+
+def _with_any_pooling_allowed(stream, inputs):
+    with mock.patch.object(rules, "_forbidden_pooling", return_value=()):
+        return simulate(stream, inputs)
 
 
 def main(suite: str, *npus: str) -> int:
