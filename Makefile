@@ -101,6 +101,7 @@ $(AARCH64)/.ready: .venv/.dev
 	$(BIN)/pip install -q --no-deps timm
 	touch $@
 
+# Arm's model converter, which benchmarks.interfaces needs to time to_vgf.
 .venv/.vgf: .venv/.dev
 	$(BIN)/pip install -q -e ".[dev,vgf]"
 	touch $@

@@ -117,7 +117,7 @@ def measure(name):
         kind: tosakit.compile(model, example, target, calibration=calibration[:2], min_sqnr=None)
         for kind, target in TARGETS.items()
     }
-    # Which layers are widened depends on the data, so this one gets all of it.
+    # Which layers are widened depends on the data, so the default program gets every call.
     programs["default"] = tosakit.compile(model, example, TARGETS["int8"], calibration=calibration)
     int8 = programs["int8"]
     file, (arrays,) = tosa_ref.load(int8.delegates[0].tosa), int8.delegate_inputs(*example)
