@@ -1,6 +1,6 @@
 """What a quantized graph costs on its device, and what each widening would add to that."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from lowering.composites import Composite
@@ -21,6 +21,7 @@ class Prices:
         """What is paid between two neighbours if only one of them is widened."""
         self._added: dict[Widen, float] = defaultdict(float)
         self._memory_shares: dict[Widen, float] = defaultdict(float)
+        self._weight_counts = Counter[Widen]()
 
     def add(self, quantized: Quantized) -> None:
         plan = quantized.plan
@@ -31,12 +32,19 @@ class Prices:
                 for choice, cost in _added_costs(plan, node):
                     self._added[choice] += cost
                 self._add_conversions(quantized, node)
+            if node.op in CONVOLUTIONS:
+                self._weight_counts[Widen("weights", name_of(node))] += node.inputs[1].size
         for port, share in _memory_shares(plan):
             self._memory_shares[_wide(port)] += share
 
     def by_choice(self) -> dict[Widen, float]:
-        """What each widening adds to the cost. That is negative if it saves a conversion."""
-        shares = self._memory_shares
+        """What each widening adds to the cost. That is negative if it saves a conversion.
+
+        A share more of memory or of weights is priced like the same share of the time.
+        """
+        all_weights = self._weight_counts.total()
+        shares = {key: count / all_weights for key, count in self._weight_counts.items()}
+        shares |= self._memory_shares
         return {key: cost + shares.get(key, 0) * self.total for key, cost in self._added.items()}
 
     def _add_conversions(self, quantized: Quantized, reader: Node) -> None:
@@ -74,8 +82,8 @@ def _table_conversion(plan: Plan, table: Node) -> float:
 def _memory_shares(plan: Plan) -> Iterator[tuple[Node, float]]:
     """Each input, with the share by which the peak of memory would grow if it had 16 bits.
 
-    That is priced like the same share of the time. Only inputs count, because they lie in memory
-    whole, whereas other tensors can be computed a strip at a time.
+    Only inputs count, because they lie in memory whole, whereas other tensors can be computed a
+    strip at a time.
     """
     operators = (node for node in plan.graph.nodes if node.inputs and node.results is None)
     peak = max((node.size for node in operators if node.op not in MOVEMENT), default=0)
@@ -111,7 +119,7 @@ def _added_costs(plan: Plan, node: Node) -> Iterator[tuple[Widen, float]]:
         transposes = (user for user in plan.graph.users[node] if user.op == Op.TRANSPOSE)
         added += sum(map(costs.wider_transpose, transposes))
     elif node.op in CONVOLUTIONS:
-        # Both terms are written and read again in 32 bits, and the weights are stored twice.
+        # Both terms are written and read again in 32 bits, and twice as many weights are read.
         summing = 3 * costs.one_pass(node.size, 32)
         yield Widen("weights", name), _cost(plan, node, bits) + summing + node.inputs[1].size
     yield Widen("activations", name), added

@@ -18,6 +18,7 @@ from tosa_ref import Executor, load
 from tosa_ref.interpreter.native.kernels import joined_bytes
 from tosa_ref.interpreter.segments import constant_values
 from tosakit import pipeline
+from tosakit.compiling.scoring import candidates_of
 
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
 
@@ -132,6 +133,15 @@ def test_the_layer_that_causes_the_error_is_widened(target):
     program = check_integer(model, *x, target=target, calibration=data, decibels=25)
     assert "2" in [layer.name for layer in program.accuracy.widened]
     assert f"{program.accuracy.widened[0].name} (16-bit activations" in str(program)
+
+
+def test_doubling_the_weights_is_priced_like_doubling_the_time():
+    """The classifier has 98% of the weights, but does only 5% of the multiplications."""
+    layers = nn.Conv2d(8, 16, 3, padding=1), nn.AvgPool2d(32), nn.Flatten(), nn.Linear(16, 4000)
+    model = finished(nn.Sequential(*layers), batches(2, 1, 8, 32, 32), INT)
+    candidates = candidates_of(model, 0)
+    share = candidates.costs[Widen("weights", "linear")] / candidates.total_cost
+    assert 1 < share < 1.3
 
 
 def test_wide_weights_leave_finer_steps_to_their_input():
