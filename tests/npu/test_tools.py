@@ -1,5 +1,6 @@
 """What the back end needs to have installed, and the process that runs Vela."""
 
+import json
 import os
 import subprocess
 import sys
@@ -84,6 +85,22 @@ def test_parent_and_child_both_go_on_after_a_fork_during_a_run(program):
     """
     in_child, in_parent = printed_by(script).split()
     assert in_child == in_parent
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="this system has no named pipes")
+def test_a_run_ends_when_its_client_is_gone(tmp_path):
+    # Vela opens its log first, and then waits for ever to read a model from the other pipe.
+    for name in ("log.txt", "model.tosa"):
+        os.mkfifo(tmp_path / name)
+    with vela._Server._start() as server:
+        server.stdin.write(f"{json.dumps([str(tmp_path), ['model.tosa']])}\n".encode())
+        try:
+            with open(tmp_path / "log.txt") as log:
+                server.stdin.close()
+                assert server.wait(60) == 0
+                assert "Error" not in log.read()  # The pipe ends only once Vela's process has.
+        finally:
+            server.terminate()
 
 
 def test_vela_runs_where_processes_are_spawned(program, tmp_path, monkeypatch):

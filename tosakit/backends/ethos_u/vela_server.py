@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from multiprocessing.connection import Connection, wait
 
 from ethosu.vela import vela  # type: ignore[import-untyped]
@@ -43,6 +44,11 @@ def start_child() -> tuple[multiprocessing.Process, Connection]:
     return child, sender
 
 
+def answer(child: multiprocessing.Process) -> None:
+    child.join()
+    os.write(sys.stdout.fileno(), f"{child.exitcode}\n".encode())
+
+
 def serve() -> None:
     # An orderly exit also ends the children, since they are daemons.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
@@ -52,8 +58,8 @@ def serve() -> None:
         sender.send(json.loads(line))
         # Where processes are spawned, each imports Vela anew. The next does so during this run.
         spare = start_child()
-        child.join()
-        print(child.exitcode, flush=True)
+        # Meanwhile this loop watches its input, which closes if the client is killed.
+        threading.Thread(target=answer, args=(child,), daemon=True).start()
 
 
 if __name__ == "__main__":
