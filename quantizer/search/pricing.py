@@ -40,7 +40,8 @@ class Prices:
     def by_choice(self) -> dict[Widen, float]:
         """What each widening adds to the cost. That is negative if it saves a conversion.
 
-        A share more of memory or of weights is priced like the same share of the time.
+        Growth in size costs as much as growth in time: 10% more weights, or 10% more memory at the
+        peak, adds 10% of the total cost.
         """
         all_weights = self._weight_counts.total()
         shares = {key: count / all_weights for key, count in self._weight_counts.items()}

@@ -98,7 +98,8 @@ def test_a_run_ends_when_its_client_is_gone(tmp_path):
             with open(tmp_path / "log.txt") as log:
                 server.stdin.close()
                 assert server.wait(60) == 0
-                assert "Error" not in log.read()  # The pipe ends only once Vela's process has.
+                # This read returns only once Vela's process has exited and so closed the log.
+                assert "Error" not in log.read()
         finally:
             server.terminate()
 

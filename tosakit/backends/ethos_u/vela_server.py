@@ -44,8 +44,9 @@ def start_child() -> tuple[multiprocessing.Process, Connection]:
     return child, sender
 
 
-def answer(child: multiprocessing.Process) -> None:
+def report_exit_code(child: multiprocessing.Process) -> None:
     child.join()
+    # `print` holds a lock, which the next child could inherit if it is forked at that moment.
     os.write(sys.stdout.fileno(), f"{child.exitcode}\n".encode())
 
 
@@ -58,8 +59,8 @@ def serve() -> None:
         sender.send(json.loads(line))
         # Where processes are spawned, each imports Vela anew. The next does so during this run.
         spare = start_child()
-        # Meanwhile this loop watches its input, which closes if the client is killed.
-        threading.Thread(target=answer, args=(child,), daemon=True).start()
+        # A thread waits for Vela, so that this loop sees its input close if the client is killed.
+        threading.Thread(target=report_exit_code, args=(child,), daemon=True).start()
 
 
 if __name__ == "__main__":
